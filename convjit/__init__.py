@@ -1,0 +1,40 @@
+"""Fast convolution with every padding, exactly, on CPUs and NVIDIA GPUs."""
+
+from convjit.api.backward import conv_grad_input, conv_grad_weight, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from convjit.api.convolution import conv1d, conv2d, conv3d
+from convjit.api.filters import filter1d, filter2d, filter3d, separable_filter
+from convjit.api.inspection import backends, explain
+from convjit.api.layer import Conv
+from convjit.api.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d, pad
+from convjit.api.shapes import coverage, output_shape, receptive_field, resolve_padding
+from convjit.errors import BackendUnavailableError
+
+__all__ = [
+    "BackendUnavailableError",
+    "Conv",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "backends",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_grad_input",
+    "conv_grad_weight",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "coverage",
+    "explain",
+    "filter1d",
+    "filter2d",
+    "filter3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "output_shape",
+    "pad",
+    "receptive_field",
+    "resolve_padding",
+    "separable_filter",
+]

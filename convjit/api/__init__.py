@@ -1,0 +1,1 @@
+"""The public functions: thin wrappers that name an operation and hand it to `route`."""

@@ -1,0 +1,127 @@
+"""Forward convolution."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from convjit.api.route import route
+from convjit.api.types import Array, ConvOptions, Modes, PaddingArgument, PerAxis
+from convjit.problem import OPERATIONS
+
+
+def conv2d(
+    x: Array,
+    w: Array,
+    bias: Array = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: Modes = "zeros",
+    padding_value: float | Sequence[float] = 0,
+    layout: str = "channels_last",
+    activation: str | None = None,
+    residual: Array = None,
+    precision: str = "high",
+    out: Array = None,
+    backend: str = "auto",
+) -> Array:
+    """Cross-correlate images with filters: ``activation(conv(pad(x), w) + bias + residual)``, with no padded copy.
+
+    Parameters
+    ----------
+    x : array
+        NHWC, or NCHW with ``layout="channels_first"``. N may be left out, and a bare image takes a bare kernel.
+    w : array
+        HWIO, or OIHW with ``layout="channels_first"``. I is the input channels of one group.
+    bias : array, optional
+        One number per output channel.
+    stride, dilation : int or one per axis
+    padding : str, int, or one entry per axis
+        "VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL", a number of cells (negative crops), or for each
+        axis any of those or ``(before, after)``.
+    groups : int
+        How many independent groups the channels are split into.
+    padding_mode : str or one per axis
+        "zeros", "constant", "reflect", "symmetric", "replicate" ("edge") or "circular" ("wrap").
+    padding_value : number or one per channel
+        What "constant" pads with.
+    layout : str
+        "channels_last" or "channels_first".
+    activation : str, optional
+        "relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid" or "tanh".
+    residual : array, optional
+        Added before the activation; it has the result's shape.
+    precision : str
+        "highest" (direct sums only), "high" (as accurate, with fewer multiplications) or "fast".
+    out : array, optional
+        Where to write. It may be a view, or `residual` itself.
+    backend : str
+        "auto" (where x lives), "cpu", "cuda", "cupy", "numba-cuda" or "numpy".
+
+    Returns
+    -------
+    array
+        Of x's kind and layout, on x's device.
+
+    Examples
+    --------
+    >>> conv2d([[1.0, 2, 3, 4]], [[1, 1, 1]], padding="SAME", padding_mode="reflect")
+    array([[ 5.,  6.,  9., 10.]])
+    """
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "padding_value": padding_value,
+        "layout": layout,
+        "activation": activation,
+        "precision": precision,
+        "backend": backend,
+    }
+    return route(OPERATIONS["conv2d"], (x, w, bias, residual, out), options)
+
+
+def conv1d(
+    x: Array, w: Array, bias: Array = None, *, residual: Array = None, out: Array = None, **options: Unpack[ConvOptions]
+) -> Array:
+    """Cross-correlate signals with filters.
+
+    Parameters
+    ----------
+    x, w : array
+        NWC and WIO, or NCW and OIW with ``layout="channels_first"``, or a bare signal and a bare kernel.
+    bias, residual, out, **options
+        As in `conv2d`. `padding` may also be a bare ``(before, after)``.
+
+    Returns
+    -------
+    array
+
+    Examples
+    --------
+    >>> conv1d([1.0, 2, 3, 4], [1, 10], padding="CAUSAL")
+    array([10., 21., 32., 43.])
+    """
+    return route(OPERATIONS["conv1d"], (x, w, bias, residual, out), options)
+
+
+def conv3d(
+    x: Array, w: Array, bias: Array = None, *, residual: Array = None, out: Array = None, **options: Unpack[ConvOptions]
+) -> Array:
+    """Cross-correlate volumes with filters.
+
+    Parameters
+    ----------
+    x, w : array
+        NDHWC and DHWIO, or NCDHW and OIDHW with ``layout="channels_first"``, or a bare volume and a bare kernel.
+    bias, residual, out, **options
+        As in `conv2d`. Per-axis options run (D, H, W).
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["conv3d"], (x, w, bias, residual, out), options)

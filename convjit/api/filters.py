@@ -1,0 +1,112 @@
+"""Image and signal filters, for those who come from OpenCV and SciPy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from convjit.api.route import route
+from convjit.api.types import Array, FilterOptions
+from convjit.arrays import host
+from convjit.problem import OPERATIONS
+from convjit.problem.filters import join_factors
+
+
+def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
+    """Apply one kernel along two axes, to each other position on its own. The defaults match ``cv2.filter2D``.
+
+    Zero taps are skipped, so a NaN spreads only as it does in SciPy.
+
+    Parameters
+    ----------
+    x : array
+        With two or more axes.
+    kernel : array
+        2-D.
+    axes : pair of int, optional
+        The axes of x that the kernel's lie along. The default is the leading ones.
+    flip : bool
+        True for convolution proper; the default is correlation.
+    padding : default "SAME_LOWER"
+    padding_mode : default "reflect"
+    dtype : optional
+        The result's type. An integer type rounds once, half to even, and saturates, with NaN as 0. By default an 8- or
+        16-bit image with a floating kernel gives float32.
+    stride, dilation, padding_value, precision, out, backend
+        As in `conv2d`. A `padding_value` per channel runs along the last axis that is not filtered.
+
+    Returns
+    -------
+    array
+        With its axes in the same memory order as x's.
+
+    Examples
+    --------
+    >>> filter2d(np.array([[0, 100, 250]], np.uint8), [[-0.5, 2, -0.5]], dtype="uint8")
+    array([[  0,  75, 255]], dtype=uint8)
+    """
+    return _filter("filter2d", x, kernel, out, options)
+
+
+def filter1d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
+    """Apply one kernel along one axis, the first by default.
+
+    Parameters
+    ----------
+    x, kernel, out, **options
+        As in `filter2d`, with a 1-D kernel.
+
+    Returns
+    -------
+    array
+    """
+    return _filter("filter1d", x, kernel, out, options)
+
+
+def filter3d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
+    """Apply one kernel along three axes, the leading ones by default.
+
+    Parameters
+    ----------
+    x, kernel, out, **options
+        As in `filter2d`, with a 3-D kernel.
+
+    Returns
+    -------
+    array
+    """
+    return _filter("filter3d", x, kernel, out, options)
+
+
+def separable_filter(
+    x: Array, kernels: Sequence[Array], *, out: Array = None, **options: Unpack[FilterOptions]
+) -> Array:
+    """Filter with the outer product of 1-D kernels, one axis after another, rounding only at the end.
+
+    Parameters
+    ----------
+    x : array
+    kernels : sequence of array
+        One to three 1-D kernels, one for each of `axes`.
+    out, **options
+        As in `filter2d`.
+
+    Returns
+    -------
+    array
+
+    Examples
+    --------
+    >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
+    array([0., 0., 0.])
+    """
+    joined, lengths = join_factors(kernels, host.as_input)
+    return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
+
+
+def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
+    # Skipping zeros takes a slower kernel, so look for them wherever that is free.
+    if isinstance(kernel, list | tuple):
+        kernel = host.as_input(kernel, "kernel")
+    dense = type(kernel) is np.ndarray and np.count_nonzero(kernel) == kernel.size
+    return route(OPERATIONS[name], (x, kernel, None, None, out), {**options, "skip_zeros": not dense})

@@ -1,0 +1,153 @@
+"""Pooling and padding."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from convjit.api.route import route
+from convjit.api.types import Array, Modes, PerAxis, PoolOptions
+from convjit.problem import OPERATIONS
+
+
+def max_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The maximum of each window. NaN passes through.
+
+    Parameters
+    ----------
+    x : array
+        NHWC, or NCHW with ``layout="channels_first"``. N may be left out, and so may both N and C.
+    window : int or one per axis
+    stride : int or one per axis, optional
+        The default is the window.
+    padding_mode : str or one per axis, optional
+        By default padded cells are ignored, and a window with no cell gives -inf, or the lowest integer.
+    ceil_mode : bool
+        Keep a last, partial window, as PyTorch does. Its overhang never counts.
+    padding, dilation, padding_value, layout, out, backend
+        As in `conv2d`.
+
+    Returns
+    -------
+    array
+        Of x's type.
+
+    Examples
+    --------
+    >>> max_pool2d([[-1, -2, -3], [-4, -5, -6]], 2, padding="SAME")
+    array([[-1, -3]])
+    """
+    return route(OPERATIONS["max_pool2d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def max_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The maximum of each window of a signal.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `max_pool2d`, with one spatial axis.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["max_pool1d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def max_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The maximum of each window of a volume.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `max_pool2d`, with three spatial axes.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["max_pool3d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def avg_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The mean of each window.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `max_pool2d`. By default padded cells do not count, as in TensorFlow, and a window with no cell gives
+        NaN. PyTorch's average is ``padding_mode="zeros"``.
+
+    Returns
+    -------
+    array
+        Of x's type, or float32 for integers.
+
+    Examples
+    --------
+    >>> avg_pool2d([[2.0, 4, 9]], (1, 2), padding="SAME")
+    array([[3., 9.]])
+    """
+    return route(OPERATIONS["avg_pool2d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def avg_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The mean of each window of a signal.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `avg_pool2d`, with one spatial axis.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["avg_pool1d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def avg_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The mean of each window of a volume.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `avg_pool2d`, with three spatial axes.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["avg_pool3d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def pad(
+    x: Array,
+    padding: int | Sequence[int | Sequence[int]],
+    *,
+    padding_mode: Modes = "zeros",
+    padding_value: float | Sequence[float] = 0,
+    layout: str = "channels_last",
+    backend: str = "auto",
+) -> Array:
+    """A padded copy of x, at any width.
+
+    Parameters
+    ----------
+    x : array
+        With a batch and channels, with channels only, or bare.
+    padding : int, or one entry per spatial axis
+        Each entry is a number or ``(before, after)``; a negative number crops. An int means two axes.
+    padding_mode, padding_value, layout, backend
+        As in `conv2d`.
+
+    Returns
+    -------
+    array
+
+    Examples
+    --------
+    >>> pad([1, 2, 3], [(2, 1)], padding_mode="reflect")
+    array([3, 2, 1, 2, 3, 2])
+    """
+    options = {"padding_mode": padding_mode, "padding_value": padding_value, "layout": layout, "backend": backend}
+    return route(OPERATIONS["pad"], (x, None, None, None, None), {**options, "padding": padding})

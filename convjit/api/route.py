@@ -1,0 +1,28 @@
+"""The one routing step: Dask arrays and tensors with gradients go to their adapter, all else to the dispatcher."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from convjit import dispatch
+from convjit.arrays.host import is_tensor
+from convjit.backend import Packs
+from convjit.problem import Operation
+
+
+def route(operation: Operation, operands: Sequence[Any], options: dispatch.Options, packs: Packs | None = None) -> Any:
+    if any(map(_is_lazy, operands)):
+        from convjit import dask
+
+        return dask.execute(operation, operands, options)
+    if any(map(is_tensor, operands)):
+        from convjit.torch import autograd
+
+        if autograd.is_needed(operands):
+            return autograd.execute(operation, operands, options)
+    return dispatch.execute(operation, operands, options, packs)
+
+
+def _is_lazy(array: Any) -> bool:
+    dask_array = sys.modules.get("dask.array")
+    return dask_array is not None and isinstance(array, dask_array.Array)

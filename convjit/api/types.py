@@ -1,0 +1,48 @@
+"""The types of the public options."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+Array = Any  # NumPy, CuPy, PyTorch, Numba or Dask arrays, lists, and anything with DLPack
+PerAxis = int | Sequence[int]
+PaddingArgument = str | int | Sequence[str | int | Sequence[int]]
+Modes = str | Sequence[str]
+
+
+class WindowOptions(TypedDict, total=False):
+    stride: PerAxis
+    padding: PaddingArgument
+    dilation: PerAxis
+    padding_mode: Modes
+
+
+class LinearOptions(WindowOptions, total=False):
+    groups: int
+    padding_value: float | Sequence[float]
+    layout: str
+    precision: str
+    backend: str
+
+
+class ConvOptions(LinearOptions, total=False):
+    activation: str | None
+
+
+class PoolOptions(TypedDict, total=False):
+    stride: PerAxis | None
+    padding: PaddingArgument
+    dilation: PerAxis
+    padding_mode: str | Sequence[str | None] | None
+    padding_value: float | Sequence[float]
+    ceil_mode: bool
+    layout: str
+    backend: str
+
+
+class FilterOptions(WindowOptions, total=False):
+    axes: PerAxis | None
+    flip: bool
+    dtype: Any
+    padding_value: float | Sequence[float]
+    precision: str
+    backend: str

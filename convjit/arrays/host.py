@@ -1,0 +1,91 @@
+"""Arrays in host memory, seen as NumPy arrays without a copy."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convjit.problem import OUT, RESIDUAL, Spec
+from convjit.problem.dtypes import BFLOAT16
+
+_CACHE_LINE = 64
+_ALIGN_FROM = 1 << 16  # bytes; a smaller result gains less from whole-line stores than aligning it costs
+
+
+def is_tensor(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def as_numpy(array: Any, name: str) -> np.ndarray:
+    """A view of `array` if it is one in host memory, in any byte order; anything else is converted."""
+    if type(array) is np.ndarray:
+        return array
+    if is_tensor(array):
+        torch = sys.modules["torch"]
+        if array.dtype == torch.bfloat16:
+            return array.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+        return array.detach().resolve_conj().resolve_neg().numpy()
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        return np.from_dlpack(array)
+    try:
+        return np.asarray(array)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+
+
+def as_input(array: Any, name: str) -> np.ndarray:
+    array = as_numpy(array, name)
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    return array.view(np.uint8) if array.dtype == bool else array
+
+
+def as_output(out: Any) -> np.ndarray:
+    if not (isinstance(out, np.ndarray) or is_tensor(out)):
+        raise TypeError(f"out must be a NumPy array or a tensor, not {type(out).__name__}.")
+    out = as_numpy(out, "out")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writeable array.")
+    return out
+
+
+def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
+    """`out` may be `residual` itself, and must share no memory with anything else."""
+    out = arrays[OUT]
+    for slot, array in enumerate(arrays[:OUT]):
+        if array is None or not np.may_share_memory(array, out):
+            continue
+        if slot == RESIDUAL and array.__array_interface__ == out.__array_interface__:
+            continue
+        try:
+            shared = np.shares_memory(array, out, max_work=10**5)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            shared = True
+        if shared:
+            raise ValueError(f"out overlaps {names[slot]}; it may only be `residual` itself, or separate memory.")
+
+
+def empty(spec: Spec, nbytes: int) -> np.ndarray:
+    if nbytes < _ALIGN_FROM:
+        return np.ndarray(spec.shape, spec.dtype, None, 0, spec.strides if nbytes else None)
+    try:
+        memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise MemoryError(f"No memory for the result: shape {spec.shape}, {spec.dtype}, {nbytes:,} bytes.") from None
+    return np.ndarray(spec.shape, spec.dtype, memory, -memory.ctypes.data % _CACHE_LINE, spec.strides)
+
+
+def like(result: np.ndarray, x: Any) -> Any:
+    """`result` as the same kind of array as x."""
+    if is_tensor(x):
+        torch = sys.modules["torch"]
+        if result.dtype == BFLOAT16:
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(result)
+    if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray):
+        return x.__array_namespace__().asarray(result)
+    return result

@@ -1,0 +1,22 @@
+"""The "numpy" back end: the reference, given each problem whole."""
+
+import numpy as np
+
+from convjit import reference
+from convjit.backend import Kernel, Step
+from convjit.problem import Problem
+
+
+def _plan(problem: Problem) -> Step:
+    return lambda operands, _packs: reference.solve(problem, operands)
+
+
+KERNELS = [Kernel("reference", lambda _: None, lambda _: 0, _plan)]
+
+
+def lower(problem: Problem) -> list[Problem]:
+    return [problem]
+
+
+def describe() -> str:
+    return f"NumPy {np.__version__}, the plain reference"

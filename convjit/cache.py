@@ -1,0 +1,68 @@
+"""Compiled kernels on disk, safe to share between processes, versions and machines.
+
+An entry's name is a hash of all that shaped it, this package's source included, so nothing stale is ever found. It is
+written under a temporary name and renamed, and starts with a checksum, so nothing torn is ever loaded. Entries are
+code, so a folder that another user could write to is not used. Any failure costs a compilation and nothing more.
+"""
+
+import hashlib
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+_CHECKSUM_BYTES = 32
+
+
+def entry_name(*ingredients: object) -> str:
+    """The name of what the compiler makes from `ingredients`, whose reprs must say all about them."""
+    return hashlib.sha256(repr((_source_digest(), ingredients)).encode()).hexdigest()[:40]
+
+
+def read(name: str) -> bytes | None:
+    with suppress(OSError), (_folder() / name).open("rb") as file:
+        if _is_private(os.fstat(file.fileno())):
+            checksum, payload = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(name, payload):
+                return payload
+    return None
+
+
+def write(name: str, payload: bytes) -> None:
+    with suppress(OSError):
+        folder = _folder()
+        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".part")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(name, payload) + payload)
+            os.replace(temporary, folder / name)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("CONVJIT_CACHE_DIR") or platformdirs.user_cache_dir("convjit"))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(folder.stat()):
+        raise PermissionError(f"other users can write to {folder}")
+    return folder
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if os.name == "nt":  # mode bits say nothing there; the profile's access list guards the folder
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + payload).digest()
+
+
+@cache
+def _source_digest() -> str:
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,80 @@
+"""How a window slides along one axis: padding amounts and sizes."""
+
+from typing import NamedTuple
+
+PADDING_NAMES = ("VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL")
+
+Padding = str | tuple[int, int]
+
+
+class Axis(NamedTuple):
+    """Tap `k` of output `o` reads position `o * stride + k * dilation - before`; the input is at 0 to `size - 1`."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    mode: str  # zeros, constant, reflect, symmetric, replicate, circular, or ignore (pooling's default)
+    outputs: int
+
+    @property
+    def span(self) -> int:
+        """The cells from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def end(self) -> int:
+        """One past the last position read. It lies beyond the padding only with `ceil_mode`."""
+        return (self.outputs - 1) * self.stride + self.span - self.before
+
+    @property
+    def lead(self) -> int:
+        """The padded cells in front of the input."""
+        return max(self.before, 0)
+
+    @property
+    def counted(self) -> tuple[int, int]:
+        """The range of positions that take part in a pool."""
+        stop = self.size + self.after
+        return (0, min(self.size, stop)) if self.mode == "ignore" else (-self.before, stop)
+
+
+UNIT_AXIS = Axis(size=1, kernel=1, stride=1, dilation=1, before=0, after=0, mode="zeros", outputs=1)
+
+
+def make_axis(
+    size: int, kernel: int, stride: int, dilation: int, padding: Padding, mode: str = "zeros", ceil_mode: bool = False
+) -> Axis:
+    """Resolve `padding` and count the outputs, which may come to less than one."""
+    span = (kernel - 1) * dilation + 1
+    before, after = _amounts(padding, size, span, stride)
+    room = size + before + after - span
+    outputs = room // stride + 1
+    if ceil_mode and room % stride and outputs * stride < size + before:
+        outputs += 1
+    return Axis(size, kernel, stride, dilation, before, after, mode, outputs)
+
+
+def smallest_input(outputs: int, kernel: int, stride: int, dilation: int, padding: Padding) -> int:
+    """The least input size that gives `outputs`. The next `stride - 1` sizes give it too."""
+    if isinstance(padding, str) and padding.startswith("SAME"):
+        return (outputs - 1) * stride + 1
+    span = (kernel - 1) * dilation + 1
+    return (outputs - 1) * stride + span - sum(_amounts(padding, 0, span, stride))
+
+
+def _amounts(padding: Padding, size: int, span: int, stride: int) -> tuple[int, int]:
+    if not isinstance(padding, str):
+        return padding
+    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    half, rest = total // 2, total - total // 2
+    return {
+        "VALID": (0, 0),
+        "SAME": (half, rest),
+        "SAME_UPPER": (half, rest),
+        "SAME_LOWER": (rest, half),
+        "FULL": (span - 1, span - 1),
+        "CAUSAL": (span - 1, 0),
+    }[padding]

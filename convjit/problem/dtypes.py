@@ -1,0 +1,95 @@
+"""Which types go in, which comes out, and what sums are taken in."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (ml_dtypes.bfloat16, "float16", "float32", "float64"))
+INT32, INT64 = np.dtype("int32"), np.dtype("int64")
+FLOATS = (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)
+INTEGERS = tuple(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")))
+
+
+class Types(NamedTuple):
+    result: np.dtype
+    sum: np.dtype
+    operand: np.dtype
+
+
+def check_dtype(name: str, dtype: np.dtype) -> None:
+    if dtype not in FLOATS and dtype not in INTEGERS:
+        advice = {"c": " Convolve the real and imaginary parts separately.", "u": " Convert it to int64 or float64."}
+        raise TypeError(
+            f"{name} has type {dtype}; the supported types are {', '.join(map(str, FLOATS + INTEGERS))}."
+            + advice.get(dtype.kind, "")
+        )
+
+
+def parse_dtype(value: Any) -> np.dtype:
+    """A NumPy type from any spelling of it, PyTorch's included."""
+    try:
+        dtype = np.dtype(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be a type such as 'float32' or numpy.uint8, not {value!r}.") from None
+    dtype = dtype.newbyteorder("=") if not dtype.isnative else dtype
+    check_dtype("dtype", dtype)
+    if dtype.kind == "b":
+        raise TypeError("dtype cannot be bool: ask for 'uint8', or compare the result with a threshold.")
+    return dtype
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 255) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def lowest(dtype: np.dtype) -> float:
+    return -np.inf if dtype in FLOATS else integer_range(dtype)[0]
+
+
+def floating(dtype: np.dtype) -> Types:
+    return Types(dtype, FLOAT64 if dtype == FLOAT64 else FLOAT32, dtype)
+
+
+def product_types(
+    x: np.dtype, w: np.dtype | None, addends: list[np.dtype], terms: int, needs_fractions: bool = False
+) -> Types:
+    """The types for a sum of `terms` products of x and w (or of x alone), plus `addends`."""
+    if x in FLOATS:
+        return floating(x)
+    dtypes = [dtype for dtype in (x, w, *addends) if dtype is not None]
+    if any(dtype in FLOATS for dtype in dtypes):
+        return floating(_promote(dtypes))
+    x_range, w_range = integer_range(x), (1,) if w is None else integer_range(w)
+    products = [a * b for a in x_range for b in w_range]
+    low = terms * min(products) + sum(integer_range(dtype)[0] for dtype in addends)
+    high = terms * max(products) + sum(integer_range(dtype)[1] for dtype in addends)
+    if needs_fractions:
+        exact: np.dtype = FLOAT32 if max(-low, high) <= 2**24 else FLOAT64
+        return Types(FLOAT32, exact, exact)
+    exact = INT32 if low >= -(2**31) and high < 2**31 else INT64
+    return Types(exact, exact, exact)
+
+
+def selection_types(x: np.dtype) -> Types:
+    """The types for picking cells of x, as `pad` and max pooling do."""
+    x = np.dtype("uint8") if x.kind == "b" else x
+    wide = INT32 if np.can_cast(x, INT32) else INT64
+    return floating(x) if x in FLOATS else Types(x, wide, wide)
+
+
+def filter_types(x: np.dtype, kernel: np.dtype, terms: int, requested: np.dtype | None) -> Types:
+    small_image = x in INTEGERS and x.itemsize <= 2 and kernel in FLOATS
+    natural = floating(FLOAT32) if small_image else product_types(x, kernel, [], terms)
+    if requested is None or requested == natural.result:
+        return natural
+    wide = FLOAT64 if requested == FLOAT64 and natural.sum in FLOATS else natural.sum
+    return Types(requested, wide, wide)
+
+
+def _promote(dtypes: list[np.dtype]) -> np.dtype:
+    """NumPy's promotion, with bfloat16 in the place that float16 has there."""
+    promoted = np.result_type(*(FLOAT16 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    if promoted == FLOAT16 and BFLOAT16 in dtypes:
+        return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
+    return promoted

@@ -1,0 +1,154 @@
+"""The one description of work that every back end receives."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.geometry import Axis
+from convjit.problem.dtypes import lowest
+
+# Every call has five operand slots, some of them None. The first two are (x, w), (dy, w) or (x, dy).
+FIRST, SECOND, BIAS, RESIDUAL, OUT = range(5)
+
+
+class Spec(NamedTuple):
+    """All that a plan may know about an array. Strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: np.dtype, order: Iterable[int] | None = None) -> "Spec":
+        """An array without gaps, whose axes lie in memory in `order`, outermost first."""
+        strides, step = [0] * len(shape), dtype.itemsize
+        for axis in reversed(list(range(len(shape)) if order is None else order)):
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return cls(tuple(shape), tuple(strides), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class View(NamedTuple):
+    """A strided window on the operand in `slot`, starting `offset` bytes from its first element."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, slot: int, spec: Spec, axes: Sequence[int | None]) -> "View":
+        """The operand with its axes in the order `axes`, where None adds a unit axis."""
+        shape = tuple(1 if axis is None else spec.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None else spec.strides[axis] for axis in axes)
+        return cls(slot, 0, shape, strides, spec.dtype)
+
+    def take(self, axis: int, first: int, count: int, step: int = 1) -> "View":
+        """`count` cells along `axis`, from `first` on, `step` apart."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return self._replace(offset=self.offset + first * self.strides[axis], shape=(*shape,), strides=(*strides,))
+
+    def permute(self, *axes: int) -> "View":
+        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+
+class Direction(StrEnum):
+    FORWARD = "forward"  # writes y
+    INPUT_GRADIENT = "input gradient"  # writes x, from y and w; bias and residual are shaped for x
+    WEIGHT_GRADIENT = "weight gradient"  # writes w, from x and y
+
+
+class Reduction(StrEnum):
+    MULTIPLY = "multiply"
+    MAXIMUM = "maximum"  # over a single tap, this is `pad`
+    AVERAGE = "average"  # divides by the number of cells that are not IGNORED
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`y = activation(reduce(window of padded x, w) + bias + residual)`, or a gradient of its linear part.
+
+    x and y are (N, D, H, W, C), w is (KD, KH, KW, groups, inputs, outputs) and bias is (C,), whatever the caller's
+    layout and rank, with any strides. `residual` may be the very cells that are written.
+    """
+
+    x: View
+    y: View
+    axes: tuple[Axis, ...]  # D, H, W
+    groups: int
+    sum_dtype: np.dtype  # float32, float64, int32 or int64: what products and sums are taken in
+    operand_dtype: np.dtype  # weights, bias and residual are rounded to this on their way to `sum_dtype`
+    w: View | None = None
+    factors: tuple[View | None, ...] = ()  # instead of w, for a separable filter: a 1-D kernel or None for each axis
+    bias: View | None = None
+    residual: View | None = None
+    direction: Direction = Direction.FORWARD
+    reduction: Reduction = Reduction.MULTIPLY
+    padding_value: tuple[float, ...] = (0,)  # one number, or one per channel of x
+    activation: str | None = None
+    precision: str = "high"
+    skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
+
+    @property
+    def batch(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def group_inputs(self) -> int:
+        return self.x.shape[4] // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.y.shape[4] // self.groups
+
+    @property
+    def taps(self) -> int:
+        return prod(axis.kernel for axis in self.axes)
+
+    @property
+    def pixels(self) -> int:
+        """The output positions in the whole batch."""
+        return prod(self.y.shape[:4])
+
+    @property
+    def fill(self) -> np.ndarray:
+        """The values of ZERO, CONSTANT and IGNORED cells: three rows, a column per channel, in x's type."""
+        fill = np.zeros((3, self.x.shape[4]), self.x.dtype)
+        with np.errstate(over="ignore"):
+            fill[1] = self.padding_value
+        if self.reduction is Reduction.MAXIMUM:
+            fill[2] = lowest(self.x.dtype)
+        return fill
+
+    def __str__(self) -> str:
+        axes = [axis for axis in self.axes if axis.size > 1 or axis.outputs > 1 or axis.kernel > 1] or self.axes[2:]
+        size, kernel, stride, dilation, outputs = (
+            "x".join(str(getattr(axis, field)) for axis in axes)
+            for field in ("size", "kernel", "stride", "dilation", "outputs")
+        )
+        padding = ", ".join(f"{axis.before}+{axis.after} {axis.mode}" for axis in axes)
+        return (
+            f"{self.direction} {self.reduction}: batch {self.batch}, {size}x{self.x.shape[4]} {self.x.dtype} -> "
+            f"{outputs}x{self.y.shape[4]} {self.y.dtype}, kernel {kernel}, stride {stride}, dilation {dilation}, "
+            f"groups {self.groups}, padding {padding}"
+        )
+
+
+class Call(NamedTuple):
+    """What a public call comes to: its result, and the problems that write it.
+
+    There is one problem, unless the result is empty or a filter's other axes cannot be merged into one view.
+    """
+
+    result: Spec
+    problems: tuple[Problem, ...]

@@ -1,0 +1,85 @@
+"""The table of public operations: their operands, their options with defaults, and what describes them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from convjit.problem import convolution, filters, pooling
+from convjit.problem.dtypes import check_dtype
+from convjit.problem.model import Call, Reduction, Spec
+from convjit.problem.options import check_option_names
+
+_PADDED = {"padding": "VALID", "padding_mode": "zeros", "padding_value": 0, "backend": "auto"}
+_PAD = {**_PADDED, "layout": "channels_last"}
+_POOL = {**_PAD, "window": None, "stride": None, "dilation": 1, "padding_mode": None, "ceil_mode": False}
+_LINEAR = {**_PAD, "stride": 1, "dilation": 1, "groups": 1, "precision": "high"}
+_CONV = {**_LINEAR, "activation": None}
+_FILTER = {
+    **_PADDED,
+    "padding": "SAME_LOWER",
+    "padding_mode": "reflect",
+    "axes": None,
+    "flip": False,
+    "dtype": None,
+    "stride": 1,
+    "dilation": 1,
+    "precision": "high",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    name: str
+    rank: int | None  # None where the weights or the padding tell it
+    inputs: tuple[str, ...]  # the names of the first operands, which must be given
+    defaults: Mapping[str, Any]
+    build: Callable[..., Call]
+    derived: tuple[str, ...] = ()  # options that the API works out itself
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        return (*(*self.inputs, "")[:2], "bias", "residual", "out")
+
+    def complete(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """`options` with the defaults filled in."""
+        check_option_names(self.name, (name for name in options if name not in self.derived), self.defaults)
+        return {**self.defaults, **options}
+
+    def describe(self, operands: Sequence[Spec | None], options: Mapping[str, Any]) -> Call:
+        """Validate a call, from its operands' shapes, strides and types alone."""
+        for name, spec in zip(self.operand_names, operands, strict=True):
+            if spec is not None:
+                check_dtype(name, spec.dtype)
+            elif name in self.inputs:
+                raise TypeError(f"{name} must be an array, not None.")
+        call = self.build(self.rank, operands, self.complete(options))
+        return call if call.result.nbytes else call._replace(problems=())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+def _named(name: str) -> Operation:
+    return OPERATIONS[name]
+
+
+def _ranked(stem: str, *fields: Any) -> list[Operation]:
+    return [Operation(f"{stem}{rank}d", rank, *fields) for rank in (1, 2, 3)]
+
+
+OPERATIONS = {
+    operation.name: operation
+    for operation in (
+        *_ranked("conv", ("x", "w"), _CONV, convolution.convolution),
+        Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution),
+        *_ranked("conv_transpose", ("x", "w"), {**_CONV, "output_size": None}, convolution.transpose),
+        Operation("conv_grad_input", None, ("dy", "w"), {**_LINEAR, "x_shape": None}, convolution.input_gradient),
+        Operation("conv_grad_weight", None, ("x", "dy"), {**_LINEAR, "w_shape": None}, convolution.weight_gradient),
+        *_ranked("max_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MAXIMUM)),
+        *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE)),
+        Operation("pad", None, ("x",), _PAD, pooling.pad),
+        *_ranked("filter", ("x", "kernel"), _FILTER, filters.filter_, ("skip_zeros",)),
+        Operation("separable_filter", None, ("x", "kernels"), _FILTER, filters.filter_, ("skip_zeros", "lengths")),
+    )
+}

@@ -1,0 +1,81 @@
+"""Pools and `pad`: windows without weights, over each channel on its own."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from convjit.problem.dtypes import product_types, selection_types
+from convjit.problem.layout import Layout, result_spec
+from convjit.problem.model import FIRST, OUT, Call, Problem, Reduction
+from convjit.problem.options import is_sequence, parse_layout, parse_per_axis, plain
+from convjit.problem.window import Window, parse_padding, parse_padding_value, three_axes
+
+
+def pool(reduction: Reduction, rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    channels_last = parse_layout(options["layout"])
+    kernel = parse_per_axis("window", options["window"], rank, channels_last)
+    stride = kernel if options["stride"] is None else options["stride"]
+    window = Window.parse({**options, "stride": stride}, rank, channels_last, pooling=True)
+    return _reduce(reduction, operands, kernel, window, channels_last, options["padding_value"])
+
+
+def pad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    channels_last = parse_layout(options["layout"])
+    padding = _pad_entries(plain(options["padding"]), len(operands[FIRST].shape), channels_last)
+    window = Window.parse({**options, "padding": padding}, len(padding), channels_last)
+    return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options["padding_value"])
+
+
+def _reduce(
+    reduction: Reduction, operands: Sequence[Any], kernel: Sequence[int], window: Window, last: bool, value: Any
+) -> Call:
+    x, rank = operands[FIRST], len(kernel)
+    if not rank <= len(x.shape) <= rank + 2:
+        raise ValueError(
+            f"x has shape {x.shape}; with {rank} spatial axes it needs {rank} axes (bare), {rank + 1} (with channels) "
+            f"or {rank + 2} (with a batch too)."
+        )
+    layout = Layout(rank, len(x.shape), last)
+    axes, channels = window.over(layout.size(x.shape), kernel), layout.channels(x.shape)
+    if reduction is Reduction.MAXIMUM:
+        types = selection_types(x.dtype)
+    else:
+        types = product_types(x.dtype, None, [], prod(kernel), needs_fractions=True)
+    shape = layout.reshaped(x.shape, [axis.outputs for axis in axes], channels)
+    result = result_spec(shape, types.result, layout.memory_order(x), operands[OUT])
+    problem = Problem(
+        layout.view(FIRST, x),
+        layout.view(OUT, result),
+        three_axes(axes),
+        channels,
+        types.sum,
+        types.operand,
+        reduction=reduction,
+        padding_value=parse_padding_value(value, window.mode, channels, x.dtype),
+    )
+    return Call(result, (problem,))
+
+
+def _pad_entries(padding: Any, ndim: int, channels_last: bool) -> tuple[Any, ...]:
+    """(before, after) for each spatial axis; the number of entries says how many there are."""
+    entries = [plain(entry) for entry in padding] if is_sequence(padding) else [padding] * 2
+    if any(isinstance(entry, str) for entry in entries):
+        raise TypeError(
+            f"pad takes numbers, not padding={padding!r}: a name needs a kernel. "
+            "resolve_padding(size, kernel, padding=...) gives the numbers."
+        )
+    flat = not any(map(is_sequence, entries))
+    if flat and len(entries) == 2 and entries[0] != entries[1]:
+        first, second = entries
+        raise ValueError(
+            f"padding={padding!r} is ambiguous, since NumPy and PyTorch read a flat pair differently; write "
+            f"[(before, after), ...] with one entry per axis, such as [({first}, {second})] for one axis or "
+            f"[({first}, {first}), ({second}, {second})] for two."
+        )
+    if flat:
+        rank = {2: min(max(ndim, 1), 2), 4: 2, 6: 3}.get(len(entries), len(entries))
+    else:
+        rank = len(entries) if len(entries) <= 3 else len(entries) - 2
+    if not 1 <= rank <= 3:
+        raise ValueError(f"padding={padding!r} has {len(entries)} entries; pad takes one per spatial axis, 1 to 3.")
+    return parse_padding(entries, rank, channels_last)

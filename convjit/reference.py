@@ -1,0 +1,153 @@
+"""The plain definition of every operation: `np.pad`, then a float64 or int64 sum over the window.
+
+It is the "numpy" back end, and what every kernel is tested against, so it shares no index code with them.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from convjit.geometry import Axis
+from convjit.problem import Direction, Problem, Reduction, View
+from convjit.problem.dtypes import FLOATS, integer_range, lowest
+
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
+
+_ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "relu6": lambda v: np.clip(v, 0, 6),
+    "leaky_relu": lambda v: np.where(v < 0, 0.01 * v, v),
+    "gelu": lambda v: v / 2 * np.vectorize(math.erfc, otypes=[float])(-v / math.sqrt(2)),
+    "silu": lambda v: v / (1 + np.exp(-v)),
+    "sigmoid": lambda v: 1 / (1 + np.exp(-v)),
+    "tanh": np.tanh,
+}
+
+
+@np.errstate(all="ignore")
+def solve(problem: Problem, operands: Sequence[Any]) -> None:
+    wide = np.float64 if problem.sum_dtype in FLOATS else np.int64
+
+    def rounded(view: View | None) -> np.ndarray:
+        assert view is not None
+        return resolve(view, operands).astype(problem.operand_dtype).astype(wide)
+
+    if problem.direction is Direction.INPUT_GRADIENT:
+        target = problem.x
+        total = _input_gradient(problem, resolve(problem.y, operands).astype(wide), rounded(problem.w))
+    else:
+        x = resolve(problem.x, operands).astype(wide)
+        ignored = lowest(problem.x.dtype) if problem.reduction is Reduction.MAXIMUM else 0
+        constant = np.array(problem.padding_value).astype(np.uint8 if problem.x.dtype == bool else problem.x.dtype)
+        padded = _pad(x, problem.axes, zero=0, constant=constant.astype(wide), ignored=ignored)
+        if problem.direction is Direction.WEIGHT_GRADIENT:
+            assert problem.w is not None
+            target, total = problem.w, _weight_gradient(problem, padded, rounded(problem.y))
+        elif problem.reduction is not Reduction.MULTIPLY:
+            target, total = problem.y, _pool(problem, padded)
+        elif problem.factors:
+            factors = [np.ones(1, wide) if view is None else rounded(view) for view in problem.factors]
+            w = np.einsum("d,h,w,c->dhwc", *factors, np.ones(problem.groups, wide))[..., None, None]
+            target, total = problem.y, _convolve(problem, padded, w)
+        else:
+            target, total = problem.y, _convolve(problem, padded, rounded(problem.w))
+    for addend in problem.bias, problem.residual:
+        if addend is not None:
+            total = total + rounded(addend)
+    resolve(target, operands)[...] = _narrow(_ACTIVATIONS[problem.activation](total), target.dtype)
+
+
+def resolve(view: View, operands: Sequence[Any]) -> np.ndarray:
+    """The NumPy array that `view` stands for."""
+    operand = operands[view.slot]
+    first_byte = as_strided(operand.view(f"u{operand.itemsize}"), (1,), (operand.itemsize,))
+    start = as_strided(first_byte, (2,), (view.offset,))[1:]
+    return as_strided(start, view.shape, view.strides).view(view.dtype)
+
+
+def _pad(x: np.ndarray, axes: Sequence[Axis], zero: Any, constant: Any, ignored: Any) -> np.ndarray:
+    """x with its padding, and with ignored cells for any overhang. Later steps own the corners."""
+    values = {"zeros": zero, "constant": constant, "ignore": ignored}
+    order = [*_NUMPY_MODES, *values]
+    for number, axis in sorted(enumerate(axes, 1), key=lambda item: order.index(item[1].mode)):
+        width = max(axis.before, axis.after, 0)
+        widths = [(width, width) if other == number else (0, 0) for other in range(5)]
+        x = np.moveaxis(np.pad(x, widths, _NUMPY_MODES.get(axis.mode, "constant")), number, 0)
+        if axis.mode in values:
+            x[:width] = x[width + axis.size :] = values[axis.mode]
+        x = np.moveaxis(x[width - axis.before : max(width + axis.size + axis.after, 0)], 0, number)
+    reach = [(axis.outputs - 1) * axis.stride + axis.span for axis in axes]
+    overhang = [(0, max(needed - has, 0)) for needed, has in zip(reach, x.shape[1:4], strict=True)]
+    return np.pad(x, [(0, 0), *overhang, (0, 0)], constant_values=ignored)
+
+
+def _windows(padded: np.ndarray, axes: Sequence[Axis]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each tap, with the cells that it meets in all the windows."""
+    for tap in np.ndindex(*(axis.kernel for axis in axes)):
+        shifted = padded[:, *(slice(k * a.dilation, None, a.stride) for k, a in zip(tap, axes, strict=True))]
+        yield tap, shifted[:, *(slice(axis.outputs) for axis in axes)]
+
+
+def _by_group(array: np.ndarray, groups: int) -> np.ndarray:
+    """(N, D, H, W, C) as (groups, pixels, channels of the group)."""
+    return array.reshape(-1, groups, array.shape[4] // groups).transpose(1, 0, 2)
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A matrix product per group. BLAS may skip a zero factor, which would lose the NaN of 0 * inf."""
+    if a.shape[2] == 1:
+        return a * b
+    return a @ b if np.isfinite(a).all() and np.isfinite(b).all() else np.einsum("gij,gjk->gik", a, b)
+
+
+def _convolve(problem: Problem, padded: np.ndarray, w: np.ndarray) -> np.ndarray:
+    total = np.zeros((problem.groups, problem.pixels, problem.group_outputs), padded.dtype)
+    for tap, cells in _windows(padded, problem.axes):
+        if w[tap].any() or not problem.skip_zeros:
+            total += _product(_by_group(cells, problem.groups), w[tap])
+    return total.transpose(1, 0, 2).reshape(problem.y.shape)
+
+
+def _pool(problem: Problem, padded: np.ndarray) -> np.ndarray:
+    windows = (cells for _, cells in _windows(padded, problem.axes))
+    total = next(windows)
+    for cells in windows:
+        total = np.maximum(total, cells) if problem.reduction is Reduction.MAXIMUM else total + cells
+    if problem.reduction is Reduction.MAXIMUM:
+        return total
+    counted = _pad(np.ones((1, *problem.x.shape[1:4], 1)), problem.axes, zero=1, constant=1, ignored=0)
+    return total / sum(cells for _, cells in _windows(counted, problem.axes))
+
+
+def _weight_gradient(problem: Problem, padded: np.ndarray, dy: np.ndarray) -> np.ndarray:
+    assert problem.w is not None
+    total = np.zeros(problem.w.shape, padded.dtype)
+    for tap, cells in _windows(padded, problem.axes):
+        total[tap] = _product(_by_group(cells, problem.groups).transpose(0, 2, 1), _by_group(dy, problem.groups))
+    return total
+
+
+def _input_gradient(problem: Problem, dy: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Pad an array of cell numbers, and send each product to the cell whose number its window meets."""
+    shape = problem.x.shape
+    nowhere = math.prod(shape)
+    numbers = _pad(np.arange(nowhere).reshape(shape), problem.axes, nowhere, nowhere, nowhere)
+    total = np.zeros(nowhere + 1, dy.dtype)
+    for tap, cells in _windows(numbers, problem.axes):
+        products = _product(_by_group(dy, problem.groups), w[tap].transpose(0, 2, 1))
+        np.add.at(total, _by_group(cells, problem.groups), products)
+    return total[:nowhere].reshape(shape)
+
+
+def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """To an integer type: half to even, saturating, with NaN as 0."""
+    if dtype in FLOATS:
+        return total.astype(dtype)
+    low, high = integer_range(dtype)
+    if total.dtype.kind == "f":
+        total = np.rint(np.where(np.isnan(total), 0, total))
+    return np.where(total >= high, high, np.where(total <= low, low, total.astype(np.int64))).astype(dtype)
