@@ -1,0 +1,215 @@
+"""Valid problems for every operation, made from choices, so that Hypothesis and the fuzzer share one generator."""
+
+import random
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import convjit
+from tests.memory import ORDERS, guarded_bytes, place
+
+LINEAR = ("conv", "conv_transpose", "conv_grad_input", "conv_grad_weight")
+PRODUCTS = (*LINEAR, "filter", "separable_filter")
+OPERATIONS = (*PRODUCTS, "max_pool", "avg_pool", "pad")
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "bool")
+MODES = ("zeros", "constant", "reflect", "symmetric", "replicate", "circular")
+PADDINGS = ("VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL")
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh")
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    order: str = "C"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call. Its repr, pasted into a test, replays it."""
+
+    name: str
+    operands: dict[str, Operand]  # by argument name; a separable filter's are its kernels, after x
+    options: dict
+
+    def function(self, **arguments):
+        if self.name == "separable_filter":
+            arguments["kernels"] = [arguments.pop(name) for name in self.operands if name != "x"]
+        return getattr(convjit, self.name)(**arguments)
+
+    def arguments(self, values=None, allocate=guarded_bytes):
+        """The options, and the operands filled by `values(rng, shape, dtype)`."""
+        rng, values = np.random.default_rng(0), values or random_values
+        return self.options | {
+            name: place(np.asarray(values(rng, shape, np.dtype(dtype))).astype(dtype), order, allocate)
+            for name, (shape, dtype, order) in self.operands.items()
+        }
+
+    def with_options(self, **options):
+        return replace(self, options=self.options | options)
+
+
+def random_values(rng, shape, dtype):
+    """Normal floats, or integers over the type's whole range, as far as 17 bits."""
+    if dtype.name in FLOATS:
+        return rng.standard_normal(shape)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return rng.integers(max(low, -(2**16)), min(high, 2**16), shape, endpoint=True)
+
+
+@dataclass(frozen=True)
+class Space:
+    """What there is to choose from. Repeats make a choice likelier, and Hypothesis shrinks towards the first."""
+
+    ranks: tuple = (1, 2, 2, 2, 3)
+    batches: tuple = (1, 1, 2, 3, None)
+    extents: tuple = (1, 2, 3, 4, 5, 6, 7, 9)
+    widths: tuple = (1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33)  # of the last axis
+    kernels: tuple = (1, 2, 3, 3, 3, 4, 5)
+    strides: tuple = (1, 1, 1, 2, 2, 3)
+    dilations: tuple = (1, 1, 1, 2, 3)
+    channels: tuple = (  # groups, and the inputs and outputs of each
+        *((1, 1, 1), (1, 3, 2), (1, 3, 17), (1, 7, 33), (1, 16, 16), (1, 17, 5), (1, 33, 31), (2, 16, 9), (1, 19, 65)),
+        *((3, 1, 1), (16, 1, 1), (17, 1, 1), (35, 1, 1), (5, 1, 2), (6, 2, 2), (5, 4, 4), (3, 3, 5)),
+    )
+    dtypes: tuple = ("float32",) * 8 + FLOATS * 2 + INTEGERS
+    mixed_types: bool = True
+    activations: tuple = (None,) * 7 + ACTIVATIONS
+    epilogue: bool = True  # may have a bias and a residual
+    precisions: tuple = ("high", "high", "highest", "fast")
+    paddings: tuple = (*PADDINGS, 0, 1, 2, (0, 3), (2, 1), (-1, 2), (1, -2), (-1, -1), (7, 6))
+    modes: tuple = MODES
+    orders: tuple = ("C",) * 6 + ORDERS
+
+
+SMALL = Space()
+TINY = replace(
+    SMALL,
+    batches=(1, 2, None),
+    extents=(1, 2, 3),
+    widths=(1, 2, 3, 5, 9),
+    kernels=(1, 2, 3, 3),
+    channels=((1, 1, 1), (1, 3, 2), (1, 16, 3), (3, 1, 1), (2, 1, 2), (2, 2, 3)),
+    paddings=(*PADDINGS, 1, (2, 1), (-1, 2)),
+)
+
+
+def make_case(pick, operation, space):
+    """A case of `operation`, where `pick` chooses one member of a sequence."""
+    rank = pick(space.ranks)
+    size, kernel, options = _window(pick, operation, space, rank)
+    outputs = _output_size(size, kernel, options)
+    (groups, group_inputs, group_outputs), batch = pick(space.channels), pick(space.batches)
+    inputs, dtype = groups * group_inputs, pick(space.dtypes)
+    bare = batch is None and inputs * group_outputs == 1 and rank < 3
+    last = pick((True, False))
+    if "constant" in options["padding_mode"]:
+        options["padding_value"] = pick((1, 3, [channel % 5 for channel in range(inputs)]))
+
+    def shape(spatial, channels):
+        inner = spatial if bare else (*spatial, channels) if last else (channels, *spatial)
+        return inner if batch is None else (batch, *inner)
+
+    def operand(shape, main=False):
+        mixed = space.mixed_types and not main and pick((False, False, False, True))
+        return Operand(shape, pick(space.dtypes) if mixed else dtype, pick(space.orders))
+
+    x_shape, y_shape = shape(size, inputs), shape(outputs, groups * group_outputs)
+    name = f"{operation}{rank}d" if hasattr(convjit, f"{operation}{rank}d") else operation
+    if operation in PRODUCTS:
+        options["precision"] = pick(space.precisions)
+    if operation.endswith("filter"):
+        first = (batch is not None) + (not last and not bare)
+        options |= {"axes": tuple(range(first, first + rank)), "flip": pick((False, True))}
+        if space.mixed_types:
+            options["dtype"] = pick((None, None, None, "uint8", "int16", "float32", "float64"))
+        shapes = {"kernel": kernel} if operation == "filter" else {f"k{n}": (k,) for n, k in enumerate(kernel)}
+        taps = pick(("float32", dtype)) if space.mixed_types else dtype
+        kernels = {key: Operand(shape, taps, pick(space.orders)) for key, shape in shapes.items()}
+        return Case(name, {"x": operand(x_shape, main=True), **kernels}, options)
+    options["layout"] = "channels_last" if last else "channels_first"
+    if operation not in LINEAR:
+        return Case(name, {"x": operand(x_shape, main=True)}, options)
+
+    options["groups"] = groups
+    w_shape = (
+        (*kernel, group_inputs, groups * group_outputs) if last else (groups * group_outputs, group_inputs, *kernel)
+    )
+    w_shape = kernel if bare else w_shape
+    if operation == "conv_grad_input":
+        return Case(name, {"dy": operand(y_shape, main=True), "w": operand(w_shape)}, options | {"x_shape": x_shape})
+    if operation == "conv_grad_weight":
+        return Case(name, {"x": operand(x_shape, main=True), "dy": operand(y_shape)}, options | {"w_shape": w_shape})
+    forward = operation == "conv"
+    operands = {"x": operand(x_shape if forward else y_shape, main=True), "w": operand(w_shape)}
+    options["activation"] = pick(space.activations)
+    if space.epilogue and pick((False, True)):
+        operands["bias"] = operand((groups * (group_outputs if forward else group_inputs),))
+    if space.epilogue and forward and pick((False, False, True)):
+        operands["residual"] = operand(y_shape)
+    return Case(name, operands, options if forward else options | {"output_size": size})
+
+
+def _window(pick, operation, space, rank):
+    """The input's size, the kernel's, and the options that place one on the other."""
+    pooling, axes = operation.endswith("pool"), []
+    for number in range(rank):
+        size = pick(space.widths if number == rank - 1 else space.extents)
+        kernel, stride, dilation = map(pick, (space.kernels, space.strides, space.dilations))
+        padding, mode = pick(space.paddings), pick((None,) * 4 * pooling + space.modes)
+        if operation == "pad":
+            kernel, stride, dilation = 1, 1, 1
+            padding = (1, 4) if isinstance(padding, str) else padding
+        if isinstance(padding, int) and operation == "pad":
+            padding = (padding, padding)
+        if padding == "CAUSAL" and mode in ("reflect", "symmetric", "circular"):
+            mode = "replicate"
+        sides = (0, 0) if padding == "VALID" else (padding, padding) if isinstance(padding, int) else padding
+        if not isinstance(sides, str):
+            size = max(size, (kernel - 1) * dilation + 1 - sum(sides))
+        axes.append((size, kernel, stride, dilation, padding, mode))
+    size, kernel, stride, dilation, padding, mode = zip(*axes, strict=True)
+    options = {"padding": padding, "padding_mode": mode}
+    if operation != "pad":
+        options |= {"stride": stride, "dilation": dilation}
+    if pooling:
+        options |= {"window": kernel, "ceil_mode": pick((False, True))}
+    return size, kernel, options
+
+
+def _output_size(size, kernel, options):
+    window = {name: options[name] for name in ("padding", "stride", "dilation") if name in options}
+    return convjit.output_shape((*size, 1), (*kernel, 1, 1), **window)[:-1]
+
+
+def accepted(target, case):
+    return target.accepts(case.function, **case.arguments(lambda _rng, shape, _dtype: np.ones(shape)))
+
+
+@cache
+def _reaches(target, operation, space):
+    pick = random.Random(0).choice
+    return any(accepted(target, make_case(pick, operation, space)) for _ in range(60))
+
+
+def pairings(targets, operations, **limits):
+    """Each target with each of the operations that can reach its kernel, for `pytest.mark.parametrize`."""
+    space = replace(TINY, **limits)
+    return [(target, name) for target in targets for name in operations if _reaches(target, name, space)]
+
+
+def for_cases(target, operation, count, space=SMALL, **limits):
+    """A decorator that runs a check at once, on `count` seeded cases that reach the target's kernel."""
+    space = replace(TINY if target.tiny else space, **limits)
+
+    @st.composite
+    def cases(draw):
+        return make_case(lambda choices: draw(st.sampled_from(choices)), operation, space)
+
+    examples = settings(max_examples=max(int(count / (8 if target.tiny else 1)), 3))
+    return lambda check: examples(given(cases().filter(lambda case: accepted(target, case)))(check))()

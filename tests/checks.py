@@ -1,0 +1,51 @@
+"""How close a result must come to the reference's."""
+
+import ml_dtypes
+import numpy as np
+
+from tests.cases import FLOATS
+from tests.targets import REFERENCE
+
+# The contract's bounds on the relative L2 error of a sum.
+BOUNDS = {"float64": 1e-13, "highest": 2e-6, "high": 2e-6, "fast": 1e-2}
+_WORST_CELL = 5  # how many times the L2 bound the largest error of a result may be
+
+
+def relative_error(result, exact):
+    return np.linalg.norm(result.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
+def assert_same(result, expected):
+    """The same shape, type and values, where NaN equals NaN."""
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    wide = np.float64 if expected.dtype.name in FLOATS else expected.dtype
+    np.testing.assert_array_equal(result.astype(wide), expected.astype(wide))
+
+
+def assert_matches_reference(result, case, arguments):
+    """Selections and integer sums are exact. Other sums are within the bound, before the result's own rounding."""
+    expected = REFERENCE.run(case.function, **arguments)
+    arrays = [arguments[name] for name in case.operands]
+    whole = not any(array.dtype.name in FLOATS for array in (expected, *arrays))
+    if whole or case.name.startswith(("max_pool", "pad")) or expected.size == 0:
+        return assert_same(result, expected)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+
+    # Errors scale with the terms and the sums, which an activation, a narrow type or cancellation can hide.
+    unbounded = {name: value for name, value in (("activation", None), ("dtype", "float64")) if arguments.get(name)}
+    sums = REFERENCE.run(case.function, **arguments | unbounded) if unbounded else expected
+    factors = arrays if case.name == "separable_filter" else arrays[:2]
+    scale = max(_largest(sums), np.prod([_largest(array) for array in factors]))
+    bound = BOUNDS["float64" if expected.dtype == np.float64 else arguments.get("precision", "high")]
+    floating = expected.dtype.name in FLOATS
+    np.testing.assert_allclose(
+        result.astype(np.float64),
+        expected.astype(np.float64),
+        rtol=float(ml_dtypes.finfo(expected.dtype).eps) if floating else 0,
+        atol=_WORST_CELL * bound * scale + (0 if floating else 1),
+    )
+
+
+def _largest(array):
+    values = np.abs(array.astype(np.float64))
+    return values.max(initial=0, where=np.isfinite(values))

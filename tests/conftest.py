@@ -1,0 +1,28 @@
+"""Seeded Hypothesis settings, the `target` fixture and the suite's command-line options."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.targets import TARGETS
+
+# A forced kernel declines most problems, and a first call compiles, so neither rejections nor time are faults.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--effort", type=float, default=1, help="multiplies the number of problems in property tests")
+    parser.addoption("--fuzz-cases", type=int, default=300, help="how many cases the fuzzer runs")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="the number of the fuzzer's first case")
+
+
+@pytest.fixture(scope="session")
+def effort(request):
+    return request.config.getoption("--effort")
+
+
+@pytest.fixture(params=[target for target in TARGETS if target.kernel is None], ids=str)
+def target(request):
+    """Each back end, with the dispatcher's own choice of kernel."""
+    return request.param
