@@ -1,0 +1,1 @@
+"""Races against other libraries. `pytest bench` runs them, and `python -m bench.report` writes up the results."""

@@ -1,0 +1,1 @@
+"""What every benchmark shares: workloads, the timing method, targets and the record of results."""

@@ -1,0 +1,109 @@
+"""The timing method: check every contender, then let them take turns, and keep the medians."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ROUNDS = 5
+WARM_UP, TURN = 0.004, 0.016  # seconds
+FAR_BEHIND = 1.4  # times the best peer's time
+
+Run = Callable[[], Any]
+Clock = Callable[[Run], list[float]]  # takes one turn, and gives the seconds of each call
+
+
+class Contender(NamedTuple):
+    run: Run
+    read: Callable[[Any], np.ndarray] = np.asarray  # what `run` returns, in the layout of the expected values
+    tolerance: float | None = None  # relative L2 error, where the race's is not the right one
+
+
+class Expected(NamedTuple):
+    """What `result[index]` should be."""
+
+    index: Any
+    values: np.ndarray
+
+
+class Match(NamedTuple):
+    """One of our contenders, and the peers of which the fastest counts."""
+
+    ours: str
+    peers: Iterable[str]
+
+
+class Outcome(NamedTuple):
+    samples: dict[str, list[float]]  # seconds, by contender
+    matches: Mapping[str, Match]  # by contest, which is a key of `targets.CONTESTS`
+    errors: Mapping[str, float] = {}
+
+
+def wall_clock(run: Run) -> list[float]:
+    _wait_for_idle_threads()
+    warm_up = _repeat(run, WARM_UP)
+    # Waking the threads is lost in a long call, so that one counts.
+    return warm_up if warm_up[0] > 3 * TURN else _repeat(run, TURN)
+
+
+def race(
+    contenders: Mapping[str, Contender],
+    matches: Mapping[str, Match],
+    expected: Expected,
+    tolerance: float = 1e-5,
+    clock: Clock = wall_clock,
+) -> Outcome:
+    """A wrong result of ours is an error. A peer that fails is left out, with a warning."""
+    ours = {match.ours for match in matches.values()}
+    errors = {}
+    for name, contender in contenders.items():
+        try:
+            errors[name] = _check(name, contender, expected, contender.tolerance or tolerance)
+        except (AssertionError, RuntimeError) as error:
+            if name in ours:
+                raise
+            warnings.warn(f"{name} is left out: {error}", stacklevel=2)
+    matches = {contest: Match(m.ours, [p for p in m.peers if p in errors]) for contest, m in matches.items()}
+
+    samples: dict[str, list[float]] = {name: [] for name in errors}
+    running = set(samples)
+    for _ in range(ROUNDS):
+        for name in samples:
+            if name in running:
+                samples[name] += clock(contenders[name].run)
+        running = ours.union(*(_close_to_best(match.peers, samples) for match in matches.values()))
+    return Outcome(samples, matches, errors)
+
+
+def _check(name: str, contender: Contender, expected: Expected, tolerance: float) -> float:
+    values = contender.read(contender.run())[expected.index].astype(np.float64)
+    assert values.shape == expected.values.shape, f"{name} gives shape {values.shape}, not {expected.values.shape}"
+    error = float(np.linalg.norm(values - expected.values) / np.linalg.norm(expected.values))
+    assert error <= tolerance, f"{name} is off by {error:.1e}, against float64"
+    return error
+
+
+def _close_to_best(peers: Iterable[str], samples: Mapping[str, list[float]]) -> list[str]:
+    return [peer for peer in peers if min(samples[peer]) <= FAR_BEHIND * min(median(samples[p]) for p in peers)]
+
+
+def _repeat(run: Run, seconds: float) -> list[float]:
+    samples: list[float] = []
+    now = time.perf_counter
+    stop = now() + seconds
+    while (start := now()) < stop or not samples:
+        run()
+        samples.append(now() - start)
+    return samples
+
+
+def _wait_for_idle_threads() -> None:
+    """The last contender's threads spin for a while after its last call, on the cores that the next one needs."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
