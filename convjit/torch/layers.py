@@ -1,0 +1,205 @@
+"""`torch.nn`'s convolution layers, with every padding and a fused activation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from convjit.dispatch import backend_name
+from convjit.geometry import Padding, make_axis
+from convjit.problem import Spec
+from convjit.problem.convolution import check_layer
+from convjit.problem.dtypes import FLOAT32
+from convjit.problem.options import check_option_names, is_sequence, parse_int, parse_per_axis, parse_shape, plain
+from convjit.problem.window import parse_padding
+from convjit.torch.autograd import call
+from convjit.torch.recipe import encode
+
+EXTRA_OPTIONS = ("padding_value", "activation", "precision", "backend")
+
+
+class _Layer(nn.Module):
+    """Options are read from the attributes at each call, so they can be changed as `torch.nn`'s can."""
+
+    _rank: int
+
+    padding_value: float | Sequence[float] = 0
+    activation: str | None = None
+    precision: str = "high"
+    backend: str = "auto"
+
+    def _build(
+        self, sizes: tuple[Any, ...], padding: Any, padding_mode: Any, extras: dict[str, Any], **arguments: Any
+    ) -> None:
+        """Read the arguments by our rules, and let `torch.nn` make and initialise the parameters."""
+        check_option_names(type(self).__name__, extras, EXTRA_OPTIONS)
+        names = "in_channels", "out_channels", "groups", "kernel_size", "stride", "dilation"
+        for number, (name, value) in enumerate(zip(names, sizes, strict=True)):
+            arguments[name] = parse_int(name, value) if number < 3 else parse_per_axis(name, value, self._rank)
+        super().__init__(**arguments)
+        self.padding, self.padding_mode = padding_attribute(padding, self._rank), plain(padding_mode)
+        vars(self).update({name: plain(value) for name, value in extras.items()})
+        check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options(self.padding))
+        backend_name(self.backend)
+
+    def _options(self, padding: Any) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "padding": padding,
+            "dilation": self.dilation,
+            "groups": self.groups,
+            "padding_mode": self.padding_mode,
+            "padding_value": self.padding_value,
+            "layout": "channels_first",
+            "activation": self.activation,
+            "precision": self.precision,
+            "backend": self.backend,
+        }
+
+    def _run(self, stem: str, operands: Sequence[Any], padding: Any, size: Sequence[int] | None = None) -> Tensor:
+        x, weight = operands[:2]
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input must be a tensor, not {type(x).__name__}.")
+        # As in `torch.nn`, channels-last weights give a channels-last result whatever x's memory is.
+        channels_inner = x.ndim == weight.ndim and weight.stride(1) < weight.stride(2)
+        return call(*operands, encode(f"{stem}{self._rank}d", self._options(padding)), size, channels_inner)
+
+    def extra_repr(self) -> str:
+        changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]
+        return super().extra_repr() + "".join(f", {name}={getattr(self, name)!r}" for name in changed)
+
+
+class _Conv(_Layer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: Any = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str | Sequence[str] = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        sizes = in_channels, out_channels, groups, kernel_size, stride, dilation
+        self._build(sizes, padding, padding_mode, options, bias=bias, device=device, dtype=dtype)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """``activation(conv(input) + bias + residual)``."""
+        return self._conv_forward(input, self.weight, self.bias, residual)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+        return self._run("conv", (x, weight, bias, residual), self.padding)
+
+
+class _ConvTranspose(_Layer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: Any = 0,
+        output_padding: int | Sequence[int] = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: int | Sequence[int] = 1,
+        padding_mode: str | Sequence[str] = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        sizes = in_channels, out_channels, groups, kernel_size, stride, dilation
+        self._build(sizes, padding, padding_mode, options, bias=bias, device=device, dtype=dtype)
+        extra = plain(output_padding)
+        self.output_padding = parse_shape("output_padding", extra if is_sequence(extra) else [extra] * self._rank)
+        limits = tuple(map(max, self.stride, self.dilation))
+        if len(self.output_padding) != self._rank or any(map(int.__ge__, self.output_padding, limits)):
+            raise ValueError(
+                f"output_padding={output_padding!r} needs a number for each axis that is under the larger of its "
+                f"stride and dilation, {limits}."
+            )
+        if any(self.output_padding):
+            entries = parse_padding(self.padding, self._rank, None)
+            sides = list(map(_fixed_sides, entries, self.kernel_size, self.dilation))
+            self.padding = padding_attribute(sides, self._rank)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size` is the spatial size, or a whole shape; it takes the place of `output_padding`."""
+        padding, size = self.padding, None
+        if output_size is not None:
+            size = parse_shape("output_size", output_size)
+            size = size[-self._rank :] if len(size) == input.ndim else size
+        elif any(self.output_padding):  # the result keeps that many more of the cells that `padding` crops at the end
+            sides = [(entry, entry) if isinstance(entry, int) else entry for entry in padding]
+            padding = [(before, after - self.output_padding[axis]) for axis, (before, after) in enumerate(sides)]
+        return self._run("conv_transpose", (input, self.weight, self.bias, None), padding, size)
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`Conv2d` for signals. `padding` may also be a bare ``(before, after)``."""
+
+    _rank = 1
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`torch.nn.Conv2d` with the same arguments and state dict, and every padding of `convjit.conv2d`.
+
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size, stride, dilation, groups, bias, device, dtype
+        As in `torch.nn.Conv2d`.
+    padding, padding_mode
+        As in `convjit.conv2d`: SAME at any stride, uneven sides, and one mode per axis.
+    padding_value, activation, precision, backend
+        As in `convjit.conv2d`, by keyword.
+    """
+
+    _rank = 2
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`Conv2d` for volumes."""
+
+    _rank = 3
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """`ConvTranspose2d` for signals."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d` with the same arguments and state dict, and the additions of `Conv2d`.
+
+    SAME gives ``n * stride``, and a border mode folds the overhang back in.
+    """
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """`ConvTranspose2d` for volumes."""
+
+    _rank = 3
+
+
+def padding_attribute(padding: Any, rank: int) -> Any:
+    """`padding` as `torch.nn` keeps it, wherever it could: a lower-case name, or a number for each axis."""
+    padding = plain(padding)
+    entries = parse_padding(padding[0] if is_sequence(padding) and len(padding) == 1 else padding, rank, False)
+    if isinstance(padding, str):
+        return padding.lower()
+    return tuple(entry if isinstance(entry, str) or entry[0] != entry[1] else entry[0] for entry in entries)
+
+
+def _fixed_sides(padding: Padding, kernel: int, dilation: int) -> tuple[int, int]:
+    if isinstance(padding, str) and padding.startswith("SAME"):
+        raise ValueError("output_padding does not go with SAME, which gives n * stride; call with output_size instead.")
+    axis = make_axis(1, kernel, 1, dilation, padding)
+    return axis.before, axis.after

@@ -1,0 +1,1 @@
+"""Comparisons with other libraries, and the PyTorch adapter. They need the `peers` dependency group."""
