@@ -7,7 +7,7 @@ import numpy as np
 
 from convjit.api.route import route
 from convjit.api.types import Array, FilterOptions
-from convjit.arrays import host
+from convjit.arrays import device, host
 from convjit.problem import OPERATIONS
 from convjit.problem.filters import join_factors
 
@@ -100,7 +100,7 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
-    joined, lengths = join_factors(kernels, host.as_input)
+    joined, lengths = join_factors(kernels, device.as_host_input)
     return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
 
 

@@ -4,9 +4,10 @@ from typing import NamedTuple, Unpack
 
 from convjit import backend, dispatch
 from convjit.api.types import Array, ConvOptions
-from convjit.arrays import host
+from convjit.arrays import driver
+from convjit.arrays.libraries import DeviceArray
 from convjit.errors import BackendUnavailableError
-from convjit.problem import OPERATIONS, Spec
+from convjit.problem import FIRST, OPERATIONS, Problem, Spec
 
 
 class BackendStatus(NamedTuple):
@@ -63,14 +64,19 @@ def explain(
       reference: chosen
     """
     operation = OPERATIONS["Conv"]
-    named = zip((x, w, bias, residual, out), operation.operand_names, strict=True)
-    arrays = [None if array is None else host.as_input(array, name) for array, name in named]
+    arrays = dispatch.adopt(operation, (x, w, bias, residual, out))
     call = operation.describe([None if a is None else Spec(a.shape, a.strides, a.dtype) for a in arrays], options)
-    name = dispatch.backend_name(options.get("backend", "auto"))
-    kernels = backend.load(name).KERNELS
+    on_gpu = isinstance(arrays[FIRST], DeviceArray)
+    name = backend.resolve(dispatch.backend_name(options.get("backend", "auto"), on_gpu))
+    backend.load(name)
     if not call.problems:
         return f"The result, of shape {call.result.shape}, is empty: nothing runs."
     (problem,) = call.problems
+    return driver.call_on(arrays[FIRST].stream.device, _report, problem, name) if on_gpu else _report(problem, name)
+
+
+def _report(problem: Problem, name: str) -> str:
+    kernels = backend.load(name).KERNELS
     chosen = dispatch.choose(kernels, problem)
     lines = [str(problem), f"back end: {name}", f"  {chosen.name}: chosen"]
     for kernel in kernels:

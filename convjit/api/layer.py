@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from convjit import dispatch
 from convjit.api.route import route
 from convjit.api.types import Array, ConvOptions
-from convjit.arrays import host
+from convjit.arrays import device
 from convjit.backend import Packs
 from convjit.problem import OPERATIONS, Spec
 from convjit.problem.convolution import check_layer
@@ -21,7 +21,8 @@ class Conv:
     Parameters
     ----------
     w : array
-        As in `conv1d`, `conv2d` or `conv3d`. A 1-D or 2-D w is a bare kernel; any other has two channel axes.
+        As in `conv1d`, `conv2d` or `conv3d`. A 1-D or 2-D w is a bare kernel; any other has two channel axes. The
+        snapshot is kept on the host, and goes once to each GPU that the layer is called on.
     bias : array, optional
     **options
         As in `conv2d`.
@@ -34,8 +35,8 @@ class Conv:
     """
 
     def __init__(self, w: Array, bias: Array = None, **options: Unpack[ConvOptions]) -> None:
-        self._w = host.as_input(w, "w").copy()
-        self._bias = None if bias is None else host.as_input(bias, "bias").copy()
+        self._w = device.as_host_input(w, "w").copy()
+        self._bias = None if bias is None else device.as_host_input(bias, "bias").copy()
         specs = [None if a is None else Spec(a.shape, a.strides, a.dtype) for a in (self._w, self._bias)]
         check_layer(specs[0], specs[1], _OPERATION.complete(options))
         dispatch.backend_name(options.get("backend", "auto"))

@@ -5,6 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
+from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
 
 Packs = dict[Any, Any]
@@ -34,8 +35,9 @@ class Backend(Protocol):
         """The hardware in use. Raises `BackendUnavailableError` if there is none."""
 
 
-_MODULES = {"cpu": "cpu", "numpy": "plain"}
+_MODULES = {"cpu": "cpu", "cupy": "cupy", "numba-cuda": "numba_cuda", "numpy": "plain"}
 NAMES = tuple(_MODULES)
+GPU_NAMES = ("cupy", "numba-cuda")  # the faster first. Their steps take `DeviceArray`s, with the device current.
 
 
 @cache
@@ -43,3 +45,18 @@ def load(name: str) -> Backend:
     backend = cast(Backend, import_module(f"{__name__}.{_MODULES[name]}"))
     backend.describe()
     return backend
+
+
+def resolve(name: str) -> str:
+    """`name`, with "cuda" as the faster of the GPU back ends that can run."""
+    if name != "cuda":
+        return name
+    causes = []
+    for candidate in GPU_NAMES:
+        try:
+            load(candidate)
+        except BackendUnavailableError as error:
+            causes.append(str(error))
+        else:
+            return candidate
+    raise BackendUnavailableError("\n".join(["backend='cuda' needs one of the two GPU back ends.", *causes]))

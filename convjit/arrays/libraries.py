@@ -1,0 +1,156 @@
+"""Each library's GPU arrays: where their memory is, which stream the library works on, and how to make a new one."""
+
+import sys
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from convjit.arrays import driver, host
+from convjit.problem import Spec
+
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+
+
+class Stream(NamedTuple):
+    """Where a call's GPU work is queued, and whose allocator gives it memory."""
+
+    library: "Library"
+    device: int
+    handle: int
+
+    def empty(self, spec: Spec, nbytes: int) -> "DeviceArray":
+        owner, pointer = self.library.empty(spec, nbytes, self)
+        return DeviceArray(*spec, pointer, self, owner)
+
+
+class DeviceArray(NamedTuple):
+    """An array in GPU memory. Strides are in bytes, and `owner` keeps the memory alive."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+    pointer: int
+    stream: Stream
+    owner: Any
+    writeable: bool = True
+
+
+class Library(Protocol):
+    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        """A new array of this library's, and its address. The stream's device is current."""
+
+
+class _Torch:
+    def view(self, array: Any) -> DeviceArray:
+        if array.is_neg():
+            array = array.resolve_neg()
+        dtype, device = _from_torch(array.dtype), array.get_device()
+        # What torch.cuda.current_stream returns, without the microseconds that its Stream object costs.
+        stream = Stream(self, device, sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+        strides = tuple([step * dtype.itemsize for step in array.stride()])
+        return DeviceArray(tuple(array.shape), strides, dtype, array.data_ptr(), stream, array)
+
+    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        strides = [step // spec.dtype.itemsize for step in spec.strides]
+        array = sys.modules["torch"].empty_strided(spec.shape, strides, **_to_torch(spec.dtype, stream.device))
+        return array, array.data_ptr()
+
+
+class _CuPy:
+    def view(self, array: Any) -> DeviceArray:
+        memory = array.data
+        stream = Stream(self, memory.device_id, sys.modules["cupy"].cuda.get_current_stream(memory.device_id).ptr)
+        return DeviceArray(array.shape, array.strides, array.dtype, memory.ptr, stream, array)
+
+    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        cupy = sys.modules["cupy"]
+        memory = cupy.cuda.alloc(nbytes)
+        return cupy.ndarray(spec.shape, spec.dtype, memory, spec.strides), memory.ptr
+
+
+class _Numba:
+    """Numba has no current stream: each array carries one."""
+
+    def view(self, array: Any) -> DeviceArray:
+        pointer = array.device_ctypes_pointer.value or 0
+        stream = Stream(self, driver.device_of(pointer), int(array.stream or 0))
+        return DeviceArray(array.shape, array.strides, array.dtype, pointer, stream, array)
+
+    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        from numba import cuda
+
+        queue = cuda.external_stream(stream.handle) if stream.handle else 0
+        array = cuda.device_array(spec.shape, spec.dtype, spec.strides, stream=queue)
+        return array, array.device_ctypes_pointer.value or 0
+
+
+class _Foreign:
+    """Anything else with DLPack or the CUDA array interface. It is read in place, and CuPy or Numba stands in."""
+
+    def view(self, array: Any) -> DeviceArray:
+        driver.api()
+        from cuda.core.utils import StridedMemoryView
+
+        if hasattr(array, "__dlpack_device__"):
+            device = int(array.__dlpack_device__()[1])
+        else:
+            device = driver.device_of(array.__cuda_array_interface__["data"][0])
+        if find_spec("cupy"):
+            import cupy
+
+            stream = Stream(CUPY, device, cupy.cuda.get_current_stream(device).ptr)
+        else:
+            stream = Stream(NUMBA, device, 0)
+        seen = StridedMemoryView.from_any_interface(array, stream.handle or driver.LEGACY_STREAM)
+        spec = Spec.dense(seen.shape, seen.dtype)
+        if seen.strides is not None:
+            spec = spec._replace(strides=tuple(step * spec.dtype.itemsize for step in seen.strides))
+        return DeviceArray(*spec, seen.ptr, stream, seen, writeable=not seen.readonly)
+
+
+class _Driver:
+    """Bare memory, for host arrays on a trip to the GPU and for what outlives a call."""
+
+    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        memory = driver.Memory(nbytes)
+        return memory, memory.pointer
+
+
+TORCH, CUPY, NUMBA, FOREIGN, DRIVER = _Torch(), _CuPy(), _Numba(), _Foreign(), _Driver()
+
+
+def view(array: Any) -> DeviceArray | None:
+    """`array` without a copy, if it is in GPU memory."""
+    if array is None or type(array) is np.ndarray:
+        return None
+    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return CUPY.view(array)
+    if host.is_tensor(array):
+        return TORCH.view(array) if array.is_cuda else None
+    if hasattr(array, "__cuda_ndarray__") and hasattr(array, "gpu_data"):
+        return NUMBA.view(array)
+    if hasattr(array, "__dlpack_device__"):
+        return FOREIGN.view(array) if array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+    return FOREIGN.view(array) if hasattr(array, "__cuda_array_interface__") else None
+
+
+def like(result: DeviceArray, x: Any) -> Any:
+    """`result` as the same kind of array as x, as far as x's library says how to make one."""
+    if result.stream.library is NUMBA and isinstance(x, type(result.owner)):
+        return result.owner.bind(x.stream)  # the object that keeps the stream alive
+    if isinstance(x, type(result.owner)) or not hasattr(x, "__array_namespace__"):
+        return result.owner
+    return x.__array_namespace__().from_dlpack(result.owner) if hasattr(result.owner, "__dlpack__") else result.owner
+
+
+@cache
+def _from_torch(dtype: Any) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+@cache
+def _to_torch(dtype: np.dtype, device: int) -> dict[str, Any]:
+    torch = sys.modules["torch"]
+    return {"dtype": getattr(torch, dtype.name), "device": torch.device("cuda", device)}

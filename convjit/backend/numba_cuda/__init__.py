@@ -1,0 +1,12 @@
+"""The "numba-cuda" back end."""
+
+from convjit.backend import Kernel, gpu
+from convjit.lowering import lower
+
+__all__ = ["KERNELS", "describe", "lower"]
+
+KERNELS: list[Kernel] = []
+
+
+def describe() -> str:
+    return gpu.describe("numba-cuda", "numba_cuda", "numba-cuda")
