@@ -1,8 +1,10 @@
 """Valid problems for every operation, made from choices, so that Hypothesis and the fuzzer share one generator."""
 
+import math
 import random
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from itertools import islice, product
 from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -46,7 +48,9 @@ class Case:
         """The options, and the operands filled by `values(rng, shape, dtype)`."""
         rng, values = np.random.default_rng(0), values or random_values
         return self.options | {
-            name: place(np.asarray(values(rng, shape, np.dtype(dtype))).astype(dtype), order, allocate)
+            name: place(
+                np.broadcast_to(np.asarray(values(rng, shape, np.dtype(dtype))).astype(dtype), shape), order, allocate
+            )
             for name, (shape, dtype, order) in self.operands.items()
         }
 
@@ -97,6 +101,47 @@ TINY = replace(
     channels=((1, 1, 1), (1, 3, 2), (1, 16, 3), (3, 1, 1), (2, 1, 2), (2, 2, 3)),
     paddings=(*PADDINGS, 1, (2, 1), (-1, 2)),
 )
+_PLAIN = replace(
+    SMALL,
+    ranks=(2,),
+    batches=(1, 2, None),
+    kernels=(1, 2, 3, 3, 5),
+    strides=(1, 1, 2),
+    dilations=(1, 1, 2),
+    dtypes=("float32", "float32", "float32", "float64", "uint8"),
+    mixed_types=False,
+    activations=(None, "relu"),
+    orders=("C", "C", "crop"),
+)
+# Problems that span many tiles and jobs, and are worth several threads.
+LARGE = {
+    "deep": replace(
+        _PLAIN,
+        extents=(14, 23),
+        widths=(14, 29),
+        channels=((1, 64, 96), (1, 290, 50), (1, 40, 270), (2, 48, 40), (260, 1, 1), (32, 4, 4)),
+    ),
+    "wide": replace(_PLAIN, extents=(67, 130), widths=(300, 1031), channels=((1, 1, 1), (3, 1, 1), (1, 3, 4))),
+    "long": replace(
+        _PLAIN,
+        ranks=(1,),
+        widths=(9001, 20000),
+        kernels=(3, 8, 31),
+        dilations=(1, 1, 9),
+        channels=((1, 1, 1), (2, 1, 1), (1, 16, 16)),
+    ),
+    "solid": replace(
+        _PLAIN,
+        ranks=(3,),
+        extents=(11, 18),
+        widths=(35,),
+        kernels=(1, 2, 3),
+        channels=((1, 1, 1), (1, 16, 20), (9, 1, 1)),
+    ),
+    "broad": replace(
+        _PLAIN, extents=(40,), widths=(70,), kernels=(7, 12, 21), channels=((1, 1, 1), (1, 3, 2), (5, 1, 1))
+    ),
+}
 
 
 def make_case(pick, operation, space):
@@ -187,29 +232,66 @@ def _output_size(size, kernel, options):
     return convjit.output_shape((*size, 1), (*kernel, 1, 1), **window)[:-1]
 
 
+def layer(size, kernel, groups, inputs, outputs, operation="conv", dtype="float32", **options):
+    """A case of one of the LINEAR operations on one image. `inputs` and `outputs` are those of each group."""
+    x, w = (1, *size, groups * inputs), (*kernel, inputs, groups * outputs)
+    if options.get("layout") == "channels_first":
+        x, w = (1, groups * inputs, *size), (groups * outputs, inputs, *kernel)
+    options["groups"] = groups
+    y = convjit.output_shape(x, w, **options)
+    name, shapes, extra = {
+        "conv": (f"conv{len(size)}d", {"x": x, "w": w}, {}),
+        "conv_transpose": (f"conv_transpose{len(size)}d", {"x": y, "w": w}, {"output_size": size}),
+        "conv_grad_input": (operation, {"dy": y, "w": w}, {"x_shape": x}),
+        "conv_grad_weight": (operation, {"x": x, "dy": y}, {"w_shape": w}),
+    }[operation]
+    return Case(name, {key: Operand(shape, dtype) for key, shape in shapes.items()}, options | extra)
+
+
 def accepted(target, case):
-    return target.accepts(case.function, **case.arguments(lambda _rng, shape, _dtype: np.ones(shape)))
+    """Whether the case reaches the target's kernel."""
+    return target.kernel is None or target.accepts(case.function, **case.arguments(lambda *_: 0))
+
+
+def reaching(target, cases, precisions=("high", "fast")):
+    """Those of the cases that reach the target's kernel, each at the first of the precisions that does."""
+    variants = ((case.with_options(precision=precision) for precision in precisions) for case in cases)
+    found = [case for row in variants for case in islice(filter(partial(accepted, target), row), 1)]
+    assert found, f"none of the cases reaches {target}"
+    return found
+
+
+def _fit(target, count, space, limits):
+    """The number of cases and the space that a target can afford."""
+    count, space = (count / 8, TINY) if target.tiny else (count, space)
+    return math.ceil(count), replace(space, **limits)
+
+
+def samples(target, operation, count, space=SMALL, **limits):
+    """Up to `count` seeded cases that reach the target's kernel. Hypothesis would start with the simplest instead."""
+    count, space = _fit(target, count, space, limits)
+    pick = random.Random(f"{target} {operation}").choice
+    cases = (make_case(pick, operation, space) for _ in range(80 * count))
+    return list(islice((case for case in cases if accepted(target, case)), count))
+
+
+def pairings(targets, operations, space=SMALL, **limits):
+    """Each target with each of the operations that can reach its kernel, for `pytest.mark.parametrize`."""
+    return [pair for pair in product(targets, operations) if _reaches(*pair, space, **limits)]
 
 
 @cache
-def _reaches(target, operation, space):
-    pick = random.Random(0).choice
-    return any(accepted(target, make_case(pick, operation, space)) for _ in range(60))
-
-
-def pairings(targets, operations, **limits):
-    """Each target with each of the operations that can reach its kernel, for `pytest.mark.parametrize`."""
-    space = replace(TINY, **limits)
-    return [(target, name) for target in targets for name in operations if _reaches(target, name, space)]
+def _reaches(target, operation, space, **limits):
+    return bool(samples(target, operation, 1, space, **limits))
 
 
 def for_cases(target, operation, count, space=SMALL, **limits):
-    """A decorator that runs a check at once, on `count` seeded cases that reach the target's kernel."""
-    space = replace(TINY if target.tiny else space, **limits)
+    """A decorator that has Hypothesis run a check at once, on `count` cases that reach the target's kernel."""
+    count, space = _fit(target, count, space, limits)
 
     @st.composite
     def cases(draw):
         return make_case(lambda choices: draw(st.sampled_from(choices)), operation, space)
 
-    examples = settings(max_examples=max(int(count / (8 if target.tiny else 1)), 3))
-    return lambda check: examples(given(cases().filter(lambda case: accepted(target, case)))(check))()
+    strategy = cases().filter(lambda case: accepted(target, case))
+    return lambda check: settings(max_examples=count + 1)(given(strategy)(check))()

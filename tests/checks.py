@@ -4,7 +4,10 @@ import ml_dtypes
 import numpy as np
 
 from tests.cases import FLOATS
-from tests.targets import REFERENCE
+from tests.targets import REFERENCE, TARGETS
+
+COMPILED = [target for target in TARGETS if target is not REFERENCE]
+QUICK = [target for target in COMPILED if not target.tiny]
 
 # The contract's bounds on the relative L2 error of a sum.
 BOUNDS = {"float64": 1e-13, "highest": 2e-6, "high": 2e-6, "fast": 1e-2}
@@ -15,11 +18,17 @@ def relative_error(result, exact):
     return np.linalg.norm(result.astype(np.float64) - exact) / np.linalg.norm(exact)
 
 
-def assert_same(result, expected):
+def assert_same(result, expected, case=""):
     """The same shape, type and values, where NaN equals NaN."""
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     wide = np.float64 if expected.dtype.name in FLOATS else expected.dtype
-    np.testing.assert_array_equal(result.astype(wide), expected.astype(wide))
+    np.testing.assert_array_equal(result.astype(wide), expected.astype(wide), str(case))
+
+
+def check(target, case, values=None):
+    """Run the case on the target, and compare with the reference."""
+    arguments = case.arguments(values)
+    assert_matches_reference(target.run(case.function, **arguments), case, arguments)
 
 
 def assert_matches_reference(result, case, arguments):
@@ -28,7 +37,7 @@ def assert_matches_reference(result, case, arguments):
     arrays = [arguments[name] for name in case.operands]
     whole = not any(array.dtype.name in FLOATS for array in (expected, *arrays))
     if whole or case.name.startswith(("max_pool", "pad")) or expected.size == 0:
-        return assert_same(result, expected)
+        return assert_same(result, expected, case)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
 
     # Errors scale with the terms and the sums, which an activation, a narrow type or cancellation can hide.
@@ -43,6 +52,7 @@ def assert_matches_reference(result, case, arguments):
         expected.astype(np.float64),
         rtol=float(ml_dtypes.finfo(expected.dtype).eps) if floating else 0,
         atol=_WORST_CELL * bound * scale + (0 if floating else 1),
+        err_msg=str(case),
     )
 
 

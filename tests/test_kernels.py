@@ -1,15 +1,82 @@
 """Every kernel against the reference, on seeded problems."""
 
+from itertools import cycle, product
+
+import numpy as np
 import pytest
 
-from tests.cases import OPERATIONS, for_cases, pairings
-from tests.checks import assert_matches_reference
-from tests.targets import TARGETS
+import convjit
+from tests.cases import LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples
+from tests.checks import COMPILED, QUICK, assert_matches_reference, check
+from tests.memory import WRITEABLE_ORDERS, guards_intact, place
+from tests.targets import REFERENCE, TARGETS
+
+EDGES = [*range(1, 20), *(edge + step for edge in (24, 28, 32, 48, 64, 96, 128, 256) for step in (-1, 0, 1))]
 
 
-@pytest.mark.parametrize(("target", "operation"), pairings(TARGETS, OPERATIONS), ids=str)
+def test_every_kernel_is_reached():
+    assert {target for target, _ in pairings(TARGETS, OPERATIONS)} == set(TARGETS)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, OPERATIONS), ids=str)
 def test_small_problems(target, operation, effort):
-    @for_cases(target, operation, 40 * effort)
-    def _(case):
+    for_cases(target, operation, 30 * effort)(lambda case: check(target, case))
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(QUICK, OPERATIONS), ids=str)
+def test_large_problems(target, operation, effort):
+    cases = [case for space in LARGE.values() for case in samples(target, operation, effort, space)]
+    assert cases
+    for case in cases:
+        check(target, case)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(QUICK, ("conv", "conv_grad_weight")), ids=str)
+def test_sizes_on_tile_and_vector_edges(target, operation):
+    cases = [
+        layer(size, (3, 3), *channels, operation, layout=layout, padding="SAME", padding_mode="reflect")
+        for n, layout in product(EDGES, ("channels_last", "channels_first"))
+        for size, *channels in (
+            ((n, 5), 1, 16, 16),
+            ((3, n), 1, 16, 16),
+            ((3, 5), 1, n, 16),
+            ((3, 5), 1, 16, n),
+            ((3, 5), n, 1, 1),
+            ((3, n), 16, 1, 1),
+            ((n, 9), 1, 1, 1),
+            ((3, n), 1, 1, 1),
+        )
+    ]
+    for case in reaching(target, cases):
+        check(target, case)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(TARGETS, [o for o in OPERATIONS if o != "pad"]), ids=str)
+def test_out_is_filled_and_nothing_else_is_written(target, operation, effort):
+    for case, order in zip(samples(target, operation, 8 * effort), cycle(WRITEABLE_ORDERS)):
         arguments = case.arguments()
-        assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+        out = place(np.ones_like(REFERENCE.run(case.function, **arguments)), order)
+        before = [arguments[name].tobytes() for name in case.operands]
+        with target.active():
+            assert target.call(case.function, **arguments, out=out, backend=target.backend) is out
+        assert_matches_reference(out, case, arguments)
+        assert guards_intact(out), case
+        assert before == [arguments[name].tobytes() for name in case.operands], case
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(TARGETS, ["conv"], dtypes=("float64",)), ids=str)
+def test_gradients_are_the_adjoints_of_the_convolution(target, operation, effort):
+    @for_cases(target, operation, 15 * effort, dtypes=("float64",), mixed_types=False, epilogue=False)
+    def _(case):
+        options = case.arguments()
+        x, w, _ = options.pop("x"), options.pop("w"), options.pop("activation")
+        options["backend"] = target.backend
+        y = target.run(case.function, x=x, w=w, **case.options | {"activation": None})
+        dy = np.random.default_rng(1).standard_normal(y.shape)
+        with target.active():
+            dx = target.call(convjit.conv_grad_input, dy, w, x.shape, **options)
+            dw = target.call(convjit.conv_grad_weight, x, dy, w.shape, **options)
+            linear = y - target.call(case.function, x=np.zeros_like(x), w=w, **options)  # a constant border is affine
+        tolerance = 1e-12 * np.sqrt(y.size * w.size)
+        assert np.vdot(dx, x) == pytest.approx(np.vdot(dy, linear), abs=tolerance)
+        assert np.vdot(dw, w) == pytest.approx(np.vdot(dy, y), abs=tolerance)

@@ -1,0 +1,175 @@
+"""The promises of docs/precision.md, on every kernel that may be chosen."""
+
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.cases import OPERATIONS, PRODUCTS, Case, Operand, accepted, layer, pairings, samples
+from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, relative_error
+from tests.targets import REFERENCE
+
+TRANSPOSES = ("conv_transpose", "conv_grad_input")
+
+# The three promises hold for these.
+CAREFUL = {"dtypes": ("float32", "float32", "float64"), "mixed_types": False, "precisions": ("high", "high", "highest")}
+LINEAR_PART = CAREFUL | {"activations": (None,), "epilogue": False, "orders": ("C",)}
+SIXTEEN_BITS = CAREFUL | {"dtypes": ("float16", "bfloat16"), "activations": (None,)}
+
+# So long that adding the terms one by one in float32 would break the bound.
+LONG_SUMS = {
+    "channels": ((4, 6), (3, 3), 1, 8192, 16),
+    "signal taps": ((30063,), (30000,), 1, 1, 1),
+    "image taps": ((160, 160), (151, 151), 1, 1, 1),
+    "depthwise taps": ((20007,), (20000,), 16, 1, 1),
+    "outputs": ((4, 6), (3, 3), 1, 16, 8192, "conv_grad_input"),
+    "dense pixels": ((400, 400), (3, 3), 1, 16, 16, "conv_grad_weight"),
+    "depthwise pixels": ((400, 400), (3, 3), 16, 1, 1, "conv_grad_weight"),
+    "image pixels": ((700, 700), (5, 5), 1, 1, 1, "conv_grad_weight"),
+    "signal samples": ((10**6,), (5,), 1, 2, 3, "conv_grad_weight"),
+}
+SUMS = LONG_SUMS | {
+    "dense": ((5, 6), (3, 3), 1, 16, 4),
+    "depthwise": ((5, 6), (3, 3), 4, 1, 1),
+    "image": ((9, 12), (5, 5), 1, 1, 1),
+    "gradient": ((5, 6), (3, 3), 1, 16, 4, "conv_grad_weight"),
+}
+GLOBAL_AVERAGE = Case("avg_pool2d", {"x": Operand((300, 300, 16), "float32")}, {"window": 300})
+
+
+def sum_case(name, bound):
+    """The sum at the precision, or in the type, that `bound` names."""
+    return layer(*SUMS[name], **({"dtype": bound} if bound == "float64" else {"precision": bound}))
+
+
+def float32_values(rng, shape, _dtype):
+    return rng.standard_normal(shape, np.float32)
+
+
+@cache
+def exact_sum(name):
+    case = sum_case(name, "float64")
+    return REFERENCE.run(case.function, **case.arguments(float32_values))
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ("conv", "conv_grad_weight")), ids=str)
+def test_error_bounds_hold_for_sums_of_any_length(target, operation):
+    errors = {}
+    for name, bound in product(SUMS, BOUNDS):
+        case = sum_case(name, bound)
+        wanted = (case.name == "conv_grad_weight") == (operation == "conv_grad_weight")
+        if wanted and not (target.tiny and name in LONG_SUMS) and accepted(target, case):
+            result = target.run(case.function, **case.arguments(float32_values))
+            errors[name, bound] = relative_error(result, exact_sum(name))
+    assert errors
+    assert {key: error for key, error in errors.items() if not error <= BOUNDS[key[1]]} == {}
+
+
+@pytest.mark.parametrize("target", [target for target in QUICK if accepted(target, GLOBAL_AVERAGE)], ids=str)
+def test_a_large_average_keeps_the_bound(target):
+    arguments = GLOBAL_AVERAGE.arguments()
+    exact = arguments["x"].mean((0, 1), np.float64, keepdims=True)
+    assert relative_error(target.run(GLOBAL_AVERAGE.function, **arguments), exact) <= BOUNDS["high"]
+
+
+def spoil(arguments, name):
+    """The arguments, with a NaN and both infinities in one array."""
+    array = arguments[name].copy()
+    array.flat[np.random.default_rng(1).integers(array.size, size=3)] = np.nan, np.inf, -np.inf
+    return arguments | {name: array}
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, OPERATIONS, **CAREFUL), ids=str)
+def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort):
+    for case in samples(target, operation, 6 * effort, **CAREFUL):
+        for name in case.operands:
+            if not (name == "w" and operation in TRANSPOSES):
+                arguments = spoil(case.arguments(), name)
+                assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, TRANSPOSES, **CAREFUL), ids=str)
+def test_a_non_finite_weight_in_a_transpose_may_only_add_nan(target, operation, effort):
+    for case in samples(target, operation, 3 * effort, **CAREFUL):
+        arguments = spoil(case.arguments(), "w")
+        result, expected = (each.run(case.function, **arguments) for each in (target, REFERENCE))
+        assert_matches_reference(np.where(np.isnan(result), expected, result), case, arguments)
+        assert np.isnan(result[np.isnan(expected)]).all()
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ["conv"], **CAREFUL), ids=str)
+def test_a_shortcut_overflows_only_where_a_direct_sum_would(target, operation, effort):
+    for case in samples(target, operation, 6 * effort, **LINEAR_PART | {"activations": (None, "relu")}):
+        arguments = case.arguments()
+        x, w = arguments["x"], arguments["w"]
+        arguments |= {"x": np.sign(x) * (np.finfo(x.dtype).max * 0.9), "w": w / 4096}
+        assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+
+
+def by_output(case, w):
+    """A view of the weights as (*kernel, inputs, outputs)."""
+    if w.ndim == len(case.options["padding"]):
+        return w[..., None, None]
+    return w if case.options["layout"] == "channels_last" else np.moveaxis(w, (1, 0), (-2, -1))
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ("conv", "filter"), **CAREFUL), ids=str)
+def test_whole_numbers_are_exact_up_to_the_limit(target, operation, effort):
+    for case in samples(target, operation, 8 * effort, **LINEAR_PART):
+        arguments = case.arguments(lambda rng, shape, _: rng.integers(-255, 256, shape))
+        w = by_output(case, arguments[list(case.operands)[1]])
+        largest_sum = np.abs(w).sum(tuple(range(w.ndim - 1))).max()
+        w[...] = np.trunc(w * min(1, (2**20 - 1) / 255 / largest_sum))
+        assert_same(target.run(case.function, **arguments), REFERENCE.run(case.function, **arguments), case)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, PRODUCTS, **CAREFUL), ids=str)
+def test_small_whole_numbers_are_exact_in_every_operation(target, operation, effort):
+    for case in samples(target, operation, 4 * effort, **CAREFUL | {"activations": (None, "relu", "relu6")}):
+        arguments = case.arguments(lambda rng, shape, _: rng.integers(-3, 4, shape))
+        assert_same(target.run(case.function, **arguments), REFERENCE.run(case.function, **arguments), case)
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ("conv", "filter"), **CAREFUL), ids=str)
+@pytest.mark.parametrize("mask", ["none", "one tap", "one tap of one output", "all but one tap"])
+def test_a_pixel_that_an_output_does_not_weigh_changes_no_bit_of_it(target, operation, mask, effort):
+    for case in samples(target, operation, 4 * effort, **LINEAR_PART | {"modes": ("zeros", "reflect", "circular")}):
+        arguments, rng = case.arguments(), np.random.default_rng(1)
+        name = list(case.operands)[1]
+        x, w = arguments["x"], by_output(case, arguments[name])
+        tap = tuple(rng.integers(w.shape[:-2]))
+        if mask == "all but one tap":
+            w[...], w[tap] = 0, w[tap].copy()
+        elif mask != "none":
+            w[*tap, :, slice(None) if mask == "one tap" else -1] = 0
+        pixel = np.zeros_like(x)
+        pixel.flat[rng.integers(x.size)] = 1
+        weighed = REFERENCE.run(case.function, **arguments | {"x": pixel, name: np.abs(arguments[name])}) > 0
+        calm, loud = (target.run(case.function, **arguments | {"x": x + pixel * size}) for size in (0, 1e30))
+        assert_same(loud[~weighed], calm[~weighed], case)
+
+
+def identity_case(*channels):
+    return layer((4, 7), (3, 3), *channels, padding="SAME", precision="highest")
+
+
+@pytest.mark.parametrize(
+    ("target", "channels"),
+    [(t, c) for t in COMPILED for c in ((1, 16, 16), (5, 1, 1), (1, 1, 1)) if accepted(t, identity_case(*c))],
+    ids=str,
+)
+def test_an_identity_kernel_returns_any_finite_input_at_highest(target, channels):
+    case = identity_case(*channels)
+    arguments = case.arguments(lambda rng, shape, _: rng.choice([-1, 1], shape) * 2 ** rng.uniform(-149, 127.9, shape))
+    w = arguments["w"]
+    w[...], w[1, 1] = 0, np.eye(w.shape[2])
+    assert_same(target.run(case.function, **arguments), arguments["x"])
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, PRODUCTS, **SIXTEEN_BITS), ids=str)
+def test_16_bit_floats_are_rounded_once(target, operation, effort):
+    """The sums are exact in float32, and most are too long for the result's type."""
+    for case in samples(target, operation, 4 * effort, **SIXTEEN_BITS):
+        arguments = case.arguments(lambda rng, shape, _: rng.integers(-24, 25, shape) / 4)
+        assert_same(target.run(case.function, **arguments), REFERENCE.run(case.function, **arguments), case)
