@@ -13,8 +13,6 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--effort", type=float, default=1, help="multiplies the number of problems in property tests")
-    parser.addoption("--fuzz-cases", type=int, default=300, help="how many cases the fuzzer runs")
-    parser.addoption("--fuzz-seed", type=int, default=0, help="the number of the fuzzer's first case")
 
 
 @pytest.fixture(scope="session")
