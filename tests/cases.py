@@ -60,7 +60,7 @@ class Case:
 
 def random_values(rng, shape, dtype):
     """Normal floats, or integers over the type's whole range, as far as 17 bits."""
-    if dtype.name in FLOATS:
+    if dtype.kind not in "biu":
         return rng.standard_normal(shape)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return rng.integers(max(low, -(2**16)), min(high, 2**16), shape, endpoint=True)

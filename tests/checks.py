@@ -8,6 +8,7 @@ from tests.targets import REFERENCE, TARGETS
 
 COMPILED = [target for target in TARGETS if target is not REFERENCE]
 QUICK = [target for target in COMPILED if not target.tiny]
+CPU = [target for target in TARGETS if target.backend == "cpu"]
 
 # The contract's bounds on the relative L2 error of a sum.
 BOUNDS = {"float64": 1e-13, "highest": 2e-6, "high": 2e-6, "fast": 1e-2}

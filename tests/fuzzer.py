@@ -19,7 +19,7 @@ import numpy as np
 
 import convjit
 from tests.cases import OPERATIONS, SMALL, make_case
-from tests.checks import QUICK, assert_matches_reference
+from tests.checks import CPU, assert_matches_reference
 from tests.memory import ORDERS, WRITEABLE_ORDERS, place
 from tests.targets import REFERENCE
 
@@ -135,7 +135,7 @@ def through_conv(x, residual=None, out=None, **arguments):
 def run_case(number):
     """Whether the case was valid."""
     rng = random.Random(number)
-    target, operation = rng.choice([target for target in QUICK if target.backend == "cpu"]), rng.choice(OPERATIONS)
+    operation = rng.choice(OPERATIONS)
     case = make_case(rng.choice, operation, SPACE)
     for _ in range(rng.choice((0, 0, 1, 1, 2))):
         case = mutate(rng, case)
@@ -147,6 +147,7 @@ def run_case(number):
         expected = attempt(REFERENCE.run, function, **arguments)
     except Refusal:
         return False
+    target = next(target for target in rng.sample(CPU, len(CPU)) if target.accepts(function, **arguments))
     if operation == "conv" and arguments["w"].ndim == int(case.name[4]) + 2 and rng.random() < 0.3:
         function = through_conv
     out = {} if operation == "pad" else {"out": place(np.ones_like(expected), rng.choice(WRITEABLE_ORDERS), allocate)}

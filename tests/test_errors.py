@@ -109,6 +109,7 @@ BAD_TYPES = [
     (conv, {"x": "photo.png"}, "x has type"),
     (conv, {"bias": "SAME"}, "bias has type"),
     (conv, {"stride": 1.5}, "stride takes whole numbers"),
+    (conv, {"stride": np.int64}, "stride takes whole numbers"),
     (conv, {"padding": None}, "padding takes"),
     (conv, {"padding": True}, "padding takes"),
     (conv, {"padding_mode": None}, "padding_mode must be one of"),
