@@ -1,28 +1,65 @@
-"""Joins the harness to pytest-benchmark: rows as parameters, the `record` fixture, and the tables at the end."""
+"""Joins the harness to pytest-benchmark: rows as parameters, the `record` fixture, the JSON and the final tables."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import pytest
 
-from bench.harness import results, tables, workloads
+import convjit
+from bench.harness import archive, results, tables, workloads
 from bench.harness.race import Outcome
 from bench.harness.results import Figure
+from convjit import backend
+from convjit.problem.options import parse_name
 
 ENTRIES = pytest.StashKey[list]()
+ROWS = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--shapes", action="append", default=[], type=Path, help="a CSV file of more shapes to race")
+    parser.addoption("--kernel", help="the name of a kernel to take wherever it does not decline")
+    parser.addoption("--zarr-gigabytes", type=float, default=8, help="the size of the array in the Dask race")
+
+
+def pytest_configure(config):
+    if config.option.benchmark_json:  # it is written last, when a missing folder would lose the whole run
+        Path(config.option.benchmark_json).parent.mkdir(parents=True, exist_ok=True)
+    paths = [workloads.SHAPES / "workloads.csv", workloads.SHAPES / "other.csv", *config.getoption("shapes", [])]
+    try:
+        config.stash[ROWS] = [row for path in paths for row in workloads.read(path)]
+        if config.getoption("kernel", None):
+            usable = [backend.load(name) for name, available in convjit.backends().items() if available]
+            names = sorted({kernel.name for module in usable for kernel in module.KERNELS})
+            config.option.kernel = parse_name("--kernel", config.option.kernel, names)
+    except (OSError, ValueError) as error:
+        raise pytest.UsageError(error) from None
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path == Path(__file__).with_name("gpu"):
+        statuses = convjit.backends()
+        return not any(statuses[name] for name in backend.GPU_NAMES) or None
+    return None
 
 
 def pytest_generate_tests(metafunc):
     """A test that takes `any_row` runs on every row of every shapes file."""
     if "any_row" in metafunc.fixturenames:
-        paths = [workloads.SHAPES / "workloads.csv", workloads.SHAPES / "other.csv", *metafunc.config.option.shapes]
-        metafunc.parametrize("any_row", [row for path in paths for row in workloads.read(path)], ids=str)
+        metafunc.parametrize("any_row", metafunc.config.stash[ROWS], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _forced_kernel(request):
+    with ExitStack() as stack:
+        if name := request.config.getoption("kernel"):
+            from tests.targets import Target
+
+            stack.enter_context(Target("auto", name).active())
+        yield
 
 
 @pytest.fixture
@@ -35,25 +72,32 @@ def record(benchmark, request):
     def record(measure: Callable[[], Outcome | list[Figure]], row: Any = "", **facts: Any) -> None:
         result = benchmark.pedantic(measure)
         entry = benchmark.extra_info
-        entry.update(test=request.function.__name__.removeprefix("test_"), row=str(row), family="", source="")
+        entry.update(row=str(row), family="", source="", backend="cpu")
         if isinstance(row, workloads.Workload):
             entry.update(row=row.name, family=row.family, source=row.source)
         entry.update(facts)
         if isinstance(result, Outcome):
             seconds = {name: median(samples) for name, samples in result.samples.items()}
             matches = {name: (m.ours, min(m.peers, key=seconds.get)) for name, m in result.matches.items() if m.peers}
-            entry.update(
-                seconds=seconds,
-                matches=matches,
-                errors={m.ours: result.errors.get(m.ours) for m in result.matches.values()},
-            )
-            # pytest-benchmark times one function, and has timed the whole race. Its statistics should be ours alone.
+            entry.update(seconds=seconds, matches=matches, errors=result.errors)
+            # pytest-benchmark has timed the whole race, but its statistics should be those of our first contender.
             benchmark.stats.stats.data = result.samples[next(iter(result.matches.values())).ours]
         else:
             entry.update(figures=result)
         request.config.stash.setdefault(ENTRIES, []).append(entry)
 
     return record
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    described = archive.describe_machine(machine_info)
+    machine_info.clear()
+    machine_info.update(described, forced=config.getoption("kernel"))
+
+
+def pytest_unconfigure(config):
+    if config.option.benchmark_json and ENTRIES in config.stash:
+        archive.compact(Path(config.option.benchmark_json))
 
 
 def pytest_benchmark_group_stats(config):
@@ -63,8 +107,7 @@ def pytest_benchmark_group_stats(config):
 
 def pytest_terminal_summary(terminalreporter, config):
     entries = config.stash.get(ENTRIES, [])
-    raced = results.grouped((entry for entry in entries if "matches" in entry), lambda entry: entry["test"])
-    sections = {test: tables.races(rows) for test, rows in raced.items()}
+    sections = {title: tables.races(rows) for title, rows in results.by_contests(entries).items()}
     sections["speed against the best peer"] = tables.standings(results.standings(entries))
     sections["other targets"] = tables.figures(results.figures(entries))
     for title, table in sections.items():

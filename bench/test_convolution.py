@@ -1,30 +1,126 @@
-"""Forward convolution on the CPU, against the best of PyTorch, OpenCV, ONNX Runtime and OpenVINO."""
+"""Convolution on the CPU, against the best of PyTorch, OpenCV, ONNX Runtime and OpenVINO."""
 
-import re
 from functools import partial
 
-import numpy as np
+import pytest
+import scipy.fft
+import scipy.signal
+import torch
 
 import convjit
-from bench.harness.race import Contender, Match, race
-from bench.peers import opencv, pytorch, runtimes
+from bench.harness import limits
+from bench.harness.entrants import TOLERANCES, calls, kernel_name
+from bench.harness.process import fresh_process
+from bench.harness.race import Contender, Expected, Match, duel, race
+from bench.harness.workloads import Workload, aligned, channels_first, random, standard, to_first, to_last, to_oihw
+from bench.peers import THREADS, opencv, pytorch, runtimes
+
+AVX2_ALONE = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",  # OpenVINO's too
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX",
+    "OPENCV_IPP": "avx2",
+}
+
+LONG_KERNELS = [
+    Workload("blur_63", "image", 1, (2048, 2048), 1, 1, (63, 63)),
+    Workload("blur_127", "image", 1, (2048, 2048), 1, 1, (127, 127)),
+    Workload("fir_4096", "signal", 1, (1_000_000,), 1, 1, (4096,), padding="SAME_LOWER"),
+]
+
+# Each is the forward convolution whose adjoint is raced.
+TRANSPOSED = [
+    Workload("unet_up", "", 1, (128, 128), 64, 128, (2, 2), stride=2, padding=0),
+    Workload("dcgan_up", "", 16, (32, 32), 128, 256, (4, 4), stride=2, padding=1),
+    Workload("dcgan_out", "", 16, (64, 64), 3, 64, (4, 4), stride=2, padding=1),
+    Workload("decoder_3x3", "", 2, (113, 113), 48, 96, (3, 3), stride=2, padding=1),
+    Workload("vocoder_up", "", 1, (8000,), 128, 256, (16,), stride=8, padding=4),
+    Workload("unet3d_up", "", 1, (32, 48, 48), 32, 64, (2, 2, 2), stride=2, padding=0),
+]
 
 
-def race_row(row):
-    x, w = row.data()
-    function = getattr(convjit, f"conv{row.rank}d")
-    ours = {
-        "conv2d": Contender(partial(function, x, w, **row.options)),
-        "Conv": Contender(partial(convjit.Conv(w, **row.options), x)),
-    }
-    eager = pytorch.convolutions(row, x, w) | opencv.convolutions(row, x, w)
-    peers = eager | runtimes.convolutions(row, x, w, lambda name: True)
-    matches = {"conv2d": Match("conv2d", eager), "Conv": Match("Conv", peers)}
-    return race(ours | peers, matches, row.expected(x, w), 1e-12 if row.dtype == "float64" else 1e-5)
+def race_both_calls(contest, row, x, w, ours, eager, barred=None):
+    """`conv2d(x, w)` races the peers that take weights at each call, and `Conv(w)(x)` the compiled graphs too."""
+    peers = eager | runtimes.convolutions(row, x, w, barred)
+    matches = {f"{contest} conv2d": Match("conv2d", eager), f"{contest} Conv": Match("Conv", peers)}
+    return race(ours | peers, matches, row.expected(x, w), TOLERANCES[row.dtype])
+
+
+def eager_peers(row, x, w):
+    return pytorch.convolutions(row, x, w) | opencv.convolutions(row, x, w)
 
 
 def test_default(record, any_row):
-    row = any_row
-    x, w, _ = (np.empty(shape, row.dtype) for shape in row.shapes)
-    kernel = re.search(r"(\S.*): chosen", convjit.explain(x, w, **row.options))[1]
-    record(partial(race_row, row), row, kernel=kernel)
+    row, (x, w) = any_row, any_row.data()
+    measure = partial(race_both_calls, "cpu", row, x, w, calls(row, x, w), eager_peers(row, x, w))
+    record(measure, row, kernel=kernel_name(row, x, w), limits=limits.cpu(row))
+
+
+@pytest.mark.parametrize("row", standard(), ids=str)
+def test_precision(record, row):
+    x, w = row.data()
+    ours = {name: calls(row, x, w, precision=name)["Conv"] for name in ("highest", "fast")}
+    peers = eager_peers(row, x, w) | runtimes.convolutions(row, x, w)
+    matches = {f"cpu {name} Conv": Match(name, peers) for name in ours}
+    kernels = " / ".join(kernel_name(row, x, w, precision=name) for name in ours)
+    record(partial(race, ours | peers, matches, row.expected(x, w), TOLERANCES[row.dtype]), row, kernel=kernels)
+
+
+@pytest.mark.parametrize("row", [row for row in standard() if row.has_channels], ids=str)
+def test_channels_first(record, row):
+    x, w = row.data()
+    operands = channels_first(x), aligned(to_oihw(w))
+    ours = calls(row, *operands, to_last, layout="channels_first")
+    eager = {"torch": pytorch.convolutions(row, x, w)["torch"]} | opencv.convolutions(row, x, w, planar=True)
+    measure = partial(race_both_calls, "channels-first", row, x, w, ours, eager, barred="nhwc")
+    record(measure, row, kernel=kernel_name(row, *operands, layout="channels_first"))
+
+
+@pytest.fixture(scope="module")
+def avx2_process():
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this CPU has no AVX-512 to do without")
+    with fresh_process(**AVX2_ALONE) as process:
+        yield process
+
+
+def race_held_to_avx2(row):
+    assert torch.backends.cpu.get_cpu_capability() == "AVX2"
+    x, w = row.data()
+    # ONNX Runtime has no switch for its instruction set.
+    return race_both_calls("avx2", row, x, w, calls(row, x, w), eager_peers(row, x, w), barred="onnxruntime")
+
+
+@pytest.mark.parametrize("row", standard(), ids=str)
+def test_avx2(record, avx2_process, row):
+    record(lambda: avx2_process.submit(race_held_to_avx2, row).result(), row)
+
+
+@pytest.mark.parametrize("row", LONG_KERNELS, ids=str)
+def test_fft(record, row):
+    x, w = row.data()
+    flipped = aligned(w.ravel()[::-1].reshape(row.kernel))
+    peer = Contender(partial(scipy.signal.oaconvolve, x[0, ..., 0], flipped, "same"), lambda y: y.reshape(x.shape))
+    ours = calls(row, x, w, precision="fast")["conv2d"]
+    with scipy.fft.set_workers(THREADS):
+        measure = partial(duel, "fft", ours, {"scipy": peer}, row.expected(x, w))
+        record(measure, row, kernel=kernel_name(row, x, w, precision="fast"))
+
+
+@pytest.mark.parametrize("row", TRANSPOSED, ids=str)
+def test_transpose(record, row):
+    _, w_shape, y_shape = row.shapes
+    y, w = random(y_shape), random(w_shape, seed=1)
+    ours = partial(getattr(convjit, f"conv_transpose{row.rank}d"), w=w, **row.options)
+    transpose = torch.conv_transpose3d if row.rank == 3 else torch.conv_transpose2d
+    padding = (0, row.padding) if row.rank == 1 else row.padding
+    peers = {}
+    for name, channels_last in pytorch.layouts(row).items():
+        operands = (pytorch.tensor(array, channels_last) for array in (to_first(y), to_oihw(w)))
+        run = partial(transpose, *operands, None, row.stride, padding)
+        peers[name] = Contender(run, partial(pytorch.read, rank=row.rank))
+    expected = Expected(slice(1), ours(y[:1].astype("float64"), backend="numpy"))
+    record(partial(duel, "transpose", Contender(partial(ours, y)), peers, expected), row)

@@ -11,6 +11,7 @@ import numpy as np
 ROUNDS = 5
 WARM_UP, TURN = 0.004, 0.016  # seconds
 FAR_BEHIND = 1.4  # times the best peer's time
+HOPELESS = 0.1  # seconds a call, for a peer that is far behind
 
 Run = Callable[[], Any]
 Clock = Callable[[Run], list[float]]  # takes one turn, and gives the seconds of each call
@@ -18,7 +19,8 @@ Clock = Callable[[Run], list[float]]  # takes one turn, and gives the seconds of
 
 class Contender(NamedTuple):
     run: Run
-    read: Callable[[Any], np.ndarray] = np.asarray  # what `run` returns, in the layout of the expected values
+    # What `run` returns, in the layout of the expected values. None for a yardstick, which does other work.
+    read: Callable[[Any], np.ndarray] | None = np.asarray
     tolerance: float | None = None  # relative L2 error, where the race's is not the right one
 
 
@@ -39,7 +41,7 @@ class Match(NamedTuple):
 class Outcome(NamedTuple):
     samples: dict[str, list[float]]  # seconds, by contender
     matches: Mapping[str, Match]  # by contest, which is a key of `targets.CONTESTS`
-    errors: Mapping[str, float] = {}
+    errors: Mapping[str, float] = {}  # ours, by contender
 
 
 def wall_clock(run: Run) -> list[float]:
@@ -70,15 +72,24 @@ def race(
 
     samples: dict[str, list[float]] = {name: [] for name in errors}
     running = set(samples)
-    for _ in range(ROUNDS):
+    for done in range(1, ROUNDS + 1):
         for name in samples:
             if name in running:
                 samples[name] += clock(contenders[name].run)
         running = ours.union(*(_close_to_best(match.peers, samples) for match in matches.values()))
-    return Outcome(samples, matches, errors)
+        if done == ROUNDS // 2:  # a second chance, in case something disturbed the first
+            running |= {name for name in samples if min(samples[name]) < HOPELESS}
+    return Outcome(samples, matches, {name: error for name, error in errors.items() if name in ours})
+
+
+def duel(contest: str, ours: Contender, peers: Mapping[str, Contender], expected: Expected, **method: Any) -> Outcome:
+    """A race with a single contest."""
+    return race({"convjit": ours, **peers}, {contest: Match("convjit", peers)}, expected, **method)
 
 
 def _check(name: str, contender: Contender, expected: Expected, tolerance: float) -> float:
+    if contender.read is None:
+        return 0
     values = contender.read(contender.run())[expected.index].astype(np.float64)
     assert values.shape == expected.values.shape, f"{name} gives shape {values.shape}, not {expected.values.shape}"
     error = float(np.linalg.norm(values - expected.values) / np.linalg.norm(expected.values))

@@ -73,6 +73,25 @@ def figures(entries: Iterable[Entry]) -> list[Figure]:
     return [Figure(*figure) for entry in entries for figure in entry.get("figures", [])]
 
 
+def share_of_limit(entry: Entry) -> tuple[float, str]:
+    """The speed of `Conv(w)(x)` over that of the lower limit, and which that is."""
+    limits = entry["limits"]
+    floors = {"multiply-add": limits["flop"] / limits["flop/s"], "copy": limits["bytes"] / limits["bytes/s"]}
+    bound = max(floors, key=floors.__getitem__)
+    return floors[bound] / entry["seconds"]["Conv"], bound
+
+
+def by_contests(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The races that make one table, by its title."""
+
+    def title(entry: Entry) -> str:
+        first, *others = (CONTESTS[name].title for name in entry["matches"])
+        source = f" ({entry['source']}.csv)" if entry["source"] else ""
+        return " and ".join([first, *(other.split(": ")[-1] for other in others)]) + source
+
+    return grouped((entry for entry in entries if entry.get("matches")), title)
+
+
 def standings(entries: Iterable[Entry]) -> Iterator[Standing]:
     for (name, source), rows in grouped(scores(entries), lambda s: (s.contest, s.entry["source"])).items():
         contest, share = CONTESTS[name], SHARES.get(source)

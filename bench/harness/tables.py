@@ -11,17 +11,19 @@ MISSED = "**missed**"
 
 def races(entries: Sequence[Entry]) -> str:
     """One line a row: for each contest our time, the best peer's, and the ratio, in bold where we lose."""
-    contests = list(results.grouped(results.scores(entries), lambda score: score.contest))
-    header = ["row", "family", *(column for name in contests for column in (name, "best peer", "ratio")), "kernel"]
+    header = ["row", "family"]
+    for ours, _ in entries[0]["matches"].values():
+        header += [ours, "best peer", "ratio"]
     lines = []
     for entry in entries:
-        cells = {name: ["", "", ""] for name in contests}
+        cells = [entry["row"], entry["family"]]
         for score in results.scores([entry]):
             ratio = f"{score.ratio:.2f}" if score.ratio >= 1 else f"**{score.ratio:.2f}**"
-            cells[score.contest] = [duration(score.ours), f"{duration(score.theirs)} {score.peer}", ratio]
-        columns = [cell for three in cells.values() for cell in three]
-        lines.append([entry["row"], entry["family"], *columns, entry.get("kernel", "")])
-    return markdown(header, lines)
+            cells += [duration(score.ours), f"{duration(score.theirs)} {score.peer}", ratio]
+        share = "{:.0%} of {}".format(*results.share_of_limit(entry)) if "limits" in entry else ""
+        error = max(entry["errors"].values(), default=0)
+        lines.append([*cells, share, entry.get("kernel", ""), f"{error:.0e}" if error else ""])
+    return markdown([*header, "share of limit", "kernel", "error"], lines)
 
 
 def standings(rows: Iterable[results.Standing]) -> str:

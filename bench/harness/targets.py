@@ -15,9 +15,44 @@ class Contest(NamedTuple):
 SHARES = {"": 1.0, "workloads": 1.0, "other": 0.9}
 
 _CPU = {"dense": 1.4, "border": 1.8, "depthwise": 1.5, "image": 2.5, "double": 4, "small": 1.5, "rank": 3}
+_GPU = {"dense": 3.0, "border": 1.5, "depthwise": 1.5, "image": 4, "double": 1.5, "small": 1}
+
+# Each of these is run as `conv2d(x, w)` and as `Conv(w)(x)`.
+_FORWARD = {
+    "cpu": Contest("default precision", 2.0, 0.95, _CPU),
+    "channels-first": Contest("channels first", 1.5),
+    "avx2": Contest("AVX2 alone", 1.7),
+    "cupy": Contest("cupy", 4.0, 0.9, _GPU),
+    "numba-cuda": Contest("numba-cuda"),
+    "cupy highest": Contest('cupy, "highest"'),
+    "cupy fast": Contest('cupy, "fast" against TF32', 2.5, 0.9, {"dense": 1.1}),
+    "cupy float16": Contest("cupy, float16", 2.5, 0.9, {"dense": 1.1}),
+    "cupy bfloat16": Contest("cupy, bfloat16", 2.5, 0.9, {"dense": 1.1}),
+}
 
 CONTESTS = {
-    "conv2d": Contest("`conv2d(x, w)`", 2.0, 0.95, _CPU),
-    "Conv": Contest("`Conv(w)(x)`", 2.0, 0.95, _CPU),
+    **{
+        f"{name} {call}": contest._replace(title=f"{contest.title}: {spelling}")
+        for name, contest in _FORWARD.items()
+        for call, spelling in (("conv2d", "`conv2d(x, w)`"), ("Conv", "`Conv(w)(x)`"))
+    },
+    "cpu highest Conv": Contest('`Conv(w)(x)`: "highest"'),
+    "cpu fast Conv": Contest('`Conv(w)(x)`: "fast"', families={"dense": 2.0}),
+    "fft": Contest('long kernels, "fast", against `oaconvolve`', 1.0, 1.0),
+    "transpose": Contest("transposed convolution"),
+    "types": Contest("16-bit floats and integers, against our direct float32", worst=0.5),
+    "cores": Contest("two cores against one", worst=1.8),
+    "pool": Contest("pooling", 1.2, 0.9),
+    "pad": Contest("`pad`", 1.2, 0.9),
+    "integer filter": Contest("`filter2d` on integers", 1.5, 0.9),
+    "ndimage filter": Contest("`filter1d` and `filter3d`"),
+    "separable opencv": Contest("`separable_filter`: against OpenCV", 1.5),
+    "separable scipy": Contest("`separable_filter`: against SciPy", 5.0),
+    "cpu backward": Contest("forward plus backward", 1.3, 0.9),
+    "cpu step": Contest("training step", 1.3, 0.9),
     "dask": Contest("Zarr to Zarr, against dask-image", 3.0),
+    "numba-cuda direct": Contest("numba-cuda against cupy's direct kernels", 0.5),
+    "cupy copy": Contest("pooling and `pad` against a copy of the same bytes", 0.7),
+    "cuda backward": Contest("forward plus backward, GPU", 2.0),
+    "cuda step": Contest("training step, GPU", 2.0),
 }

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -75,10 +75,23 @@ class Workload:
         return sum(map(prod, self.shapes)) * np.dtype(self.dtype).itemsize
 
     @property
+    def has_channels(self) -> bool:
+        """Whether the two memory layouts differ."""
+        return self.cin > 1 or self.cout > 1
+
+    @property
     def is_filter(self) -> bool:
         """Whether one kernel slides over every channel, which image libraries can do too."""
         one_kernel = self.cin == self.cout == self.groups and (self.cin == 1 or self.family == "image")
         return one_kernel and self.stride == self.dilation == 1 and self.shapes[0] == self.shapes[2]
+
+    def limits(self, peak: float, copy: float) -> dict[str, object]:
+        """The row's work, with the two rates that bound it."""
+        return {"dtype": self.dtype, "flop": self.flop, "bytes": self.nbytes, "flop/s": peak, "bytes/s": copy}
+
+    def stretched(self, factor: float, batch: int | None = None) -> "Workload":
+        """With a longer first axis, and perhaps another batch size."""
+        return replace(self, size=(round(self.size[0] * factor), *self.size[1:]), batch=batch or self.batch)
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         x_shape, w_shape, _ = self.shapes
@@ -196,3 +209,7 @@ def to_last(x: Any) -> np.ndarray:
 
 def to_oihw(w: np.ndarray) -> np.ndarray:
     return np.moveaxis(w, (-1, -2), (0, 1))
+
+
+def channels_first(x: np.ndarray) -> np.ndarray:
+    return aligned(to_first(x))

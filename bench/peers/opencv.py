@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from bench.harness.race import Contender
-from bench.harness.workloads import Workload
+from bench.harness.workloads import Workload, channels_first
 from bench.peers import THREADS
 
 cv2.setNumThreads(THREADS)
@@ -19,19 +19,22 @@ _BORDERS = {
 }
 
 
-def convolutions(row: Workload, x: np.ndarray, w: np.ndarray) -> dict[str, Contender]:
-    """`filter2D`, on the rows that it can do."""
+def convolutions(row: Workload, x: np.ndarray, w: np.ndarray, planar: bool = False) -> dict[str, Contender]:
+    """`filter2D`, on the rows that it can do. `planar` gives it channels-first memory."""
     if not row.is_filter or row.batch > 1 or row.rank == 3:
         return {}
     image, kernel = x.reshape(-1, *x.shape[-2:]), np.atleast_2d(w[..., 0, 0]).copy()
     (top, bottom), (left, right) = ((0, 0), *row.pads)[-2:]
 
-    def wrap_and_filter() -> np.ndarray:
-        padded = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_WRAP)
-        return cv2.filter2D(padded, -1, kernel, anchor=(0, 0))[: image.shape[0], : image.shape[1]]
+    def wrap_and_filter(source: np.ndarray) -> np.ndarray:
+        padded = cv2.copyMakeBorder(source, top, bottom, left, right, cv2.BORDER_WRAP)
+        return cv2.filter2D(padded, -1, kernel, anchor=(0, 0))[: source.shape[0], : source.shape[1]]
 
     if row.mode == "circular":
-        run = wrap_and_filter
+        apply = wrap_and_filter
     else:
-        run = partial(cv2.filter2D, image, -1, kernel, anchor=(left, top), borderType=_BORDERS[row.mode])
-    return {"opencv": Contender(run, lambda y: y.reshape(x.shape))}
+        apply = partial(cv2.filter2D, ddepth=-1, kernel=kernel, anchor=(left, top), borderType=_BORDERS[row.mode])
+    if planar:
+        planes = channels_first(image[None])[0]
+        return {"opencv": Contender(lambda: [apply(p) for p in planes], lambda y: np.dstack(y).reshape(x.shape))}
+    return {"opencv": Contender(partial(apply, image), lambda y: y.reshape(x.shape))}

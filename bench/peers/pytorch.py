@@ -26,7 +26,7 @@ def convolutions(row: Workload, x: np.ndarray, w: np.ndarray, **placement: objec
 
 
 def layouts(row: Workload) -> dict[str, bool]:
-    return {"torch": False} if row.cin == row.cout == 1 else {"torch": False, "torch-nhwc": True}
+    return {"torch": False, "torch-nhwc": True} if row.has_channels else {"torch": False}
 
 
 def convolution(row: Workload) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
@@ -45,7 +45,8 @@ def padder(pads: Pads, mode: str) -> Callable[[torch.Tensor], torch.Tensor]:
     if mode == "symmetric":
         return partial(_pad_symmetric, pads=pads)
     flat = tuple(cells for pair in reversed(pads) for cells in pair)
-    return partial(functional.pad, pad=flat, mode="constant" if mode == "zeros" else mode)
+    mode = "constant" if mode == "zeros" else mode
+    return lambda x: functional.pad(x, flat, mode)
 
 
 def _pad_symmetric(x: torch.Tensor, pads: Pads) -> torch.Tensor:

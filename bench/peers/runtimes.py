@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from bench.harness.race import Contender, Run
-from bench.harness.workloads import NUMPY_MODES, Workload, aligned, empty, to_first, to_last, to_oihw
+from bench.harness.workloads import NUMPY_MODES, Workload, channels_first, empty, to_last, to_oihw
 from bench.peers import THREADS
 
 # Both send usage data over the network unless they are told not to.
@@ -36,14 +36,13 @@ def open_vino(model: bytes, x: np.ndarray) -> Run:
     request, shape = compiled.create_infer_request(), tuple(compiled.output().shape)
     request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
 
-    def run() -> np.ndarray:
+    def run(kept_alive: object = x) -> np.ndarray:
         # By itself it writes to a buffer that it keeps, and then copies that.
         y = empty(shape, x.dtype)
         request.set_output_tensor(openvino.Tensor(y, shared_memory=True))
         request.infer(share_outputs=True)
         return y
 
-    run.input = x  # type: ignore[attr-defined]  # the request does not keep it alive
     return run
 
 
@@ -51,18 +50,18 @@ RUNTIMES: dict[str, Runtime] = {"onnxruntime": onnx_runtime, "openvino": open_vi
 _openvino_core = cache(openvino.Core)
 
 
-def convolutions(row: Workload, x: np.ndarray, w: np.ndarray, entered: Callable[[str], bool]) -> dict[str, Contender]:
-    """Each runtime in both memory layouts, where they differ. Neither convolves in float64."""
+def convolutions(row: Workload, x: np.ndarray, w: np.ndarray, barred: str | None = None) -> dict[str, Contender]:
+    """Each runtime in both memory layouts, but for those with `barred` in their name. Neither convolves in float64."""
     if row.dtype != "float32":
         return {}
-    layouts = {"": (aligned(to_first(x)), to_last)}
-    if row.cin > 1 or row.cout > 1:
+    layouts = {"": (channels_first(x), to_last)}
+    if row.has_channels:
         layouts["-nhwc"] = (x, np.asarray)
     return {
         name + suffix: Contender(runtime(_model(row, w, channels_last=bool(suffix)), data), read)
         for name, runtime in RUNTIMES.items()
         for suffix, (data, read) in layouts.items()
-        if entered(name + suffix)
+        if not barred or barred not in name + suffix
     }
 
 
