@@ -1,0 +1,133 @@
+"""The depthwise core: one output channel in each lane, several groups to a vector, and the window sliding along x."""
+
+from collections.abc import Callable
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from convjit.backend import Kernel
+from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, slide_routine
+from convjit.backend.cpu.finish import finish_cycles
+from convjit.backend.cpu.forward import Core, plan_forward
+from convjit.backend.cpu.jit import routine
+from convjit.backend.cpu.machine import L2_BYTES, REGISTERS, ceil_div, lanes
+from convjit.backend.cpu.memory import WORD, List, Tables, call, item, record
+from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
+from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
+from convjit.backend.cpu.stage import Staging
+from convjit.backend.cpu.tiling import Band, Box, Cut, blocks_across_groups, covered, deal, fit_box, split_taps
+from convjit.problem import Direction, Problem
+
+_MOST_GROUP_INPUTS = 8
+_SHORT = 7 if REGISTERS >= 32 else 4  # the positions of the short tile; the long one has twice as many
+_MOST_TAPS = REGISTERS - 2 * _SHORT - 1
+
+
+class _Depthwise(NamedTuple):
+    slide_long: int
+    slide_short: int
+    edges: List
+    item_size: int
+    weights: int  # in shared memory
+    block_bytes: int
+    z_entries: int  # these three are bytes in the table of sources, from one output to the next
+    y_entries: int
+    x_entries: int
+
+
+def groups_fit_vectors(problem: Problem) -> str | None:
+    """Why whole groups cannot fill a vector."""
+    width = lanes(problem.sum_dtype)
+    if width % problem.group_outputs:
+        return f"groups of {problem.group_outputs} outputs do not fill a vector of {width}"
+    if problem.group_inputs > min(problem.group_outputs, _MOST_GROUP_INPUTS):
+        return f"a group has more inputs than outputs, or more than {_MOST_GROUP_INPUTS}"
+    return None
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.direction is not Direction.FORWARD:
+        return "it computes forward passes"
+    return "it needs a whole kernel of weights" if problem.factors else groups_fit_vectors(problem)
+
+
+def _staging(problem: Problem) -> Staging:
+    # Many taps repay a compact copy, whose vectors are aligned and spread over all cache sets.
+    copies = problem.y.shape[4] < lanes(problem.sum_dtype) or problem.taps > 100
+    return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
+
+
+def cost(problem: Problem) -> float:
+    channels, width = problem.y.shape[4], lanes(problem.sum_dtype)
+    per_vector = problem.taps * problem.group_inputs * (0.55 if problem.group_outputs == 1 else 0.65) + 2
+    edges = _staging(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
+    edges += finish_cycles(problem, False, max(width - channels, 0)) + 2
+    return problem.pixels * (channels * covered(channels, width) / width * per_vector + edges)
+
+
+def plan(problem: Problem) -> Program:
+    dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
+    width, size = lanes(dtype), dtype.itemsize
+    blocks, layout = blocks_across_groups(problem, width), Format.of(problem, width, order=(3, 0, 1, 2))
+    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _SHORT), strict=True)]
+    in_place = staging.reads_in_place(problem)
+    band_blocks = 4096 // (width * size) if in_place else max(1, 400 // (problem.taps + 40))
+    bands = ceil_div(len(blocks), band_blocks)
+    cell_bytes = ceil_div(len(blocks), bands) * width * size
+    pixels = L2_BYTES / 4 / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
+    fitted = fit_box(cuts, pixels, 2 * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels)
+    pixels = min(pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted))
+    tiling = deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
+
+    z, y, x = tiling.cuts
+    z_step, y_step, x_step, input_step = layout.steps
+    pieces = split_taps(x.window, x.cell_stride, _MOST_TAPS)
+    terms = [
+        (
+            Section(taps, group_input),
+            Term(((kz * y.halo + ky) * x.halo + kx) * WORD, 0, kz * z_step + ky * y_step + kx * x_step + group_input * input_step),
+        )
+        for group_input, kz, ky, (kx, taps) in product(range(problem.group_inputs), range(z.window), range(y.window), pieces)
+    ]
+    group = problem.group_inputs, problem.group_outputs
+    slider = Slider(dtype, problem.reduction, problem.skip_zeros, _SHORT, 1, 1, x.cell_stride, group)
+    slider, edges = plan_terms(slider, terms, tables)
+    data = _Depthwise(
+        slide_long=slide_routine(slider._replace(positions=2 * _SHORT)),
+        slide_short=slide_routine(slider),
+        edges=edges,
+        item_size=size,
+        weights=bias_bytes(problem),
+        block_bytes=layout.nbytes,
+        z_entries=z.cell_stride * y.halo * x.halo * WORD,
+        y_entries=y.cell_stride * x.halo * WORD,
+        x_entries=x.cell_stride * WORD,
+    )
+    core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
+    return plan_forward(problem, staging, tiling, core, packing, tables, cycles, width - blocks[0].outputs)
+
+
+@routine
+def _core_routine() -> Callable[..., int]:
+    def depthwise(at: int, run: int, _scratch: int, boxes: int, count: int, band_at: int) -> int:
+        plan, band = record(_Depthwise, at), record(Band, band_at)
+        weights = shared_memory(run) + plan.weights + band.first_block * plan.block_bytes
+        for number in range(count):
+            box = item(Box, boxes, number)
+            for z in range(box.z.length):
+                for y in range(box.y.length):
+                    for x in range(0, box.x.length, 2 * _SHORT):
+                        call(
+                            plan.slide_long if box.x.length - x > _SHORT else plan.slide_short,
+                            plan.edges.address, plan.edges.length,
+                            box.sources + z * plan.z_entries + y * plan.y_entries + x * plan.x_entries,
+                            weights, plan.block_bytes,
+                            box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x, box.steps.x, 0,
+                            box.x.length - x, band.channels.outputs * plan.item_size,
+                        )  # fmt: skip
+        return 0
+
+    return depthwise
+
+
+KERNEL = Kernel("depthwise", declines, cost, plan)

@@ -1,0 +1,174 @@
+"""The direct core: output channels in the lanes, and every product of the window taken as it is."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from convjit.backend import Kernel
+from convjit.backend.cpu.cores.product import Tile, plan_panels, product_routine
+from convjit.backend.cpu.finish import finish_cycles
+from convjit.backend.cpu.forward import Core, plan_forward
+from convjit.backend.cpu.jit import helper, routine
+from convjit.backend.cpu.machine import L2_BYTES, ceil_div
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, record
+from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
+from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
+from convjit.backend.cpu.stage import Staging
+from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, deal, fit_box
+from convjit.problem import Direction, Problem, Reduction
+
+_SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
+
+
+class Direct(NamedTuple):
+    multiply: int
+    panels: List
+    rows: int
+    item_size: int
+    blocks: int
+    weights: int  # in shared memory
+    block_bytes: int
+    z_entries: int  # these three are bytes in the table of sources, from one output to the next
+    y_entries: int
+    x_entries: int
+    entries: int  # these three are scratch
+    targets: int
+    discard: int
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.direction is not Direction.FORWARD:
+        return "it computes forward passes"
+    if problem.reduction is not Reduction.MULTIPLY or problem.w is None:
+        return "it needs a whole kernel of weights"
+    return "it cannot skip zero taps" if problem.skip_zeros else None
+
+
+def staging_for(problem: Problem) -> Staging:
+    merges = problem.groups == 1 and problem.group_inputs < _SHORT_RUN and problem.axes[2].kernel > 1
+    return Staging(planar=False, dtype=problem.sum_dtype, always_copy=merges, dense=merges)
+
+
+def edge_cycles(problem: Problem, tile: Tile) -> float:
+    """What stage and finish cost for each output pixel."""
+    staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
+    return staging + finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0)) + 3
+
+
+def packing_cycles(problem: Problem, rows: int) -> float:
+    """For `rows` packed rows for each input channel."""
+    return rows * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize / 16
+
+
+def cost(problem: Problem) -> float:
+    tile = Tile.for_outputs(problem.sum_dtype, problem.group_outputs)
+    runs = problem.taps // (problem.axes[2].kernel if staging_for(problem).dense else 1)
+    overhead = (runs + tile.vectors) * ceil_div(problem.group_outputs, tile.width)
+    per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
+    return problem.pixels * (problem.groups * per_group + edge_cycles(problem, tile))
+
+
+def plan(problem: Problem) -> Program:
+    tile, tables = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
+    blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
+    cycles = cost(problem) + packing_cycles(problem, problem.taps)
+    staging = staging_for(problem)
+    tiling = tile_pixels(problem, staging, blocks, (1, 1, 1), 64 * tile.rows, 8 * tile.rows, cycles)
+    core = Core(_core_routine(), tables.add(plan_direct(problem, staging, tiling, tile, blocks, tables)))
+    packing = plan_packing(problem, blocks, layout, tables)
+    return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
+
+
+def tile_pixels(
+    problem: Problem,
+    staging: Staging,
+    blocks: Sequence[Block],
+    patch: Sequence[int],
+    pixels: int,
+    least_pixels: int,
+    cycles: float,
+) -> Tiling:
+    """Jobs of about `pixels` outputs in whole patches, or fewer if their inputs and sums would crowd the cache."""
+    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, patch, strict=True)]
+    size = problem.sum_dtype.itemsize
+    bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, 4096), len(blocks))
+    cell_bytes = problem.x.shape[4] * size // bands + WORD
+    pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
+    pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels))
+    if staging.reads_in_place(problem):  # small boxes cost nothing, and deal out evenly
+        fitted = fit_box(cuts, pixels / 4, L2_BYTES / WORD / 8, widest=pixels, flat=True)
+    else:
+        fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=64 if cuts[1].window > 1 else pixels)
+    # Small maps with large windows have far more halo than outputs.
+    copied = prod(cut.halo for cut in fitted) * (WORD if staging.reads_in_place(problem) else cell_bytes)
+    pixels = min(pixels, max(8 * L2_BYTES // copied, 1) * prod(cut.extent for cut in fitted))
+    return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, least_pixels, bands)
+
+
+def plan_direct(
+    problem: Problem, staging: Staging, tiling: Tiling, tile: Tile, blocks: Sequence[Block], tables: Tables
+) -> Direct:
+    z, y, x = tiling.cuts
+    size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
+    taps = product(range(z.window), range(y.window), range(0, x.window, merged))
+    runs = [((kz * y.halo + ky) * x.halo + kx, merged * problem.group_inputs) for kz, ky, kx in taps]
+    list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
+    return Direct(
+        multiply=product_routine(tile),
+        panels=plan_panels(tile, [(0, runs)], tables),
+        rows=tile.rows,
+        item_size=size,
+        blocks=tables.list(blocks).address,
+        weights=bias_bytes(problem),
+        block_bytes=Format.of(problem, tile.width).nbytes,
+        z_entries=z.cell_stride * y.halo * x.halo * WORD,
+        y_entries=y.cell_stride * x.halo * WORD,
+        x_entries=x.cell_stride * WORD,
+        entries=tables.scratch(list_bytes),
+        targets=tables.scratch(list_bytes),
+        discard=tables.scratch((tiling.outputs_per_job + tile.width) * size),
+    )
+
+
+@helper
+def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
+    """List the table entry and the target of each output of the boxes, fill up the last tile, and count them."""
+    entries, targets, pixels = scratch + plan.entries, scratch + plan.targets, 0
+    for number in range(count):
+        box = item(Box, boxes, number)
+        entry_step, target_step = plan.x_entries, box.steps.x
+        for z in range(box.z.length):
+            for y in range(box.y.length):
+                entry = box.sources + z * plan.z_entries + y * plan.y_entries
+                target = box.target + z * box.steps.z + y * box.steps.y
+                for x in range(box.x.length):
+                    put(entries, pixels + x, entry + x * entry_step)
+                    put(targets, pixels + x, target + x * target_step)
+                pixels += box.x.length
+    for spare in range(pixels, pixels + plan.rows):
+        put(entries, spare, get(entries, 0))
+        put(targets, spare, scratch + plan.discard)
+    return pixels
+
+
+@routine
+def _core_routine() -> Callable[..., int]:
+    def direct(at: int, run: int, scratch: int, boxes: int, count: int, band_at: int) -> int:
+        plan, band = record(Direct, at), record(Band, band_at)
+        pixels = list_pixels(plan, scratch, boxes, count)
+        for number in range(band.first_block, band.stop_block):
+            block = item(Block, plan.blocks, number)
+            call(
+                plan.multiply, plan.panels.address, plan.panels.length,
+                scratch + plan.entries, scratch + plan.targets, pixels,
+                shared_memory(run) + plan.weights + number * plan.block_bytes,
+                (block.first_input - band.channels.first_input) * plan.item_size,
+                (block.first_output - band.channels.first_output) * plan.item_size,
+            )  # fmt: skip
+        return 0
+
+    return direct
+
+
+KERNEL = Kernel("direct", declines, cost, plan)

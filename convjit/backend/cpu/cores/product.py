@@ -1,0 +1,145 @@
+"""The matrix product under the direct and Winograd cores: a register tile of pixels by output channels.
+
+Each pixel is an entry of an address table. A `Span` says where, from that entry, to find a run of the pixel's inputs,
+and a `Panel` is the spans whose weights are used on all the pixels before the next are touched.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.jit import routine
+from convjit.backend.cpu.machine import LINE, LONGEST_SUM, REGISTERS, VECTOR_BYTES, ceil_div, lanes
+from convjit.backend.cpu.memory import WORD, List, Tables, item, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    load,
+    loop,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    unrolled,
+    when,
+    word,
+)
+from convjit.backend.cpu.tiling import covered
+
+_PANEL_BYTES = 64 << 10
+_MOST_ROWS = 10  # each needs a general register for its address
+
+
+class Tile(NamedTuple):
+    dtype: np.dtype
+    rows: int
+    vectors: int
+
+    @classmethod
+    def for_outputs(cls, dtype: np.dtype, outputs: int) -> "Tile":
+        shapes = [(min((REGISTERS - 1) // vectors - 1, _MOST_ROWS), vectors) for vectors in (4, 3, 2, 5, 6, 1)]
+        tiles = [cls(dtype, rows if vectors == 1 else min(rows, 8), vectors) for rows, vectors in shapes if rows >= 4]
+        return min(tiles, key=lambda tile: tile.cycles(outputs))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * lanes(self.dtype)
+
+    def cycles(self, outputs: int) -> float:
+        """For one input of one pixel: two multiply-adds a cycle, slowed a little by each load."""
+        loads = (self.rows + self.vectors) / (self.rows * self.vectors)
+        return outputs * covered(outputs, self.width) / lanes(self.dtype) / 2 * (1 + loads**2 / 5)
+
+
+class Span(NamedTuple):
+    entry: int  # bytes from the pixel's own entry in the table
+    start: int  # bytes from the address found there
+    nbytes: int
+
+
+class Panel(NamedTuple):
+    first_span: int
+    stop_span: int
+    weight_bytes: int
+    target: int  # bytes from each pixel's target
+    accumulates: bool
+
+
+def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[tuple[int, int]]]], tables: Tables) -> List:
+    """Panels for `sums`: each a target offset, and the (table entry, length) of its runs of inputs."""
+    size = tile.dtype.itemsize
+    deepest = min(LONGEST_SUM, _PANEL_BYTES // (tile.width * size))
+    spans: list[Span] = []
+    panels: list[Panel] = []
+    for target, runs in sums:
+        room, accumulates = 0, False
+        for entry, length in runs:
+            parts = ceil_div(length, deepest)
+            for part in range(parts):
+                start = part * length // parts
+                count = (part + 1) * length // parts - start
+                if count > room:
+                    panels.append(Panel(len(spans), 0, 0, target, accumulates))
+                    room, accumulates = deepest, True
+                spans.append(Span(entry * WORD, start * size, count * size))
+                room -= count
+                panels[-1] = panels[-1]._replace(stop_span=len(spans), weight_bytes=(deepest - room) * tile.width * size)
+    first, step = tables.list(spans).address, size_of(Span)
+    return tables.list([(first + panel[0] * step, first + panel[1] * step, *panel[2:]) for panel in panels])
+
+
+@routine
+def product_routine(tile: Tile) -> Callable[..., int]:
+    dtype, rows, vectors = tile
+    width = lanes(dtype)
+
+    @unrolled
+    def multiply_tile(
+        entries: Value, targets: Value, first_span: Value, stop_span: Value, weights: Value, ahead: Value,
+        input_offset: Value, target_offset: Value, accumulates: Value,
+    ) -> None:  # fmt: skip
+        sums = [[Register(constant(0, dtype, width)) for _ in range(vectors)] for _ in range(rows)]
+        weight_row, next_line = Register(weights), Register(ahead)
+        for span in loop(first_span, stop_span, size_of(Span)):
+            pixels = [word(word(entries, row) + word(span, 0)) for row in range(rows)]
+            start = word(span, 1) + input_offset
+            for offset in loop(start, start + word(span, 2), dtype.itemsize):
+                w = [load(weight_row.value + vector * VECTOR_BYTES, dtype, width) for vector in range(vectors)]
+                for pixel, row in zip(pixels, sums, strict=True):
+                    x = splat(load(pixel + offset, dtype), width)
+                    for weight, total in zip(w, row, strict=True):
+                        total.value = multiply_add(x, weight, total.value)
+                weight_row.value += vectors * VECTOR_BYTES
+                if vectors > 1:
+                    prefetch(next_line.value)
+                    next_line.value += LINE
+        starts = [word(targets, row) + target_offset for row in range(rows)]
+        places = [(s + v * VECTOR_BYTES, row[v]) for s, row in zip(starts, sums, strict=True) for v in range(vectors)]
+        with when(accumulates > 0):
+            for address, total in places:
+                total.value += load(address, dtype, width)
+        for address, total in places:
+            store(address, total.value)
+
+    def multiply(
+        panels: int, count: int, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int
+    ) -> int:
+        """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
+        for number in range(count):
+            panel = item(Panel, panels, number)
+            ahead = following = weights + panel.weight_bytes
+            for first in range(0, pixels * WORD, rows * WORD):
+                multiply_tile(
+                    entries + first, targets + first, panel.first_span, panel.stop_span, weights, ahead,
+                    inputs, outputs + panel.target, panel.accumulates,
+                )  # fmt: skip
+                # Each tile fetches a part of the next panel, a line for each input.
+                ahead += panel.weight_bytes * LINE // (vectors * VECTOR_BYTES)
+                if ahead >= following + panel.weight_bytes:
+                    ahead = following
+            weights = following
+        return 0
+
+    return multiply

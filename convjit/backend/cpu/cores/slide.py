@@ -1,0 +1,172 @@
+"""The register tile under the depthwise, planar and separable cores: a window sliding along a table of addresses.
+
+Each loaded vector feeds every output of the tile that it lies under. The window comes as `Term`s: a few taps along the
+sliding axis, for one input channel and one position on the other axes.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.jit import routine
+from convjit.backend.cpu.machine import LONGEST_SUM, VECTOR_BYTES, lanes
+from convjit.backend.cpu.memory import WORD, List, Tables, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    load,
+    loop,
+    multiply_add,
+    select,
+    shuffle,
+    splat,
+    stack_memory,
+    store,
+    unrolled,
+    when,
+    word,
+)
+from convjit.problem import Reduction
+from convjit.problem.dtypes import FLOATS, lowest
+
+
+class Term(NamedTuple):
+    entry: int  # bytes from the tile's own entry in the table
+    start: int  # bytes from the addresses found there
+    weights: int
+
+
+class Section(NamedTuple):
+    """Terms that one stretch of code serves: they have as many taps, and read the same input of each group."""
+
+    taps: int
+    group_input: int = 0
+
+
+class Slider(NamedTuple):
+    """All that the code of a tile depends on."""
+
+    dtype: np.dtype
+    reduction: Reduction
+    skip_zeros: bool
+    positions: int
+    vectors: int
+    outputs: int  # output channels, when pixels are in the lanes
+    stride: int
+    group: tuple[int, int] | None  # the inputs and outputs of a group, when channels are in the lanes
+    sections: tuple[Section, ...] = ()
+    in_blocks: bool = False
+
+
+def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[Slider, List]:
+    """Complete `slider` for these terms, and list for each block of the sum where its sections begin and end."""
+    sections = sorted({section for section, _ in terms})
+    rounds = slider.dtype in FLOATS and slider.reduction is not Reduction.MAXIMUM
+    per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
+    ordered: list[Term] = []
+    edges = []
+    for first in range(0, len(terms), per_block):
+        block = terms[first : first + per_block]
+        parts = [[term for kind, term in block if kind == section] for section in sections]
+        edges.append(list(accumulate(map(len, parts), initial=len(ordered))))
+        ordered += [term for part in parts for term in part]
+    addresses = tables.list(ordered).address + np.array(edges) * size_of(Term)
+    return slider._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
+
+
+def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int) -> Value:
+    """For each output channel of a vector, one of the input channels of its group."""
+    (inputs, outputs), width = group, lanes(dtype)
+    vector = load(address, dtype, width // outputs * inputs)
+    return vector if group == (1, 1) else shuffle([vector], [n // outputs * inputs + group_input for n in range(width)])
+
+
+@routine
+def slide_routine(slider: Slider) -> Callable[..., int]:
+    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, sections, in_blocks = slider
+    width, size = lanes(dtype), dtype.itemsize
+    tile_bytes = vectors * VECTOR_BYTES
+    group_inputs, group_outputs = group or (1, 1)
+    cells = [(p, v, o) for p in range(positions) for v in range(vectors) for o in range(outputs)]
+
+    def load_weight(weights: Value, tap: int, output: int) -> Value:
+        if group:
+            return load(weights + tap * stride * VECTOR_BYTES, dtype, width)
+        return splat(load(weights + (tap * stride * outputs + output) * size, dtype), width)
+
+    def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
+        if reduction is Reduction.MAXIMUM:
+            larger = select(total > x, total, x)
+            return select(total.is_nan(), total, larger) if dtype in FLOATS else larger
+        if reduction is Reduction.AVERAGE:
+            return total + x
+        updated = multiply_add(x, weight(), total)
+        return select(weight().equals(0), total, updated) if skip_zeros else updated
+
+    def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
+        loaded: dict[tuple[int, int], Value] = {}
+
+        def weight(tap: int, output: int) -> Value:
+            if (tap, output) not in loaded:
+                loaded[tap, output] = load_weight(weights, tap, output)
+            return loaded[tap, output]
+
+        for cell in range(positions + section.taps - 1):
+            row = word(entries, cell * stride) + start
+            for vector in range(vectors):
+                address = row + vector * VECTOR_BYTES
+                x = load_grouped(address, dtype, group, section.group_input) if group else load(address, dtype, width)
+                for position in range(max(cell - section.taps + 1, 0), min(cell + 1, positions)):
+                    for output in range(outputs):
+                        total = sums[position, vector, output]
+                        total.value = combine(total.value, x, partial(weight, cell - position, output))
+
+    def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
+        initial = constant(lowest(dtype) if reduction is Reduction.MAXIMUM else 0, dtype, width)
+        sums = {cell: Register(initial) for cell in cells}
+        for number, section in enumerate(sections):
+            for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
+                add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
+        return {cell: total.value for cell, total in sums.items()}
+
+    def sum_blocks(edges: Value, blocks: Value, *arguments: Value) -> dict[tuple[int, int, int], Value]:
+        memory = stack_memory(len(cells) * VECTOR_BYTES)
+        totals = {cell: memory + number * VECTOR_BYTES for number, cell in enumerate(cells)}
+        for address in totals.values():
+            store(address, constant(0, dtype, width))
+        for block in loop(0, blocks):
+            for cell, part in sum_block(edges + block * ((len(sections) + 1) * WORD), *arguments).items():
+                store(totals[cell], load(totals[cell], dtype, width) + part)
+        return {cell: load(address, dtype, width) for cell, address in totals.items()}
+
+    @unrolled
+    def slide_tile(
+        edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
+        target: Value, position_step: Value, output_step: Value, count: Value,
+    ) -> None:  # fmt: skip
+        arguments = entries, start, weights
+        sums = sum_blocks(edges, blocks, *arguments) if in_blocks else sum_block(edges, *arguments)
+        for position in range(positions):
+            with when(count > position):
+                for _, vector, output in cells[: vectors * outputs]:
+                    address = target + position_step * position + output_step * output + vector * VECTOR_BYTES
+                    store(address, sums[position, vector, output])
+
+    def slide(
+        edges: int, blocks: int, entries: int, weights: int, weights_step: int,
+        target: int, position_step: int, output_step: int, count: int, lane_bytes: int,
+    ) -> int:  # fmt: skip
+        """`count` positions, over `lane_bytes` of channels or pixels. The last tile steps back rather than overhang."""
+        last = max(lane_bytes - tile_bytes, 0)
+        for first in range(0, lane_bytes, tile_bytes):
+            offset = min(first, last)
+            start = offset * group_inputs // group_outputs
+            slide_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
+            weights += weights_step
+        return 0
+
+    return slide

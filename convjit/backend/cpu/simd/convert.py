@@ -1,0 +1,57 @@
+"""Conversions between all supported types. Floats round to nearest even; integers saturate, with NaN as 0."""
+
+import numpy as np
+
+from convjit.backend.cpu.simd.value import Value, maximum, minimum, select
+from convjit.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, integer_range
+
+_BITS = np.dtype("uint32")
+
+
+def convert(value: Value, dtype: np.dtype) -> Value:
+    source = value.dtype
+    if source == dtype:
+        return value
+    if source == BFLOAT16:
+        return convert((value.cast("zext", _BITS) << 16).cast("bitcast", FLOAT32), dtype)
+    if source == FLOAT16:
+        return convert(value.cast("fpext", FLOAT32), dtype)
+    if dtype == BFLOAT16:
+        return _to_bfloat16(convert(value, FLOAT32))
+    if dtype == FLOAT16:
+        return (_round_to_odd(value) if source == FLOAT64 else convert(value, FLOAT32)).cast("fptrunc", FLOAT16)
+    if source in FLOATS:
+        return value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if dtype in FLOATS else _round(value, dtype)
+    if dtype in FLOATS:
+        return value.cast("uitofp" if source.kind == "u" else "sitofp", dtype)
+    return _saturate(value, dtype)
+
+
+def _to_bfloat16(value: Value) -> Value:
+    bits = value.cast("bitcast", _BITS)
+    rounded = bits + ((bits >> 16) & 1) + 0x7FFF
+    return (select(value.is_nan(), bits | 0x400000, rounded) >> 16).cast("trunc", BFLOAT16)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """To float32 in such a way that a second rounding gives what a single one would."""
+    narrow = value.cast("fptrunc", FLOAT32)
+    back, bits = narrow.cast("fpext", FLOAT64), narrow.cast("bitcast", _BITS)
+    truncated = select(back.apply("fabs") > value.apply("fabs"), bits - 1, bits)
+    return select(back.equals(value), bits, truncated | 1).cast("bitcast", FLOAT32)
+
+
+def _round(value: Value, dtype: np.dtype) -> Value:
+    low, high = integer_range(dtype)
+    whole = maximum(select(value.is_nan(), 0, value), low).apply("rint")
+    if dtype.itemsize < 4:
+        return minimum(whole, high).cast("fptosi", INT32).cast("trunc", dtype)
+    return select(whole >= high, high, whole.cast("fptoui" if dtype.kind == "u" else "fptosi", dtype))
+
+
+def _saturate(value: Value, dtype: np.dtype) -> Value:
+    (low, high), (source_low, source_high) = integer_range(dtype), integer_range(value.dtype)
+    value = maximum(value, low) if source_low < low else value
+    value = minimum(value, high) if source_high > high else value
+    widen = "zext" if value.dtype.kind == "u" else "sext"
+    return value.cast("trunc" if dtype.itemsize < value.dtype.itemsize else widen, dtype)

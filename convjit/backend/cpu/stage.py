@@ -1,0 +1,267 @@
+"""Stage: the only part of a pass that knows the input's type, layout and padding.
+
+It gives a core a table of addresses for a box's halo: one per pixel (z, y, x) when channels go in the vector lanes, or
+one per row (channel, z, y) when pixels do. They point into the input wherever it can be read as it is, and otherwise
+into a converted copy of the halo.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.jit import helper, routine
+from convjit.backend.cpu.machine import VECTOR_BYTES, round_up, skewed
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, put, quotient, record
+from convjit.backend.cpu.move import Side, find_pattern, mover
+from convjit.backend.cpu.schedule import Place, locate, place
+from convjit.backend.cpu.tiling import Box, Steps, Tiling
+from convjit.geometry import Axis, border_table
+from convjit.problem import Problem
+
+
+class Border(NamedTuple):
+    """An axis's `border_table`, and the spacing and most cells of a halo along it."""
+
+    inside: int
+    lead: int
+    table: List
+    cell_step: int
+    halo: int
+
+
+class Source(NamedTuple):
+    """The input as stage sees it."""
+
+    start: Place
+    steps: Steps
+    z: Border
+    y: Border
+    x: Border
+    fill: int
+    fill_row: int
+    item_size: int
+    move_inside: int
+    move_border: int
+    move_fill: int
+    copy: Steps  # of the halo's copy; `image` is from one box's to the next
+    segments: List  # a copied row holds these runs of halo cells, given as position offsets
+    segment_bytes: int
+    readable: bool  # in place
+    gather: int
+    columns: int  # scratch
+
+
+class Staging(NamedTuple):
+    """What a core asks of stage."""
+
+    planar: bool
+    dtype: np.dtype
+    always_copy: bool = False
+    dense: bool = False  # no gaps between copied pixels
+    segments: Sequence[int] = (0,)
+
+    def reads_in_place(self, problem: Problem) -> bool:
+        x, lane_axis = problem.x, 3 if self.planar else 4
+        adjacent = x.strides[lane_axis] == x.dtype.itemsize and not self.always_copy
+        return adjacent and x.dtype == self.dtype and (not self.planar or problem.axes[2].stride == 1)
+
+    def side(self, channels: int) -> Side:
+        size = self.dtype.itemsize
+        return Side(self.dtype, (size, None) if self.planar else (channels * size if self.dense else None, size))
+
+    def cycles(self, problem: Problem, cell_step: int) -> float:
+        """Roughly, for each output pixel."""
+        x = problem.x
+        if self.reads_in_place(problem):
+            return 0
+        pattern = find_pattern(self.side(x.shape[4]), Side(x.dtype, (x.strides[3] * cell_step, x.strides[4])), x.shape[4])
+        vectors = x.shape[4] * self.dtype.itemsize / VECTOR_BYTES
+        cells = prod(min(axis.stride, axis.kernel) for axis in problem.axes)
+        return 1.3 * cells * pattern.cycles * (max(vectors, 1) if pattern.name == "across" else vectors)
+
+
+def copy_steps(staging: Staging, tiling: Tiling) -> tuple[Steps, int]:
+    """The layout of a halo's copy, and the bytes from one segment of a row to the next."""
+    depth, rows, columns = (cut.halo for cut in tiling.cuts)
+    size, channels = staging.dtype.itemsize, tiling.inputs_per_job
+    if staging.planar:
+        segment = round_up(columns * size, VECTOR_BYTES)
+        row = skewed(segment * len(staging.segments))
+        plane = skewed(depth * rows * row)
+        return Steps(channels * plane, rows * row, row, size, plane), segment
+    pixel = channels * size if staging.dense else round_up(channels * size, VECTOR_BYTES)
+    pixel = skewed(pixel) if pixel % 256 == 0 else pixel
+    # The slack lets a core read whole vectors at the last pixel.
+    total = round_up(depth * rows * columns * pixel, VECTOR_BYTES) + VECTOR_BYTES
+    return Steps(total, rows * columns * pixel, columns * pixel, pixel, size), 0
+
+
+def plan_source(
+    problem: Problem, staging: Staging, tiling: Tiling, tables: Tables, copy: Steps | None = None
+) -> Source:
+    """`copy` gives the steps of some other memory that `gather` is to fill."""
+    x, size = problem.x, problem.x.dtype.itemsize
+    steps, segment_bytes = copy_steps(staging, tiling)
+    channels = x.shape[4] if len(tiling.bands) == 1 else None
+    readable = staging.reads_in_place(problem) and len(staging.segments) == 1
+    movers, gather = [0, 0, 0], 0
+    if staging.planar or not readable:
+        to, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.cell_step
+        sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
+        movers, gather = [mover(to, Side(x.dtype, steps), channels) for steps in sources], _gather_routine()
+    z, y, columns = (_border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True))
+    move_inside, move_border, move_fill = movers
+    return Source(
+        start=place(x),
+        steps=Steps(*x.strides),
+        z=z,
+        y=y,
+        x=columns,
+        fill=tables.keep(problem.fill),
+        fill_row=x.shape[4] * size,
+        item_size=size,
+        move_inside=move_inside,
+        move_border=move_border,
+        move_fill=move_fill,
+        copy=copy or steps,
+        segments=tables.list(staging.segments),
+        segment_bytes=segment_bytes,
+        readable=readable,
+        gather=gather,
+        columns=tables.scratch(columns.halo * WORD if readable and not staging.planar else 0),
+    )
+
+
+def table_entries(planar: bool, tiling: Tiling) -> int:
+    z, y, x = tiling.cuts
+    return z.halo * y.halo * (tiling.inputs_per_job if planar else x.halo)
+
+
+def _border(axis: Axis, cell_step: int, halo: int, tables: Tables) -> Border:
+    inside, table = border_table(axis)
+    return Border(inside, axis.lead, tables.list(table), cell_step, halo)
+
+
+@helper
+def _look_up(border: Border, position: int) -> int:
+    """The index that a position reads. A tile's overhang repeats the table's last entry, and is never stored."""
+    if position < 0:
+        return get(border.table.address, border.lead + position)
+    if position < border.inside:
+        return position
+    return get(border.table.address, min(border.lead + position - border.inside, border.table.length - 1))
+
+
+@helper
+def _next_run(border: Border, position: int, most: int) -> tuple[int, int, int]:
+    """The index, its change from cell to cell, and the length of the longest even run of cells from `position`."""
+    index, step = _look_up(border, position), border.cell_step
+    if 0 <= position < border.inside:
+        return index, step, min(most, quotient(border.inside - position + step - 1, step))
+    change = _look_up(border, position + step) - index if index >= 0 else 0
+    length = 1
+    while length < most and not 0 <= position + length * step < border.inside:
+        following = _look_up(border, position + length * step)
+        if following != index + length * change or (following < 0) != (index < 0):
+            break
+        length += 1
+    return index, change, length
+
+
+@routine
+def _gather_routine() -> Callable[..., int]:
+    def gather(source_at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int) -> int:
+        """Copy a box's halo, as few blocks as its border allows."""
+        source, box = record(Source, source_at), record(Box, box_at)
+        steps, to = source.steps, source.copy
+        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
+        for z in range(box.z.cells):
+            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
+            y = 0
+            while y < box.y.cells:
+                row, row_change, rows = _next_run(source.y, box.y.position + y * source.y.cell_step, box.y.cells - y)
+                x = segment = 0
+                while segment < source.segments.length:
+                    position = box.x.position + get(source.segments.address, segment) + x * source.x.cell_step
+                    column, change, columns = _next_run(source.x, position, box.x.cells - x)
+                    marker = min(plane, row, column)
+                    if marker < 0:
+                        move, row_step, step, channel_step = source.move_fill, 0, 0, source.item_size
+                        start = source.fill + ~marker * source.fill_row + first_channel * source.item_size
+                    else:
+                        move = source.move_inside if change == source.x.cell_step else source.move_border
+                        row_step, step, channel_step = row_change * steps.y, change * steps.x, steps.channel
+                        start = image + plane * steps.z + row * steps.y + column * steps.x
+                    target = copy + z * to.z + y * to.y + x * to.x + segment * source.segment_bytes
+                    call(move, target, to.y, to.x, to.channel, start, row_step, step, channel_step, rows, columns, channels)
+                    x += columns
+                    if x == box.x.cells:
+                        x, segment = 0, segment + 1
+                y += rows
+        return 0
+
+    return gather
+
+
+def stage_routine(planar: bool) -> int:
+    """`stage(source, run, box, first_channel, channels, copy, scratch)` fills the table at `box.sources`."""
+    return _stage_rows_routine() if planar else _stage_pixels_routine()
+
+
+@routine
+def _stage_pixels_routine() -> Callable[..., int]:
+    def stage_pixels(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
+        source, box = record(Source, at), record(Box, box_at)
+        table, width = box.sources, box.x.cells
+        if not source.readable:
+            call(source.gather, at, run, box_at, first_channel, channels, copy)
+            pixel_bytes = source.copy.x
+            for cell in range(box.z.cells * source.y.halo * source.x.halo):
+                put(table, cell, copy + cell * pixel_bytes)
+            return 0
+        steps, columns = source.steps, scratch + source.columns
+        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
+        fill, fill_row, pixel_bytes = source.fill + first_channel * steps.channel, source.fill_row, steps.x
+        for x in range(width):
+            put(columns, x, _look_up(source.x, box.x.position + x * source.x.cell_step))
+        for z in range(box.z.cells):
+            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
+            for y in range(box.y.cells):
+                row = _look_up(source.y, box.y.position + y * source.y.cell_step)
+                start, entry = image + plane * steps.z + row * steps.y, (z * source.y.halo + y) * source.x.halo
+                for x in range(width):
+                    column = get(columns, x)
+                    marker = min(plane, row, column)
+                    put(table, entry + x, start + column * pixel_bytes if marker >= 0 else fill + ~marker * fill_row)
+        return 0
+
+    return stage_pixels
+
+
+@routine
+def _stage_rows_routine() -> Callable[..., int]:
+    def stage_rows(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
+        source, box = record(Source, at), record(Box, box_at)
+        steps, table, rows = source.steps, box.sources, source.z.halo * source.y.halo
+        # A core reads whole tiles, so the widest halo must lie inside the row.
+        in_place = source.readable and box.x.position >= 0 and box.x.position + source.x.halo <= source.x.inside
+        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
+        z = y = 0
+        while in_place and z < box.z.cells:
+            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
+            row = _look_up(source.y, box.y.position + y * source.y.cell_step)
+            in_place = min(plane, row) >= 0
+            put(table, z * source.y.halo + y, image + plane * steps.z + row * steps.y + box.x.position * steps.x)
+            z, y = (z, y + 1) if y + 1 < box.y.cells else (z + 1, 0)
+        if not in_place:
+            call(source.gather, at, run, box_at, first_channel, channels, copy)
+            for entry in range(rows):
+                put(table, entry, copy + entry * source.copy.y)
+        channel_step = steps.channel if in_place else source.copy.channel
+        for entry in range(rows, channels * rows):
+            put(table, entry, get(table, entry - rows) + channel_step)
+        return 0
+
+    return stage_rows

@@ -1,0 +1,125 @@
+"""Runs one routine on several threads, under Numba's `prange` wherever that is safe.
+
+It is not safe in a forked child (GNU OpenMP dies or hangs, even if only PyTorch used it in the parent), nor beside
+other Python threads under the workqueue layer (which aborts). There, plain Python threads run the same routine.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from pathlib import Path
+
+import numba
+
+from convjit.backend.cpu.jit import routine
+from convjit.backend.cpu.memory import call
+
+MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags field of /proc/self/stat
+
+_single_threaded = ContextVar("single_threaded", default=False)
+
+
+class _Process:
+    """What a fork makes stale."""
+
+    def __init__(self, forked: bool) -> None:
+        self.forked = forked
+        self.busy = threading.Lock()
+        self.pool = ThreadPoolExecutor(MOST_THREADS, "convjit")
+
+
+def _forked_before_import() -> bool:
+    if sys.platform != "linux" or not (stat := Path("/proc/self/stat")).exists():
+        return False
+    return bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+_process = _Process(_forked_before_import())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(_process=_Process(forked=True)))
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's calls on this thread, for callers that already fill the cores."""
+    token = _single_threaded.set(True)
+    try:
+        yield
+    finally:
+        _single_threaded.reset(token)
+
+
+def callable_at(address: int, arguments: int) -> Callable[..., int]:
+    """The routine as a Python function, which releases the GIL."""
+    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_void_p] * arguments)(address)
+
+
+def available() -> int:
+    """How many threads a call from this thread may use; `numba.set_num_threads` lowers it."""
+    if MOST_THREADS == 1 or _single_threaded.get():
+        return 1
+    if not _process.forked:
+        _start_numba()
+    return numba.get_num_threads() if _start_numba.cache_info().currsize else MOST_THREADS
+
+
+def run(work: int, argument: int, count: int) -> None:
+    """Call `work(argument, thread)` for each thread below `count`. Any one of them must be able to do all the work."""
+    process = _process
+    if process.busy.locked():  # another call has the cores
+        callable_at(work, 2)(argument, 0)
+        return
+    with process.busy:
+        if process.forked or (_start_numba() == "workqueue" and threading.active_count() > 1):
+            others = [process.pool.submit(callable_at(work, 2), argument, thread) for thread in range(1, count)]
+            try:
+                callable_at(work, 2)(argument, 0)
+            finally:  # the caller frees their memory, so not even Ctrl-C may leave them running
+                _outwait(others)
+        else:
+            _driver()(work, argument, count)
+
+
+def _outwait(futures: list) -> None:
+    try:
+        for future in futures:
+            if not future.cancel():
+                future.result()
+    except KeyboardInterrupt:
+        _outwait(futures)
+        raise
+
+
+@cache
+def _start_numba() -> str:
+    """Start Numba's threading layer without its side effects, and return its name."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    # It sets OpenMP's thread count, which PyTorch shares, for the thread that starts it.
+    with ThreadPoolExecutor(1) as disposable:
+        disposable.submit(numba.get_num_threads).result()
+    multiprocessing.set_start_method(start_method, force=True)
+    return numba.threading_layer()
+
+
+@cache
+def _driver() -> Callable[..., int]:
+    return callable_at(_prange_routine(), 3)
+
+
+@partial(routine, parallel=True)
+def _prange_routine() -> Callable[..., int]:
+    def run_on_threads(work: int, argument: int, count: int) -> int:
+        for thread in numba.prange(count):
+            call(work, argument, thread)
+        return 0
+
+    return run_on_threads
