@@ -1,15 +1,25 @@
 """The "cpu" back end. `docs/architecture.md` shows how its parts fit together."""
 
 from convjit import lowering
-from convjit.backend.cpu import machine, threads
-from convjit.backend.cpu.cores import depthwise, direct, planar
+from convjit.backend.cpu import fft, gradient, machine, pad, threads
+from convjit.backend.cpu.cores import depthwise, direct, planar, separable, winograd
+from convjit.backend.cpu.simplify import simplify
 from convjit.problem import Problem
 
-KERNELS = [direct.KERNEL, depthwise.KERNEL, planar.KERNEL]
+KERNELS = [
+    direct.KERNEL,
+    *winograd.KERNELS,
+    depthwise.KERNEL,
+    planar.KERNEL,
+    separable.KERNEL,
+    fft.KERNEL,
+    pad.KERNEL,
+    *gradient.KERNELS,
+]
 
 
 def lower(problem: Problem) -> list[Problem]:
-    return lowering.lower(problem)
+    return [simplify(part) for part in lowering.lower(problem)]
 
 
 def describe() -> str:

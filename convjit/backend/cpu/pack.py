@@ -6,20 +6,19 @@ channel are zero.
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import LINE, round_up
-from convjit.backend.cpu.memory import List, Tables, call, clear, get, item, record
+from convjit.backend.cpu.memory import List, Tables, call, clear, item, record
 from convjit.backend.cpu.move import Side, mover
 from convjit.backend.cpu.schedule import Phase, Place, locate, place, shared_memory
 from convjit.backend.cpu.tiling import Block, starts
 from convjit.problem import Problem, View
 
-_INPUTS_PER_JOB = 64
+_ROWS_PER_JOB = 576
 
 
 class Dimension(NamedTuple):
@@ -37,6 +36,7 @@ class Transfer(NamedTuple):
     """A copy with any number of dimensions: one move over three of them, from each of `offsets`."""
 
     raw: Place
+    unpacks: bool
     move: int
     outer: Dimension
     middle: Dimension
@@ -69,9 +69,9 @@ class _Job(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """A phase that fills `nbytes` of shared memory. Two with the same `key` fill it alike from the same weights."""
+    """Phases that fill `nbytes` of shared memory. Two with the same `key` fill it alike from the same weights."""
 
-    phase: Phase
+    phases: list[Phase]
     nbytes: int
     key: tuple
 
@@ -106,7 +106,7 @@ def plan_transfer(
     ]
     packed_side, raw_side = Side(dtype, (None, inner.packed_step)), Side(raw.dtype, (middle.raw_step, inner.raw_step))
     move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
-    return Transfer(place(raw), move, outer, middle, inner, tables.list(offsets))
+    return Transfer(place(raw), unpack, move, outer, middle, inner, tables.list(offsets))
 
 
 def block_dimensions(w: View, block: Block, layout: Format, inputs: int, item_size: int) -> list[Dimension]:
@@ -114,7 +114,12 @@ def block_dimensions(w: View, block: Block, layout: Format, inputs: int, item_si
     outputs = min(block.outputs, w.shape[5])
     taps = [Dimension(w.shape[axis], layout.steps[axis], w.strides[axis]) for axis in range(3)]
     groups = Dimension(block.outputs // outputs, outputs * item_size, w.strides[3])
-    return [*taps, Dimension(inputs, layout.steps[3], w.strides[4]), groups, Dimension(outputs, item_size, w.strides[5])]
+    return [
+        *taps,
+        Dimension(inputs, layout.steps[3], w.strides[4]),
+        groups,
+        Dimension(outputs, item_size, w.strides[5]),
+    ]
 
 
 def block_offset(w: View, block: Block) -> int:
@@ -128,51 +133,82 @@ def plan_block(problem: Problem, block: Block, layout: Format, inputs: int, tabl
     return plan_transfer(problem.w, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
 
 
-def plan_vector(problem: Problem, vector: View, tables: Tables) -> Transfer:
-    dimension = Dimension(vector.shape[0], problem.sum_dtype.itemsize, vector.strides[0])
-    return plan_transfer(vector, [dimension], problem.sum_dtype, problem.operand_dtype, tables)
-
-
 def plan_vectors(problem: Problem, vectors: Sequence[tuple[View, int]], nbytes: int, tables: Tables) -> Packing:
     """Pack 1-D arrays, each at its offset."""
-    jobs = [_Job(tables.add(plan_vector(problem, view, tables)), offset, 0, 0) for view, offset in vectors]
-    return Packing(Phase(_pack_routine(), *tables.list(jobs)), nbytes, (*vectors, problem.sum_dtype))
+    jobs, dtype = [], problem.sum_dtype
+    for view, offset in vectors:
+        dimension = Dimension(view.shape[0], dtype.itemsize, view.strides[0])
+        jobs.append(
+            _Job(tables.add(plan_transfer(view, [dimension], dtype, problem.operand_dtype, tables)), offset, 0, 0)
+        )
+    return Packing([Phase(_pack_routine(), *tables.list(jobs))], nbytes, (*vectors, dtype))
+
+
+def plan_bias(problem: Problem, tables: Tables) -> list[Phase]:
+    return plan_vectors(problem, [(problem.bias, 0)], 0, tables).phases if problem.bias else []
 
 
 def plan_packing(problem: Problem, blocks: Sequence[Block], layout: Format, tables: Tables) -> Packing:
-    w, start = problem.w, bias_bytes(problem)
-    if w is None:
-        return plan_vectors(problem, [(problem.bias, 0)] if problem.bias else [], start, tables)
+    phases, start = plan_bias(problem, tables), bias_bytes(problem)
+    if problem.w is None:
+        return Packing(phases, start, ("bias", problem.sum_dtype))
     padded = blocks[0].outputs < layout.width
-    inputs = w.shape[4] if padded or prod(w.shape[:3]) * w.shape[4] < 1024 else min(w.shape[4], _INPUTS_PER_JOB)
-    transfer = tables.add(plan_block(problem, blocks[0], layout, inputs, tables))
+    inputs = problem.group_inputs if padded else _inputs_per_job(problem)
+    copy = plan_block(problem, blocks[0], layout, inputs, tables)
+    phases.append(_block_jobs(problem.w, blocks, layout, inputs, copy, start, padded, tables))
+    key = (layout, blocks[0], problem.sum_dtype, problem.operand_dtype)
+    return Packing(phases, start + len(blocks) * layout.nbytes, key)
+
+
+def plan_unpacking(problem: Problem, blocks: Sequence[Block], layout: Format, dtype: np.dtype, tables: Tables) -> Phase:
+    """The way back, for a weight gradient of type `dtype` in shared memory."""
+    assert problem.w is not None
+    inputs = _inputs_per_job(problem)
+    dimensions = block_dimensions(problem.w, blocks[0], layout, inputs, dtype.itemsize)
+    copy = plan_transfer(problem.w, dimensions, dtype, dtype, tables, unpack=True)
+    return _block_jobs(problem.w, blocks, layout, inputs, copy, 0, False, tables)
+
+
+def _inputs_per_job(problem: Problem) -> int:
+    return min(problem.group_inputs, max(_ROWS_PER_JOB // problem.taps, 16))
+
+
+def _block_jobs(
+    w: View,
+    blocks: Sequence[Block],
+    layout: Format,
+    inputs: int,
+    copy: Transfer,
+    start: int,
+    clears: bool,
+    tables: Tables,
+) -> Phase:
+    address = tables.add(copy)
     jobs = [
         _Job(
-            transfer,
+            address,
             packed=start + number * layout.nbytes + first * layout.steps[3],
             raw=block_offset(w, block) + first * w.strides[4],
-            clear_bytes=layout.nbytes if padded else 0,
+            clear_bytes=layout.nbytes if clears else 0,
         )
         for first in starts(w.shape[4], inputs)
         for number, block in enumerate(blocks)
     ]
-    if problem.bias:
-        jobs.append(_Job(tables.add(plan_vector(problem, problem.bias, tables)), 0, 0, 0))
-    key = (layout, blocks[0], problem.sum_dtype, problem.operand_dtype)
-    return Packing(Phase(_pack_routine(), *tables.list(jobs)), start + len(blocks) * layout.nbytes, key)
+    return Phase(_pack_routine(), *tables.list(jobs))
 
 
 @helper
-def transfer_in(transfer: Transfer, run: int, raw_offset: int, packed: int) -> None:
-    outer, middle, inner = transfer.outer, transfer.middle, transfer.inner
-    raw = locate(run, transfer.raw) + raw_offset
-    for number in range(transfer.offsets.length):
+def transfer(copy: Transfer, run: int, raw_offset: int, packed: int) -> None:
+    outer, middle, inner = copy.outer, copy.middle, copy.inner
+    for number in range(copy.offsets.length):
+        offsets = item(Offsets, copy.offsets.address, number)
+        to = packed + offsets.packed, outer.packed_step, middle.packed_step, inner.packed_step
+        at = locate(run, copy.raw) + raw_offset + offsets.raw, outer.raw_step, middle.raw_step, inner.raw_step
+        if copy.unpacks:
+            to, at = at, to
         call(
-            transfer.move,
-            packed + get(transfer.offsets.address, 2 * number), outer.packed_step, middle.packed_step, inner.packed_step,
-            raw + get(transfer.offsets.address, 2 * number + 1), outer.raw_step, middle.raw_step, inner.raw_step,
-            outer.length, middle.length, inner.length,
-        )  # fmt: skip
+            copy.move, to[0], to[1], to[2], to[3], at[0], at[1], at[2], at[3], outer.length, middle.length, inner.length
+        )
 
 
 @routine
@@ -181,7 +217,7 @@ def _pack_routine() -> Callable[..., int]:
         job = item(_Job, jobs, number)
         packed = shared_memory(run) + job.packed
         clear(packed, job.clear_bytes)
-        transfer_in(record(Transfer, job.transfer), run, job.raw, packed)
+        transfer(record(Transfer, job.transfer), run, job.raw, packed)
         return 0
 
     return pack

@@ -84,14 +84,14 @@ def useful_threads(cycles: float) -> int:
 
 
 class Program:
-    """A planned pass, ready to be called. With a `pack_key`, the first phase only fills the shared memory."""
+    """A planned pass, ready to be called. With a `pack_key`, all phases but the last only fill the shared memory."""
 
     def __init__(
-        self, tables: Tables, phases: Sequence[Phase], cycles: float, shared_bytes: int, pack_key: Hashable = None
+        self, tables: Tables, phases: Sequence[Phase], cycles: float, shared_bytes: int = 0, pack_key: Hashable = None
     ) -> None:
         self._tables, self._pack_key, self._shared_bytes = tables, pack_key, shared_bytes + LINE
         self._phases = tables.list(phases)
-        self._phases_when_packed = List(self._phases.address + size_of(Phase), len(phases) - 1)
+        self._phases_when_packed = tables.list(phases[-1:])
         self._threads = useful_threads(cycles)
         self._jobs = sum(phase.jobs for phase in phases)
         self._jobs_per_launch = max(1, int(max(phase.jobs for phase in phases) * _CYCLES_PER_LAUNCH / max(cycles, 1)))

@@ -18,7 +18,7 @@ from convjit.backend.cpu.move import Side, find_pattern, mover
 from convjit.backend.cpu.schedule import Place, locate, place
 from convjit.backend.cpu.tiling import Box, Steps, Tiling
 from convjit.geometry import Axis, border_table
-from convjit.problem import Problem
+from convjit.problem import Problem, View
 
 
 class Border(NamedTuple):
@@ -61,6 +61,8 @@ class Staging(NamedTuple):
     always_copy: bool = False
     dense: bool = False  # no gaps between copied pixels
     segments: Sequence[int] = (0,)
+    via: np.dtype | None = None  # a type to round to on the way
+    into: View | None = None  # gather into this, rather than into scratch memory
 
     def reads_in_place(self, problem: Problem) -> bool:
         x, lane_axis = problem.x, 3 if self.planar else 4
@@ -69,6 +71,8 @@ class Staging(NamedTuple):
 
     def side(self, channels: int) -> Side:
         size = self.dtype.itemsize
+        if self.into:
+            return Side(self.dtype, (self.into.strides[3], self.into.strides[4]))
         return Side(self.dtype, (size, None) if self.planar else (channels * size if self.dense else None, size))
 
     def cycles(self, problem: Problem, cell_step: int) -> float:
@@ -76,7 +80,9 @@ class Staging(NamedTuple):
         x = problem.x
         if self.reads_in_place(problem):
             return 0
-        pattern = find_pattern(self.side(x.shape[4]), Side(x.dtype, (x.strides[3] * cell_step, x.strides[4])), x.shape[4])
+        pattern = find_pattern(
+            self.side(x.shape[4]), Side(x.dtype, (x.strides[3] * cell_step, x.strides[4])), x.shape[4]
+        )
         vectors = x.shape[4] * self.dtype.itemsize / VECTOR_BYTES
         cells = prod(min(axis.stride, axis.kernel) for axis in problem.axes)
         return 1.3 * cells * pattern.cycles * (max(vectors, 1) if pattern.name == "across" else vectors)
@@ -98,20 +104,22 @@ def copy_steps(staging: Staging, tiling: Tiling) -> tuple[Steps, int]:
     return Steps(total, rows * columns * pixel, columns * pixel, pixel, size), 0
 
 
-def plan_source(
-    problem: Problem, staging: Staging, tiling: Tiling, tables: Tables, copy: Steps | None = None
-) -> Source:
-    """`copy` gives the steps of some other memory that `gather` is to fill."""
+def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tables) -> Source:
     x, size = problem.x, problem.x.dtype.itemsize
     steps, segment_bytes = copy_steps(staging, tiling)
-    channels = x.shape[4] if len(tiling.bands) == 1 else None
+    channels = x.shape[4] if len(tiling.bands) == 1 and not staging.into else None
     readable = staging.reads_in_place(problem) and len(staging.segments) == 1
     movers, gather = [0, 0, 0], 0
     if staging.planar or not readable:
         to, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.cell_step
         sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
-        movers, gather = [mover(to, Side(x.dtype, steps), channels) for steps in sources], _gather_routine()
-    z, y, columns = (_border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True))
+        movers, gather = (
+            [mover(to, Side(x.dtype, steps), channels, staging.via) for steps in sources],
+            _gather_routine(),
+        )
+    z, y, columns = (
+        _border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
+    )
     move_inside, move_border, move_fill = movers
     return Source(
         start=place(x),
@@ -125,7 +133,7 @@ def plan_source(
         move_inside=move_inside,
         move_border=move_border,
         move_fill=move_fill,
-        copy=copy or steps,
+        copy=Steps(*staging.into.strides) if staging.into else steps,
         segments=tables.list(staging.segments),
         segment_bytes=segment_bytes,
         readable=readable,
@@ -195,7 +203,20 @@ def _gather_routine() -> Callable[..., int]:
                         row_step, step, channel_step = row_change * steps.y, change * steps.x, steps.channel
                         start = image + plane * steps.z + row * steps.y + column * steps.x
                     target = copy + z * to.z + y * to.y + x * to.x + segment * source.segment_bytes
-                    call(move, target, to.y, to.x, to.channel, start, row_step, step, channel_step, rows, columns, channels)
+                    call(
+                        move,
+                        target,
+                        to.y,
+                        to.x,
+                        to.channel,
+                        start,
+                        row_step,
+                        step,
+                        channel_step,
+                        rows,
+                        columns,
+                        channels,
+                    )
                     x += columns
                     if x == box.x.cells:
                         x, segment = 0, segment + 1

@@ -9,17 +9,21 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numba
 
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.memory import call
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
 
@@ -87,6 +91,18 @@ def run(work: int, argument: int, count: int) -> None:
                 _outwait(others)
         else:
             _driver()(work, argument, count)
+
+
+def map_in_python(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
+    """For NumPy calls that release the GIL."""
+    count = available()
+    if count == 1:
+        return list(map(function, jobs))
+    pool = ThreadPoolExecutor(count)
+    try:
+        return list(pool.map(function, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _outwait(futures: list) -> None:

@@ -246,13 +246,13 @@ def deal(
     return Tiling(cuts, boxes, stacks, dealt)
 
 
-def split_taps(taps: int, stride: int, longest: int, evenly: bool = True) -> list[tuple[int, int]]:
+def split_taps(taps: int, stride: int, longest: int) -> list[tuple[int, int]]:
     """(first tap, count) of pieces with taps `stride` apart. Each slides over its cells as if the stride were 1."""
     pieces = []
     parts = ceil_div(ceil_div(taps, stride), longest)
     for phase in range(min(stride, taps)):
         count = ceil_div(taps - phase, stride)
-        edges = [part * count // parts if evenly else min(part * longest, count) for part in range(parts + 1)]
+        edges = [part * count // parts for part in range(parts + 1)]
         pieces += [(phase + start * stride, stop - start) for start, stop in pairwise(edges) if stop > start]
     return pieces
 

@@ -75,8 +75,12 @@ def plan(problem: Problem) -> Program:
     bands = ceil_div(len(blocks), band_blocks)
     cell_bytes = ceil_div(len(blocks), bands) * width * size
     pixels = L2_BYTES / 4 / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
-    fitted = fit_box(cuts, pixels, 2 * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels)
-    pixels = min(pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted))
+    fitted = fit_box(
+        cuts, pixels, 2 * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels
+    )
+    pixels = min(
+        pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted)
+    )
     tiling = deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
 
     z, y, x = tiling.cuts
@@ -85,9 +89,15 @@ def plan(problem: Problem) -> Program:
     terms = [
         (
             Section(taps, group_input),
-            Term(((kz * y.halo + ky) * x.halo + kx) * WORD, 0, kz * z_step + ky * y_step + kx * x_step + group_input * input_step),
+            Term(
+                ((kz * y.halo + ky) * x.halo + kx) * WORD,
+                0,
+                kz * z_step + ky * y_step + kx * x_step + group_input * input_step,
+            ),
         )
-        for group_input, kz, ky, (kx, taps) in product(range(problem.group_inputs), range(z.window), range(y.window), pieces)
+        for group_input, kz, ky, (kx, taps) in product(
+            range(problem.group_inputs), range(z.window), range(y.window), pieces
+        )
     ]
     group = problem.group_inputs, problem.group_outputs
     slider = Slider(dtype, problem.reduction, problem.skip_zeros, _SHORT, 1, 1, x.cell_stride, group)

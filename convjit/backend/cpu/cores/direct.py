@@ -6,11 +6,11 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.cores.product import Tile, plan_panels, product_routine
+from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import L2_BYTES, ceil_div
+from convjit.backend.cpu.machine import L2_BYTES, ceil_div, round_up
 from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, record
 from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
@@ -66,13 +66,14 @@ def cost(problem: Problem) -> float:
     runs = problem.taps // (problem.axes[2].kernel if staging_for(problem).dense else 1)
     overhead = (runs + tile.vectors) * ceil_div(problem.group_outputs, tile.width)
     per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
-    return problem.pixels * (problem.groups * per_group + edge_cycles(problem, tile))
+    per_pixel = problem.groups * per_group + edge_cycles(problem, tile)
+    return round_up(problem.pixels, tile.rows) * per_pixel + packing_cycles(problem, problem.taps)
 
 
 def plan(problem: Problem) -> Program:
     tile, tables = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
     blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
-    cycles = cost(problem) + packing_cycles(problem, problem.taps)
+    cycles = cost(problem)
     staging = staging_for(problem)
     tiling = tile_pixels(problem, staging, blocks, (1, 1, 1), 64 * tile.rows, 8 * tile.rows, cycles)
     core = Core(_core_routine(), tables.add(plan_direct(problem, staging, tiling, tile, blocks, tables)))
@@ -112,7 +113,7 @@ def plan_direct(
     z, y, x = tiling.cuts
     size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
     taps = product(range(z.window), range(y.window), range(0, x.window, merged))
-    runs = [((kz * y.halo + ky) * x.halo + kx, merged * problem.group_inputs) for kz, ky, kx in taps]
+    runs = [Run((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
     list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
     return Direct(
         multiply=product_routine(tile),

@@ -19,7 +19,18 @@ from convjit.backend.cpu.move import MOST_WAYS
 from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
-from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, covered, deal, fit_box, split_taps
+from convjit.backend.cpu.tiling import (
+    Band,
+    Block,
+    Box,
+    Cut,
+    Tiling,
+    blocks_in_groups,
+    covered,
+    deal,
+    fit_box,
+    split_taps,
+)
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Direction, Problem
 
@@ -140,7 +151,14 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
 
 
 def plan_sweep(
-    problem: Problem, shape: Shape, z: Cut, y: Cut, rows: int, starts: Sequence[int], steps: Sequence[int], tables: Tables
+    problem: Problem,
+    shape: Shape,
+    z: Cut,
+    y: Cut,
+    rows: int,
+    starts: Sequence[int],
+    steps: Sequence[int],
+    tables: Tables,
 ) -> Sweep:
     """A sweep over planes of `rows` table entries. `steps` are the weights', along (KD, KH, KW, input)."""
     pieces = split_taps(y.window, y.cell_stride, _MOST_TAPS)

@@ -53,6 +53,14 @@ class Tile(NamedTuple):
         return outputs * covered(outputs, self.width) / lanes(self.dtype) / 2 * (1 + loads**2 / 5)
 
 
+class Run(NamedTuple):
+    """Inputs that lie together: `length` elements, from element `start` of the pixel at table entry `entry`."""
+
+    entry: int
+    start: int
+    length: int
+
+
 class Span(NamedTuple):
     entry: int  # bytes from the pixel's own entry in the table
     start: int  # bytes from the address found there
@@ -67,15 +75,15 @@ class Panel(NamedTuple):
     accumulates: bool
 
 
-def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[tuple[int, int]]]], tables: Tables) -> List:
-    """Panels for `sums`: each a target offset, and the (table entry, length) of its runs of inputs."""
+def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[Run]]], tables: Tables) -> List:
+    """Panels for `sums`: each a target offset, and its runs of inputs."""
     size = tile.dtype.itemsize
     deepest = min(LONGEST_SUM, _PANEL_BYTES // (tile.width * size))
     spans: list[Span] = []
     panels: list[Panel] = []
     for target, runs in sums:
         room, accumulates = 0, False
-        for entry, length in runs:
+        for entry, first, length in runs:
             parts = ceil_div(length, deepest)
             for part in range(parts):
                 start = part * length // parts
@@ -83,11 +91,13 @@ def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[tuple[int, int]]]
                 if count > room:
                     panels.append(Panel(len(spans), 0, 0, target, accumulates))
                     room, accumulates = deepest, True
-                spans.append(Span(entry * WORD, start * size, count * size))
+                spans.append(Span(entry * WORD, (first + start) * size, count * size))
                 room -= count
-                panels[-1] = panels[-1]._replace(stop_span=len(spans), weight_bytes=(deepest - room) * tile.width * size)
-    first, step = tables.list(spans).address, size_of(Span)
-    return tables.list([(first + panel[0] * step, first + panel[1] * step, *panel[2:]) for panel in panels])
+                panels[-1] = panels[-1]._replace(
+                    stop_span=len(spans), weight_bytes=(deepest - room) * tile.width * size
+                )
+    base, step = tables.list(spans).address, size_of(Span)
+    return tables.list([(base + panel[0] * step, base + panel[1] * step, *panel[2:]) for panel in panels])
 
 
 @routine

@@ -21,7 +21,9 @@ def convert(value: Value, dtype: np.dtype) -> Value:
     if dtype == FLOAT16:
         return (_round_to_odd(value) if source == FLOAT64 else convert(value, FLOAT32)).cast("fptrunc", FLOAT16)
     if source in FLOATS:
-        return value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if dtype in FLOATS else _round(value, dtype)
+        return (
+            value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if dtype in FLOATS else _round(value, dtype)
+        )
     if dtype in FLOATS:
         return value.cast("uitofp" if source.kind == "u" else "sitofp", dtype)
     return _saturate(value, dtype)

@@ -1,0 +1,222 @@
+"""For a batch of patches at a time: transform the inputs, then for each block multiply and transform the outputs."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.cores import direct
+from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
+from convjit.backend.cpu.cores.winograd.algebra import make_scheme, patch_of, split_axes
+from convjit.backend.cpu.cores.winograd.repair import plan_repair
+from convjit.backend.cpu.cores.winograd.transforms import PATCH_BYTES, Patch, input_routine, output_routine
+from convjit.backend.cpu.cores.winograd.weights import PackedBlocks, plan_weights
+from convjit.backend.cpu.forward import Core, plan_forward
+from convjit.backend.cpu.jit import helper, routine
+from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, ceil_div, lanes, round_up, skewed
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, quotient, record
+from convjit.backend.cpu.schedule import Program, shared_memory
+from convjit.backend.cpu.tiling import Band, Block, Box, Cut, blocks_in_groups
+from convjit.problem import Problem
+from convjit.problem.dtypes import FLOATS
+
+_LEAST_INPUTS = 16
+
+
+class _Piece(NamedTuple):
+    transform: int
+    entry: int
+    slots: int
+
+
+class _Along(NamedTuple):
+    patch: int
+    entries: int  # bytes in the table of sources from one output to the next
+
+
+class _Winograd(NamedTuple):
+    z: _Along
+    y: _Along
+    x: _Along
+    pieces: List
+    multiply: int
+    panels: List
+    transform_outputs: int
+    repair: Core
+    rows: int
+    batch: int
+    item_size: int
+    blocks: int
+    packed: PackedBlocks
+    input_pitch: int
+    product_pitch: int
+    patches: int  # the rest are scratch
+    inputs: int
+    products: int
+    input_list: int
+    entry_list: int
+    product_list: int
+    discard: int
+
+
+def declines(size: int, problem: Problem) -> str | None:
+    if reason := direct.declines(problem):
+        return reason
+    if problem.precision == "highest" or (size > 2 and problem.precision != "fast"):
+        return f"precision={problem.precision!r} rules it out"
+    if problem.sum_dtype not in FLOATS or problem.x.dtype not in FLOATS:
+        return "integers are summed exactly"
+    if problem.group_inputs < _LEAST_INPUTS:
+        return f"a group has fewer than {_LEAST_INPUTS} input channels"
+    if size > 2 and problem.sum_dtype.itemsize > 4:
+        return "float64 keeps its accuracy at every precision"
+    return "no two windows share a pixel" if prod(patch_of(problem, size)) == 1 else None
+
+
+def cost(size: int, problem: Problem) -> float:
+    tile, patch = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), patch_of(problem, size)
+    along = list(zip(patch, split_axes(problem, patch), strict=True))
+    slots = prod(sum(outputs + taps - 1 for _, taps in pieces) for outputs, pieces in along)
+    points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
+    inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
+    transforms = slots * ceil_div(inputs, width) + 1.5 * points * round_up(problem.group_outputs, tile.width) / width
+    per_patch = problem.groups * (tile.cycles(problem.group_outputs) * slots * inputs + transforms * (1 + size / 4))
+    cuts = map(Cut.along, problem.axes, patch)
+    patches = round_up(problem.batch * prod(cut.phases * cut.units for cut in cuts), tile.rows)
+    edges = problem.pixels * direct.edge_cycles(problem, tile)
+    return patches * per_patch + edges + direct.packing_cycles(problem, slots + problem.taps / 2)
+
+
+def plan(size: int, problem: Problem) -> Program:
+    dtype, tables, cycles = problem.sum_dtype, Tables(), cost(size, problem)
+    tile, scheme = Tile.for_outputs(dtype, problem.group_outputs), make_scheme(problem, size)
+    blocks, staging = blocks_in_groups(problem, tile.width), direct.staging_for(problem)
+    packing, packed = plan_weights(problem, scheme, blocks, tile.width, tables)
+    input_bytes, row_bytes = problem.group_inputs * dtype.itemsize, tile.width * dtype.itemsize
+    input_pitch, product_pitch = skewed(scheme.slots * input_bytes), skewed(len(scheme.depths) * row_bytes)
+    # Weights that stay in the cache need no reuse, so the batch can be small enough to stay nearer still.
+    resident = packing.nbytes / problem.groups <= L2_BYTES
+    room = L1_BYTES if resident else L2_BYTES
+    batch = tile.rows * int(np.clip(room // (tile.rows * (input_pitch + product_pitch)), 1 if resident else 8, 12))
+    outputs = prod(scheme.patch)
+    most, least = max(batch, 16 * tile.rows if resident else 0), tile.rows * (3 if resident else 8)
+    tiling = direct.tile_pixels(problem, staging, blocks, scheme.patch, most * outputs, least * outputs, cycles)
+    patches = tiling.pixels_per_job // outputs
+    if not resident:  # a few patches left over must not cost another pass over the weights
+        batch = round_up(ceil_div(patches, max(round(patches / batch), 1)), tile.rows)
+
+    z, y, x = tiling.cuts
+    entry_steps = y.halo * x.halo * WORD, x.halo * WORD, WORD
+    pieces = [
+        _Piece(
+            input_routine(dtype, scheme.patch, piece.taps, x.cell_stride),
+            int(np.dot(piece.first, entry_steps)),
+            tables.list([slot * input_bytes for slot in piece.slots]).address,
+        )
+        for piece in scheme.pieces
+    ]
+    sums = [
+        (point * row_bytes, [Run(0, (stop - depth) * problem.group_inputs, depth * problem.group_inputs)])
+        for point, (depth, stop) in enumerate(zip(scheme.depths, accumulate(scheme.depths), strict=True))
+    ]
+    along = [_Along(cut.unit, cut.cell_stride * step) for cut, step in zip(tiling.cuts, entry_steps, strict=True)]
+    data = _Winograd(
+        z=along[0],
+        y=along[1],
+        x=along[2],
+        pieces=tables.list(pieces),
+        multiply=product_routine(tile),
+        panels=plan_panels(tile, sums, tables),
+        transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
+        repair=Core(*plan_repair(problem, staging, tiling, tile, blocks, tables)),
+        rows=tile.rows,
+        batch=batch,
+        item_size=dtype.itemsize,
+        blocks=tables.list(blocks).address,
+        packed=packed,
+        input_pitch=input_pitch,
+        product_pitch=product_pitch,
+        patches=tables.scratch(patches * PATCH_BYTES),
+        inputs=tables.scratch(batch * input_pitch),
+        products=tables.scratch(batch * product_pitch),
+        input_list=tables.scratch(batch * WORD),
+        entry_list=tables.scratch(batch * WORD),
+        product_list=tables.scratch(batch * WORD),
+        discard=tables.scratch((tiling.outputs_per_job + tile.width) * dtype.itemsize),
+    )
+    core = Core(_core_routine(), tables.add(data))
+    return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
+
+
+@helper
+def _list_patches(plan: _Winograd, patches: int, boxes: int, count: int) -> int:
+    total = 0
+    for number in range(count):
+        box = item(Box, boxes, number)
+        z = y = x = 0
+        while z < box.z.length:
+            patch = item(Patch, patches, total)
+            patch.entry = box.sources + z * plan.z.entries + y * plan.y.entries + x * plan.x.entries
+            patch.target = box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x
+            patch.depth, patch.rows, patch.columns = box.z.length - z, box.y.length - y, box.x.length - x
+            total, x = total + 1, x + plan.x.patch
+            if x >= box.x.length:
+                x, y = 0, y + plan.y.patch
+                if y >= box.y.length:
+                    y, z = 0, z + plan.z.patch
+    return total
+
+
+@helper
+def _is_masked(packed: PackedBlocks, block: int) -> int:
+    masked = 0
+    for flag in range(packed.flags):
+        masked |= get(block, flag)
+    return masked
+
+
+@routine
+def _core_routine() -> Callable[..., int]:
+    def winograd(at: int, run: int, scratch: int, boxes: int, count: int, band_at: int) -> int:
+        plan, band, steps = record(_Winograd, at), record(Band, band_at), record(Box, boxes).steps
+        total = _list_patches(plan, scratch + plan.patches, boxes, count)
+        inputs, products, size = scratch + plan.inputs, scratch + plan.products, plan.item_size
+        weights, poisoned = shared_memory(run) + plan.packed.start, 0
+        for row in range(plan.batch):
+            put(scratch + plan.entry_list, row, scratch + plan.input_list + row * WORD)
+            put(scratch + plan.product_list, row, products + row * plan.product_pitch)
+        for first in range(0, total, plan.batch):
+            patches, length = scratch + plan.patches + first * PATCH_BYTES, min(plan.batch, total - first)
+            for row in range(quotient(length + plan.rows - 1, plan.rows) * plan.rows):
+                put(scratch + plan.input_list, row, inputs + min(row, length - 1) * plan.input_pitch)
+            transformed = -1
+            for number in range(band.first_block, band.stop_block):
+                block, packed = item(Block, plan.blocks, number), weights + number * plan.packed.block_bytes
+                if _is_masked(plan.packed, packed):
+                    continue
+                for index in range(plan.pieces.length if block.first_input != transformed else 0):
+                    piece = item(_Piece, plan.pieces.address, index)
+                    call(
+                        piece.transform, patches, length, piece.entry, plan.z.entries, plan.y.entries,
+                        (block.first_input - band.channels.first_input) * size, block.inputs * size,
+                        inputs, plan.input_pitch, piece.slots,
+                    )  # fmt: skip
+                transformed = block.first_input
+                call(
+                    plan.multiply, plan.panels.address, plan.panels.length, scratch + plan.entry_list,
+                    scratch + plan.product_list, length, packed + plan.packed.flag_bytes, 0, 0,
+                )  # fmt: skip
+                poisoned |= call(
+                    plan.transform_outputs, patches, length, products, plan.product_pitch,
+                    (block.first_output - band.channels.first_output) * size, scratch + plan.discard,
+                    steps.z, steps.y, steps.x,
+                )  # fmt: skip
+        for number in range(band.first_block, band.stop_block):
+            masked = _is_masked(plan.packed, weights + number * plan.packed.block_bytes)
+            if masked | poisoned:
+                call(plan.repair.routine, plan.repair.data, run, scratch, boxes, count, band_at, number, masked)
+        return 0
+
+    return winograd

@@ -1,0 +1,104 @@
+"""Overlap-save FFT for large kernels on single channels, under `precision="fast"`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from itertools import product
+from math import log2, prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from convjit.backend import Kernel, Packs, Step
+from convjit.backend.cpu import threads
+from convjit.backend.cpu.cores import planar
+from convjit.backend.cpu.machine import ceil_div
+from convjit.geometry import Axis, source_index
+from convjit.problem import Problem
+from convjit.problem.dtypes import FLOAT32, FLOATS
+from convjit.reference import resolve
+
+_CELLS_PER_JOB = 1 << 17
+_CYCLES_PER_BUTTERFLY = 0.9  # for each cell and each doubling of the length, there and back
+
+
+def declines(problem: Problem) -> str | None:
+    if reason := planar.declines(problem):
+        return reason
+    if problem.precision != "fast":
+        return f"precision={problem.precision!r} rules it out"
+    if problem.w is None or problem.w.shape[4:] != (1, 1):
+        return "it filters each channel on its own"
+    if problem.sum_dtype != FLOAT32 or problem.y.dtype not in FLOATS:
+        return "it is only for float32 sums with a floating result"
+    if any(axis.stride > 1 or axis.dilation > 1 for axis in problem.axes):
+        return "it has no stride or dilation"
+    return "it has no bias, residual or activation" if problem.bias or problem.residual or problem.activation else None
+
+
+def _length(axis: Axis) -> int:
+    """The transform length, a power of two or three quarters of one, that makes the least work along an axis."""
+    lengths = [n for power in range(28) for n in (1 << power, 3 << power) if axis.kernel <= n < 8 * axis.kernel - 6]
+    return min(lengths, key=lambda n: ceil_div(axis.outputs, n - axis.kernel + 1) * n * (log2(n) + 8))
+
+
+def cost(problem: Problem) -> float:
+    lengths = list(map(_length, problem.axes))
+    tiles = prod(ceil_div(a.outputs, n - a.kernel + 1) for a, n in zip(problem.axes, lengths, strict=True))
+    cells = (problem.batch * tiles + 1) * prod(lengths)
+    return problem.groups * (cells * (log2(prod(lengths)) + 8) * _CYCLES_PER_BUTTERFLY + 500_000)
+
+
+def plan(problem: Problem) -> Step:
+    axes, fill = problem.axes, problem.fill
+    lengths = list(map(_length, axes))
+    hops = [n - axis.kernel + 1 for axis, n in zip(axes, lengths, strict=True)]
+    # Tiles side by side along x are transformed together, which short 1-D ones need.
+    extents = [*hops[:2], hops[2] * max(min(_CELLS_PER_JOB // prod(lengths), ceil_div(axes[2].outputs, hops[2])), 1)]
+    corners = [range(0, axis.outputs, extent) for axis, extent in zip(axes, extents, strict=True)]
+    transformed = [axis for axis, n in zip((0, 1, 3), lengths, strict=True) if n > 1 or axis == 3]
+    sizes = [n for n in lengths[:2] if n > 1] + lengths[2:]
+    direct: Callable[[], Step] = cache(lambda: planar.plan(problem))
+
+    def gather(image: np.ndarray, channel: int, corner: Sequence[int]) -> np.ndarray:
+        positions = [
+            np.arange(n + a.kernel - 1) + at - a.before for a, n, at in zip(axes, extents, corner, strict=True)
+        ]
+        inside = [0 <= p[0] and p[-1] < a.size for a, p in zip(axes, positions, strict=True)]
+        if all(inside):
+            return image[tuple(slice(p[0], p[-1] + 1) for p in positions)].astype(FLOAT32, copy=False)
+        index = np.ix_(*map(source_index, axes, positions))
+        marker = reduce(np.minimum, index).clip(None, 0)
+        cells = np.where(marker < 0, fill[~marker.clip(None, -1), channel], image[tuple(i.clip(0) for i in index)])
+        return cells.astype(FLOAT32, copy=False)
+
+    def run(operands: Sequence[Any], _packs: Packs | None) -> None:
+        assert problem.w is not None
+        x, y, w = (resolve(view, operands) for view in (problem.x, problem.y, problem.w))
+
+        @np.errstate(all="ignore")
+        def filter_tiles(job: tuple[int, ...]) -> bool:
+            image, *corner = job
+            tiles = sliding_window_view(gather(x[image, ..., channel], channel, corner), lengths[2], 2)[
+                :, :, :: hops[2]
+            ]
+            spectra = np.fft.rfftn(tiles, sizes, transformed)
+            spectra *= spectrum
+            sums = np.fft.irfftn(spectra, sizes, transformed)[: hops[0], : hops[1], :, : hops[2]]
+            target = y[image, *(slice(at, at + n) for at, n in zip(corner, extents, strict=True)), channel]
+            target[...] = sums.reshape(extents)[tuple(map(slice, target.shape))]
+            return bool(np.isfinite(sums).all())
+
+        for channel in range(problem.groups):
+            with np.errstate(all="ignore"):
+                kernel = w[:, :, None, :, channel, 0, 0].astype(problem.operand_dtype).astype(FLOAT32)
+                spectrum = np.fft.rfftn(kernel, sizes, transformed).conj()
+            if not all(threads.map_in_python(filter_tiles, product(range(problem.batch), *corners))):
+                # One NaN would spread over its whole tile.
+                return direct()(operands, None)
+        return None
+
+    return run
+
+
+KERNEL = Kernel("fft", declines, cost, plan)

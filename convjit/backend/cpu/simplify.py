@@ -1,0 +1,42 @@
+"""Rearranges a pass's axes, without changing what it computes, so that cores see long rows."""
+
+from dataclasses import replace
+
+from convjit.geometry import UNIT_AXIS, Axis
+from convjit.problem import Problem, View
+
+
+def simplify(problem: Problem) -> Problem:
+    if problem.factors:
+        return problem
+    for outer in 1, 0, 1:
+        problem = _merge(problem, outer)
+    return problem
+
+
+def _is_plain(axis: Axis) -> bool:
+    return axis.kernel == 1 and axis.before == 0 and axis.outputs == axis.size and (axis.stride == 1 or axis.size == 1)
+
+
+def _merge(problem: Problem, outer: int) -> Problem:
+    """Fold spatial axis `outer` into the next, if that is a single cell, or if both are adjacent and have no window."""
+    first, second = problem.axes[outer : outer + 2]
+    views = {name: view for name in ("x", "y", "residual") if (view := getattr(problem, name))}
+    if _is_plain(second) and second.size == 1:
+        merged, step_from = first, outer
+    elif _is_plain(first) and _is_plain(second):
+        if any(view.strides[outer + 1] != view.strides[outer + 2] * second.size for view in views.values()):
+            return problem
+        size = first.size * second.size
+        merged, step_from = UNIT_AXIS._replace(size=size, outputs=size), outer + 1
+    else:
+        return problem
+
+    def folded(view: View, offset: int) -> View:
+        shape, strides, at = list(view.shape), list(view.strides), outer + offset
+        shape[at : at + 2], strides[at : at + 2] = (1, shape[at] * shape[at + 1]), (0, strides[step_from + offset])
+        return view._replace(shape=(*shape,), strides=(*strides,))
+
+    axes = (*problem.axes[:outer], UNIT_AXIS, merged, *problem.axes[outer + 2 :])
+    changes = {name: folded(view, 1) for name, view in views.items()}
+    return replace(problem, axes=axes, w=problem.w and folded(problem.w, 0), **changes)  # type: ignore[arg-type]
