@@ -1,0 +1,46 @@
+"""Dask arrays in, a lazy array out. Each block of the result is an ordinary call on one tile of x."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from math import isnan
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from convjit import dispatch
+from convjit.arrays import host
+from convjit.dask import graph
+from convjit.dask.tiling import Tiling
+from convjit.problem import FIRST, OUT, SECOND, Direction, Operation, Spec
+
+
+def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Options) -> da.Array:
+    """Validate the call now, and return its result as a graph."""
+    if operands[OUT] is not None:
+        raise TypeError("out cannot be used with Dask arrays, whose result is lazy; use result.store(target).")
+    named = list(zip(operands[:OUT], operation.operand_names, strict=False))
+    arrays: list[Any] = [None if array is None else _as_input(array, name) for array, name in named]
+    specs = [None if array is None else Spec.dense(array.shape, array.dtype) for array in arrays]
+    result, problems = operation.describe([*specs, None], options)
+    dispatch.backend_name(options.get("backend", "auto"))  # only the name: the workers may have other hardware
+    x, w = arrays[FIRST], arrays[SECOND]
+    if not problems:
+        return da.empty_like(x, result.dtype, shape=result.shape, chunks=-1)
+    if problems[0].direction is not Direction.FORWARD:
+        raise TypeError(
+            f"{operation.name} does not take Dask arrays; convolutions, pools, filters and pad do. Compute the arrays "
+            "first, or call it on chunks of whole images with dask.array.map_blocks."
+        )
+    tiling = Tiling.of(problems[0], x.shape, () if w is None else w.shape, deepcopy(operation.complete(options)))
+    return graph.build(operation, arrays, tiling, result.dtype)
+
+
+def _as_input(array: Any, name: str) -> Any:
+    """An array of a type that the kernels read. Nothing is computed, and nothing leaves its device."""
+    if not isinstance(array, da.Array):
+        return array if hasattr(array, "__cuda_array_interface__") else host.as_input(array, name)
+    if any(map(isnan, array.shape)):
+        raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first.")
+    sample = array._meta if isinstance(array._meta, np.ndarray) else np.empty(0, array.dtype)
+    return array.astype(host.as_input(sample, name).dtype)
