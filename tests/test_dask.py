@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import dask
 import dask.array as da
-import numba
 import numpy as np
 import pytest
 from dask.core import flatten
@@ -16,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import convjit
 from convjit import dispatch
+from convjit.backend.cpu import threads
 from convjit.dask.blocks import split
 from convjit.geometry import make_axis, source_index
 from tests.cases import MODES, SMALL, make_case
@@ -181,14 +181,14 @@ def test_a_single_chunk_is_read_in_place_on_one_thread(mode, monkeypatch):
     x, calls = da.from_array(IMAGE, -1).persist(), []
 
     def execute(operation, operands, options, real=dispatch.execute):
-        calls.append((operands[0] is x.dask[x.name, 0, 0], numba.get_num_threads()))
+        calls.append((operands[0] is x.dask[x.name, 0, 0], threads.available()))
         return real(operation, operands, options)
 
-    threads = numba.get_num_threads()
+    before = threads.available()
     monkeypatch.setattr(dispatch, "execute", execute)
     convjit.filter2d(x, KERNEL, padding_mode=mode).compute()
     assert calls == [(True, 1)]
-    assert numba.get_num_threads() == threads
+    assert threads.available() == before
 
 
 class ForeignArray(NDArrayOperatorsMixin):

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from convjit import dispatch
-from convjit.arrays import host
+from convjit.arrays import device, host
 from convjit.dask import graph
 from convjit.dask.tiling import Tiling
 from convjit.problem import FIRST, OUT, SECOND, Direction, Operation, Spec
@@ -37,9 +37,9 @@ def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Opt
 
 
 def _as_input(array: Any, name: str) -> Any:
-    """An array of a type that the kernels read. Nothing is computed, and nothing leaves its device."""
+    """A Dask array, still lazy, or a NumPy array that can travel to any worker; of a type that the kernels read."""
     if not isinstance(array, da.Array):
-        return array if hasattr(array, "__cuda_array_interface__") else host.as_input(array, name)
+        return device.as_host_input(array, name)
     if any(map(isnan, array.shape)):
         raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first.")
     sample = array._meta if isinstance(array._meta, np.ndarray) else np.empty(0, array.dtype)
