@@ -6,24 +6,24 @@ from functools import cache, partial, reduce
 import numba
 import numpy as np
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bench.harness.race import wall_clock
 from bench.harness.workloads import Workload
 from bench.peers import THREADS
+from convjit.backend.cpu import machine
 
-_FEATURES = binding.get_host_cpu_features()
-_LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
-_CHAINS = 12 if _LANES == 8 else 24  # enough independent sums to fill the pipelines, and all in registers
+_LANES = machine.VECTOR_BYTES // 4
+_CHAINS = machine.REGISTERS * 3 // 4  # enough independent sums to fill the pipelines, and all in registers
 _STEPS = 4_000_000
 
 
 def cpu(row: Workload) -> dict[str, object]:
     """The copy is as large as the row, so it sits in the same cache."""
     source, target = (torch.from_numpy(np.ones(row.nbytes // 8, np.float32)) for _ in range(2))
-    copy = row.nbytes / min(wall_clock(partial(target.copy_, source)))
+    copy = row.nbytes / min(min(wall_clock(partial(target.copy_, source))) for _ in range(2))
     return row.limits(_float32_peak() * 4 / np.dtype(row.dtype).itemsize, copy)
 
 
