@@ -26,9 +26,15 @@ FILTERS = {
 
 
 def new_array(path, side):
-    """Uncompressed, since random numbers do not compress."""
-    shape, chunks = (side, side), (CHUNK, CHUNK)
-    return zarr.create_array(path, shape=shape, chunks=chunks, dtype=np.float32, compressors=None, overwrite=True)
+    return zarr.create_array(
+        path,
+        shape=(side, side),
+        chunks=(CHUNK, CHUNK),
+        dtype=np.float32,
+        compressors=None,  # random numbers do not compress
+        config={"write_empty_chunks": True},  # or Zarr would scan each chunk for zeros
+        overwrite=True,
+    )
 
 
 def error_at_a_seam(source, result):
