@@ -1,5 +1,7 @@
 """Fast convolution with every padding, exactly, on CPUs and NVIDIA GPUs."""
 
+from importlib import import_module
+
 from convjit.api.backward import conv_grad_input, conv_grad_weight, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from convjit.api.convolution import conv1d, conv2d, conv3d
 from convjit.api.filters import filter1d, filter2d, filter3d, separable_filter
@@ -38,3 +40,10 @@ __all__ = [
     "resolve_padding",
     "separable_filter",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`convjit.torch` imports PyTorch, so it waits for its first use."""
+    if name == "torch":
+        return import_module("convjit.torch")
+    raise AttributeError(f"module 'convjit' has no attribute {name!r}")

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit import backend
+from convjit import backend, lowering
 from convjit.arrays import device, driver, host, libraries
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.backend import Kernel, Packs, Step
 from convjit.problem import BIAS, FIRST, OUT, SECOND, Operation, Problem, Spec
+from convjit.problem.dtypes import FLOATS, INTEGERS
 from convjit.problem.options import parse_name
 
 Options = Mapping[str, Any]
+
+_PLAIN_DTYPES = frozenset(dtype for dtype in FLOATS + INTEGERS if dtype.kind != "b")
 
 
 class Plan(NamedTuple):
@@ -42,6 +45,21 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     return host.like(arrays[OUT], operands[FIRST]) if out is None else out
 
 
+def plain_spec(array: Any) -> Any:
+    """The plan key's entry for None or a NumPy array that kernels can read as it is; False for anything else."""
+    if type(array) is np.ndarray and (dtype := array.dtype) in _PLAIN_DTYPES:
+        return array.shape, array.strides, dtype
+    return None if array is None else False
+
+
+def run_plain(plan: Plan, first: np.ndarray, second: Any, bias: Any, packs: Packs | None) -> np.ndarray:
+    """The short cut past `execute` for plain operands and a new result, whose cost decides small calls."""
+    result = host.empty(plan.result, plan.nbytes)
+    for step in plan.steps:
+        step((first, second, bias, None, result), packs)
+    return result
+
+
 def adopt(operation: Operation, operands: Sequence[Any]) -> list[Any]:
     """The five operands where they live: each a NumPy array, a `DeviceArray` or None."""
     named = zip(operands[:OUT], operation.operand_names, strict=False)
@@ -52,12 +70,17 @@ def adopt(operation: Operation, operands: Sequence[Any]) -> list[Any]:
 def find_plan(operation: Operation, options: Options, arrays: Sequence[Any], gpu: int | None = None) -> Plan:
     """The plan for arrays that are all on the host, or all on the current GPU, whose number is `gpu`."""
     specs = [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
-    try:
-        # A pickle is an exact key: it takes lists and arrays, and tells 1 from 1.0 and True.
-        key = pickle.dumps(options)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    if (key := options_key(options)) is None:
         return _make_plan(operation, options, specs, gpu)
     return cached_plan(operation, key, *specs) if gpu is None else cached_plan(operation, key, *specs, gpu=gpu)
+
+
+def options_key(options: Options) -> bytes | None:
+    """A pickle is an exact key: it takes lists and arrays, and tells 1 from 1.0 and True."""
+    try:
+        return pickle.dumps(options)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return None
 
 
 @lru_cache(maxsize=512)
@@ -82,9 +105,19 @@ def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu
     if (name in backend.GPU_NAMES) == (gpu is not None):
         passes = [part for problem in call.problems for part in module.lower(problem)]
         steps = [choose(module.KERNELS, part).plan(part) for part in passes]
+        if temporary := lowering.temporary_for(passes):
+            steps = [partial(_with_temporary, temporary, steps)]
     else:
         steps = [partial(_visit_gpu if gpu is None else _visit_host, operation, options)] if call.problems else []
     return Plan(call.result, call.result.nbytes, tuple(steps))
+
+
+def _with_temporary(spec: Spec, steps: Sequence[Step], arrays: Sequence[Any], packs: Packs | None) -> None:
+    empty = arrays[FIRST].stream.empty if isinstance(arrays[FIRST], DeviceArray) else host.empty
+    arrays = [*arrays]
+    arrays[lowering.TEMPORARY] = empty(spec, spec.nbytes)
+    for step in steps:
+        step(arrays, packs)
 
 
 def _run_on_gpu(operation: Operation, options: Options, arrays: list[Any], packs: Packs | None) -> DeviceArray:

@@ -3,18 +3,34 @@
 The gradient at a padded position gathers from dy. Positions one stride apart use the same taps, so each such phase is
 a small forward convolution into a strided view of the result. The input's own positions write that view; border
 positions then add to the cells that they were read from, run by run. Passes run in order, so no atomics are needed.
+
+That takes too many passes for some wide borders, and would round a 16-bit result more than once. Then the gradient of
+all padded positions goes to a temporary array of the sum type, whose borders are folded in one axis at a time.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
-from math import gcd
+from itertools import chain, islice, product
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from convjit.geometry import UNIT_AXIS, Axis, source_index
-from convjit.problem import Direction, Problem, Reduction
+from convjit.geometry import UNIT_AXIS, Axis, period, source_index
+from convjit.problem import RESIDUAL, Direction, Problem, Reduction, Spec, View
+
+TEMPORARY = RESIDUAL  # the operand slot of the temporary array; input gradients have no residual
+
+_MOST_RUNS = 128
+
+
+class _Run(NamedTuple):
+    """Positions that read adjacent cells."""
+
+    start: int
+    length: int
+    cell: int
+    direction: int
 
 
 class _Phase(NamedTuple):
@@ -30,17 +46,52 @@ def lower(problem: Problem) -> list[Problem]:
     """Forward or weight-gradient passes that solve `problem` when run in order."""
     if problem.direction is not Direction.INPUT_GRADIENT:
         return [problem]
+    if prod(len(list(islice(_runs(axis), _MOST_RUNS))) + 1 for axis in problem.axes) > _MOST_RUNS:
+        return _through_temporary(problem)
     phases = [list(_phases(axis)) for axis in problem.axes]
+    folds = any(phase.adds for along in phases for phase in along)
     written = [sum(phase.axis.outputs for phase in along if not phase.adds) for along in phases]
     covered = written == [axis.size for axis in problem.axes]
+    finishes = bool(problem.bias or problem.activation)
+    if problem.x.dtype != problem.sum_dtype and (folds or (finishes and not covered)):
+        return _through_temporary(problem)
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
-    if covered and not any(part.adds for part in combinations[-1]):
+    if covered and not folds:
         return [_forward_pass(problem, parts, final=True) for parts in combinations]
-    passes = [] if covered else [_in_place(problem, clear=True)]
+    passes = [] if covered else [_clear(problem)]
     passes += [_forward_pass(problem, parts, final=False) for parts in combinations]
-    if problem.bias or problem.activation:
-        passes.append(replace(_in_place(problem, clear=False), bias=problem.bias, activation=problem.activation))
-    return passes
+    return [*passes, _finish(problem, problem.x)] if finishes else passes
+
+
+def temporary_for(passes: list[Problem]) -> Spec | None:
+    """The array that these passes need in slot TEMPORARY, if they do."""
+    views = [view for part in passes for view in (part.x, part.y) if view.slot == TEMPORARY]
+    if not views:
+        return None
+    ends = (v.offset + sum(max((n - 1) * step, 0) for n, step in zip(v.shape, v.strides, strict=True)) for v in views)
+    return Spec.dense([max(ends) // views[0].dtype.itemsize + 1], views[0].dtype)
+
+
+def _through_temporary(problem: Problem) -> list[Problem]:
+    result = problem.x
+    leads = [axis.lead if period(axis) else 0 for axis in problem.axes]
+    axes = [
+        axis._replace(size=lead + max(axis.end, axis.size), before=axis.before - lead, mode="zeros")
+        if period(axis)
+        else axis
+        for axis, lead in zip(problem.axes, leads, strict=True)
+    ]
+    shape = (result.shape[0], *(axis.size for axis in axes), result.shape[4])
+    order = (0, 1, 2, 3, 4) if abs(result.strides[4]) <= abs(result.strides[3]) else (0, 4, 1, 2, 3)
+    cells = View.of(TEMPORARY, Spec.dense(shape, problem.sum_dtype, order), range(5))
+    passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None))
+    for number, (axis, lead) in enumerate(zip(problem.axes, leads, strict=True), 1):
+        for start, length, cell, direction in _folds(axis):
+            target = cells.take(number, lead + cell, length, direction)
+            fold = _copy(problem, cells.take(number, lead + start, length), target)
+            passes.append(replace(fold, residual=target, operand_dtype=problem.sum_dtype))
+        cells = cells.take(number, lead, axis.size)
+    return [*passes, _finish(problem, cells)]
 
 
 def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> Problem:
@@ -62,19 +113,27 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
     )
 
 
-def _in_place(problem: Problem, clear: bool) -> Problem:
-    """A one-tap pass from the result to itself. To clear it, shift it wholly into zero padding."""
-    depth, *others = (UNIT_AXIS._replace(size=axis.size, outputs=axis.size) for axis in problem.axes)
-    if clear:
-        depth = depth._replace(before=depth.size, after=-depth.size)
-    cells, types = problem.x, (problem.sum_dtype, problem.operand_dtype)
-    return Problem(cells, cells, (depth, *others), cells.shape[4], *types, reduction=Reduction.MAXIMUM)
+def _copy(problem: Problem, source: View, target: View) -> Problem:
+    axes = tuple(UNIT_AXIS._replace(size=size, outputs=size) for size in source.shape[1:4])
+    types = problem.sum_dtype, problem.operand_dtype
+    return Problem(source, target, axes, source.shape[4], *types, reduction=Reduction.MAXIMUM)
+
+
+def _finish(problem: Problem, sums: View) -> Problem:
+    return replace(_copy(problem, sums, problem.x), bias=problem.bias, activation=problem.activation)
+
+
+def _clear(problem: Problem) -> Problem:
+    """Shift the result wholly into zero padding."""
+    copy = _copy(problem, problem.x, problem.x)
+    depth, *others = copy.axes
+    return replace(copy, axes=(depth._replace(before=depth.size, after=-depth.size), *others))
 
 
 def _phases(axis: Axis) -> Iterator[_Phase]:
     common = gcd(axis.stride, axis.dilation)
     tap_step, dy_step = axis.stride // common, axis.dilation // common
-    for start, length, cell, direction, adds in _runs(axis):
+    for number, (start, length, cell, direction) in enumerate(chain([_Run(0, axis.size, 0, 1)], _runs(axis))):
         for first_tap in range(min(tap_step, axis.kernel)):
             skip = (first_tap * axis.dilation - start - axis.before) % axis.stride
             count = len(range(skip, length, axis.stride))
@@ -89,21 +148,35 @@ def _phases(axis: Axis) -> Iterator[_Phase]:
                     Axis(axis.outputs, taps, 1, dy_step, before, after, "zeros", count),
                     taps=(first_tap + high * tap_step, taps, -tap_step),
                     cells=(cell + skip * direction, count, axis.stride * direction),
-                    adds=adds,
+                    adds=number > 0,
                 )
 
 
-def _runs(axis: Axis) -> Iterator[tuple[int, int, int, int, bool]]:
-    """(first position, length, first cell, direction, is border) for runs of positions that read adjacent cells."""
-    yield 0, axis.size, 0, 1, False
-    if axis.mode in ("zeros", "constant"):
-        return
-    for positions in np.arange(-axis.before, min(axis.end, 0)), np.arange(max(axis.size, -axis.before), axis.end):
-        cells, start = source_index(axis, positions).tolist(), 0
+def _borders(axis: Axis) -> tuple[range, ...]:
+    """The positions outside the input that read it, from the input outwards."""
+    if not period(axis):
+        return ()
+    return range(min(axis.end, 0) - 1, -axis.before - 1, -1), range(max(axis.size, -axis.before), axis.end)
+
+
+def _runs(axis: Axis, borders: tuple[range, ...] | None = None) -> Iterator[_Run]:
+    for border in filter(None, _borders(axis) if borders is None else borders):
+        low = min(border[0], border[-1])
+        cells, start = source_index(axis, np.arange(low, low + len(border))), 0
         while start < len(cells):
-            direction = -1 if cells[start + 1 : start + 2] == [cells[start] - 1] else 1
-            stop = start + 1
-            while stop < len(cells) and cells[stop] == cells[stop - 1] + direction:
-                stop += 1
-            yield int(positions[start]), stop - start, cells[start], direction, True
-            start = stop
+            changes = np.diff(cells[start : start + axis.size])
+            direction = -1 if changes[:1].tolist() == [-1] else 1
+            length = 1 + int(np.append(changes == direction, False).argmin())
+            yield _Run(low + start, length, int(cells[start]), direction)
+            start += length
+
+
+def _folds(axis: Axis) -> Iterator[_Run]:
+    """Additions that gather the borders into the input. A border of many periods is first folded onto itself."""
+    for border in _borders(axis):
+        while len(border) > period(axis):
+            kept = -(-len(border) // (2 * period(axis))) * period(axis)
+            outer, border = border[kept:], border[:kept]
+            start = min(outer[0], outer[-1])
+            yield _Run(start, len(outer), start - kept * border.step, 1)
+        yield from _runs(axis, (border,))

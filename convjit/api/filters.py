@@ -101,6 +101,10 @@ def separable_filter(
     array([0., 0., 0.])
     """
     joined, lengths = join_factors(kernels, device.as_host_input)
+    if any(map(host.is_tensor, kernels)):
+        from convjit.torch import autograd
+
+        joined = autograd.rejoin(joined, kernels)
     return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
 
 

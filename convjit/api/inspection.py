@@ -3,6 +3,7 @@
 from typing import NamedTuple, Unpack
 
 from convjit import backend, dispatch
+from convjit.api.route import is_lazy
 from convjit.api.types import Array, ConvOptions
 from convjit.arrays import driver
 from convjit.arrays.libraries import DeviceArray
@@ -63,6 +64,10 @@ def explain(
     back end: numpy
       reference: chosen
     """
+    if any(map(is_lazy, (x, w, bias, residual, out))):
+        raise TypeError(
+            "explain takes arrays in memory; for a Dask array, pass one chunk, such as x.blocks[0].compute()."
+        )
     operation = OPERATIONS["Conv"]
     arrays = dispatch.adopt(operation, (x, w, bias, residual, out))
     call = operation.describe([None if a is None else Spec(a.shape, a.strides, a.dtype) for a in arrays], options)

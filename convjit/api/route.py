@@ -7,11 +7,17 @@ from typing import Any
 from convjit import dispatch
 from convjit.arrays.host import is_tensor
 from convjit.backend import Packs
+from convjit.dispatch import plain_spec
 from convjit.problem import Operation
 
 
 def route(operation: Operation, operands: Sequence[Any], options: dispatch.Options, packs: Packs | None = None) -> Any:
-    if any(map(_is_lazy, operands)):
+    first, second, bias, residual, out = operands
+    if residual is None and out is None and (spec := plain_spec(first)):
+        specs = spec, plain_spec(second), plain_spec(bias), None, None
+        if False not in specs and (key := dispatch.options_key(options)):
+            return dispatch.run_plain(dispatch.cached_plan(operation, key, *specs), first, second, bias, packs)
+    if any(map(is_lazy, operands)):
         from convjit import dask
 
         return dask.execute(operation, operands, options)
@@ -23,6 +29,6 @@ def route(operation: Operation, operands: Sequence[Any], options: dispatch.Optio
     return dispatch.execute(operation, operands, options, packs)
 
 
-def _is_lazy(array: Any) -> bool:
+def is_lazy(array: Any) -> bool:
     dask_array = sys.modules.get("dask.array")
     return dask_array is not None and isinstance(array, dask_array.Array)

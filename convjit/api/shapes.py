@@ -7,8 +7,9 @@ import numpy as np
 
 from convjit.api.types import ConvOptions, PaddingArgument, PerAxis, WindowOptions
 from convjit.geometry.analysis import read_counts, widen_field
-from convjit.problem import OPERATIONS
-from convjit.problem.convolution import Layer
+from convjit.problem import OPERATIONS, Spec
+from convjit.problem.convolution import Layer, check_layer
+from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import parse_shape
 from convjit.problem.queries import stack_axes, window_axes
 
@@ -42,7 +43,10 @@ def output_shape(x_shape: Sequence[int], w_shape: Sequence[int], **options: Unpa
     (1, 3, 3, 7)
     """
     x_shape, w_shape = parse_shape("x_shape", x_shape), parse_shape("w_shape", w_shape)
-    return Layer.parse(None, "x_shape", x_shape, w_shape, OPERATIONS["Conv"].complete(options)).forward(x_shape)[1]
+    layer = Layer.parse(None, "x_shape", x_shape, w_shape, OPERATIONS["Conv"].complete(options))
+    shape = layer.forward(x_shape)[1]
+    check_layer(Spec.dense(w_shape, FLOAT32), None, layer.options)
+    return shape
 
 
 def resolve_padding(

@@ -1,5 +1,6 @@
 """Operands on a GPU: checking them, and copying arrays there and back."""
 
+import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -42,6 +43,8 @@ def as_output(out: Any, x: DeviceArray | np.ndarray) -> DeviceArray | np.ndarray
     seen = libraries.view(out)
     if place(seen) != place(x):
         raise ValueError(f"out is on {place(seen)}, but the result is on {place(x)}, where x is.")
+    if host.is_tensor(out):  # so that autograd notices if it had saved the old values
+        sys.modules["torch"].autograd.graph.increment_version(out)
     if seen is None:
         return host.as_output(out)
     if not seen.writeable:

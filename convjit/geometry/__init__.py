@@ -1,7 +1,7 @@
 """Padding amounts, sizes and the one boundary rule. Nothing here knows about arrays or devices."""
 
 from convjit.geometry.axis import PADDING_NAMES, UNIT_AXIS, Axis, Padding, make_axis, smallest_input
-from convjit.geometry.boundary import CONSTANT, IGNORED, ZERO, border_table, source_index
+from convjit.geometry.boundary import CONSTANT, IGNORED, ZERO, border_table, most_reads, period, source_index
 
 __all__ = [
     "CONSTANT",
@@ -13,6 +13,8 @@ __all__ = [
     "Padding",
     "border_table",
     "make_axis",
+    "most_reads",
+    "period",
     "smallest_input",
     "source_index",
 ]

@@ -8,6 +8,20 @@ from convjit.geometry.axis import Axis
 ZERO, CONSTANT, IGNORED = -1, -2, -3
 
 
+def period(axis: Axis) -> int:
+    """After how many cells a border that copies the input repeats itself; 0 for one that does not copy it."""
+    size = axis.size
+    return {"replicate": 1, "circular": size, "reflect": max(2 * size - 2, 1), "symmetric": 2 * size}.get(axis.mode, 0)
+
+
+def most_reads(axis: Axis) -> int:
+    """A bound on how often one tap reads the same input cell."""
+    if not period(axis):
+        return 1
+    apart = 1 if axis.mode == "replicate" else max(axis.size - 1, 1)
+    return min(1 + sum(-(-max(width, 0) // apart) for width in (axis.before, axis.after)), axis.outputs)
+
+
 def source_index(axis: Axis, positions: np.ndarray) -> np.ndarray:
     """For each position, the input index that it reads, or ZERO, CONSTANT or IGNORED."""
     size = axis.size
@@ -17,10 +31,9 @@ def source_index(axis: Axis, positions: np.ndarray) -> np.ndarray:
         case "circular":
             index = positions % size
         case "reflect":
-            period = max(2 * size - 2, 1)
-            index = np.minimum(positions % period, -positions % period)
+            index = np.minimum(positions % period(axis), -positions % period(axis))
         case "symmetric":
-            index = np.minimum(positions % (2 * size), ~positions % (2 * size))
+            index = np.minimum(positions % period(axis), ~positions % period(axis))
         case _:
             marker = {"zeros": ZERO, "constant": CONSTANT, "ignore": IGNORED}[axis.mode]
             index = np.where((positions >= 0) & (positions < size), positions, marker)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from convjit.geometry import Axis, smallest_input
-from convjit.problem.dtypes import FLOAT64, Types, check_dtype, product_types
+from convjit.geometry import Axis, most_reads, smallest_input
+from convjit.problem.dtypes import FLOAT64, FLOATS, Types, check_dtype, product_types
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Spec, View
 from convjit.problem.options import (
@@ -158,8 +158,7 @@ def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
 def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Call:
     dy, w, _, _, out = operands
     axes = layer.axes_between(x_shape, dy.shape)
-    # A border mode can fold every window onto one cell.
-    windows = prod(1 if axis.mode in ("zeros", "constant") else axis.outputs for axis in axes)
+    windows = 1 if dy.dtype in FLOATS else prod(map(most_reads, axes))
     types, epilogue = _epilogue(layer, operands, x_shape, terms=windows * prod(w.shape) // layer.inputs)
     result = result_spec(x_shape, types.result, layer.layout.memory_order(dy), out)
     view, direction = layer.layout.view, Direction.INPUT_GRADIENT
@@ -208,8 +207,8 @@ def _transposed_size(layer: Layer, x_shape: Shape, output_size: Any) -> Shape:
     if 0 in size:
         raise ValueError(f"x's spatial size {size} must be at least 1.")
     least = list(map(smallest_input, size, layer.kernel, window.stride, window.dilation, window.padding))
-    fits = [range(max(first, 1), first + stride) for first, stride in zip(least, window.stride, strict=True)]
-    if not all(fits):
+    fits = [(max(first, 1), first + stride - 1) for first, stride in zip(least, window.stride, strict=True)]
+    if any(low > high for low, high in fits):
         raise ValueError(f"padding={layer.options['padding']!r} crops the whole transpose of x {x_shape}; use less.")
     if output_size is None:
         same = (isinstance(padding, str) and padding.startswith("SAME") for padding in window.padding)
@@ -221,7 +220,7 @@ def _transposed_size(layer: Layer, x_shape: Shape, output_size: Any) -> Shape:
         if whole != (expected := layer.layout.reshaped(x_shape, output_size, layer.inputs)):
             raise ValueError(f"output_size={whole} has the wrong batch or channels; this size gives {expected}.")
     chosen = parse_per_axis("output_size", output_size, len(size), most=2**62)
-    if not all(extent in sizes for extent, sizes in zip(chosen, fits, strict=True)):
+    if not all(low <= extent <= high for extent, (low, high) in zip(chosen, fits, strict=True)):
         raise ValueError(
             f"output_size={chosen} does not convolve to x's size {size}; the sizes that fit run from "
             f"{tuple(sizes[0] for sizes in fits)} to {tuple(sizes[-1] for sizes in fits)}."

@@ -18,6 +18,8 @@ class Types(NamedTuple):
 
 
 def check_dtype(name: str, dtype: np.dtype) -> None:
+    if not dtype.isnative:
+        raise TypeError(f"{name} has type {dtype}; it must be in this machine's byte order.")
     if dtype not in FLOATS and dtype not in INTEGERS:
         advice = {"c": " Convolve the real and imaginary parts separately.", "u": " Convert it to int64 or float64."}
         raise TypeError(

@@ -21,7 +21,7 @@ def pool(reduction: Reduction, rank: int, operands: Sequence[Any], options: Mapp
 
 def pad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
     channels_last = parse_layout(options["layout"])
-    padding = _pad_entries(plain(options["padding"]), len(operands[FIRST].shape), channels_last)
+    padding = pad_entries(plain(options["padding"]), len(operands[FIRST].shape), channels_last)
     window = Window.parse({**options, "padding": padding}, len(padding), channels_last)
     return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options["padding_value"])
 
@@ -56,7 +56,7 @@ def _reduce(
     return Call(result, (problem,))
 
 
-def _pad_entries(padding: Any, ndim: int, channels_last: bool) -> tuple[Any, ...]:
+def pad_entries(padding: Any, ndim: int, channels_last: bool) -> tuple[Any, ...]:
     """(before, after) for each spatial axis; the number of entries says how many there are."""
     entries = [plain(entry) for entry in padding] if is_sequence(padding) else [padding] * 2
     if any(isinstance(entry, str) for entry in entries):

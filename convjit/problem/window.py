@@ -73,7 +73,7 @@ class Window(NamedTuple):
         entries = zip(size, kernel, self.stride, self.dilation, self.padding, self.mode, strict=True)
         axes = tuple(starmap(partial(make_axis, ceil_mode=self.ceil_mode), entries))
         for number, axis in enumerate(axes):
-            if max(axis.before, axis.after) > LARGEST_OPTION:
+            if axis.before > LARGEST_OPTION or axis.after > LARGEST_OPTION:
                 raise ValueError(
                     f"padding comes to ({axis.before:,}, {axis.after:,}) cells on spatial axis {number}; "
                     f"the limit is {LARGEST_OPTION:,} a side."

@@ -64,7 +64,7 @@ def plan(problem: Problem) -> Step:
         positions = [
             np.arange(n + a.kernel - 1) + at - a.before for a, n, at in zip(axes, extents, corner, strict=True)
         ]
-        inside = [0 <= p[0] and p[-1] < a.size for a, p in zip(axes, positions, strict=True)]
+        inside = [p[0] >= 0 and p[-1] < a.size for a, p in zip(axes, positions, strict=True)]
         if all(inside):
             return image[tuple(slice(p[0], p[-1] + 1) for p in positions)].astype(FLOAT32, copy=False)
         index = np.ix_(*map(source_index, axes, positions))

@@ -9,7 +9,7 @@ from torch import Tensor
 from convjit.geometry import Axis
 from convjit.problem.layout import Layout
 from convjit.problem.options import parse_layout, parse_per_axis
-from convjit.problem.pooling import _pad_entries as pad_entries
+from convjit.problem.pooling import pad_entries
 from convjit.problem.window import Window
 from convjit.torch.gradients.planes import from_planes, only, sliding, spread, to_planes
 from convjit.torch.kernel import kernel
