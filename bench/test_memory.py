@@ -11,7 +11,7 @@ import pytest
 
 import convjit
 from bench.harness.process import call_afresh, peak_rise, resident_megabytes
-from bench.harness.race import ROUNDS, wall_clock
+from bench.harness.race import wall_clock
 from bench.harness.results import Figure
 from bench.harness.workloads import Workload, named, to_first, to_oihw
 
@@ -78,13 +78,13 @@ def test_new_shapes(record):
 
 
 def ten_times_the_work(row):
+    """The usual size is timed on ten sets of arrays in turn, so that the cache helps it no more than the larger one."""
     longer = row.stretched(10)
     megabytes = extra_megabytes(into_out, longer)
-    runs = [into_out(size, *ones(size)) for size in (row, longer)]
-    turns = [[median(wall_clock(run)) for run in runs] for _ in range(ROUNDS)]
+    usual, whole = [into_out(row, *ones(row)) for _ in range(10)], into_out(longer, *ones(longer))
+    turns = [[median(wall_clock(run)) for run in (whole, lambda: [call() for call in usual])] for _ in range(3)]
     return [
-        # The margin is for rows that outgrow the cache.
-        Figure(f"time at ten times the size ({row.name})", median(b / a for a, b in turns), "times", most=15),
+        Figure(f"time at ten times the size ({row.name})", 10 * median(a / b for a, b in turns), "times", most=12),
         Figure(f"scratch memory at ten times the size ({row.name})", megabytes, "MB", most=SCRATCH),
     ]
 

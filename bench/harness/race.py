@@ -11,8 +11,9 @@ import numpy as np
 ROUNDS = 5
 WARM_UP, TURN = 0.004, 0.016  # seconds
 FAR_BEHIND = 1.4  # times the best peer's time
-HOPELESS = 0.1  # seconds a call, for a peer that is far behind
+HOPELESS, SLOW = 8, 0.25  # a peer whose first call takes that many times the best's, and seconds, gets no second
 
+Samples = dict[str, list[float]]  # seconds, by contender
 Run = Callable[[], Any]
 Clock = Callable[[Run], list[float]]  # takes one turn, and gives the seconds of each call
 
@@ -39,7 +40,7 @@ class Match(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    samples: dict[str, list[float]]  # seconds, by contender
+    samples: Samples
     matches: Mapping[str, Match]  # by contest, which is a key of `targets.CONTESTS`
     errors: Mapping[str, float] = {}  # ours, by contender
 
@@ -60,25 +61,35 @@ def race(
 ) -> Outcome:
     """A wrong result of ours is an error. A peer that fails is left out, with a warning."""
     ours = {match.ours for match in matches.values()}
-    errors = {}
+    errors, first_calls = {}, {}
     for name, contender in contenders.items():
+        start = time.perf_counter()
         try:
             errors[name] = _check(name, contender, expected, contender.tolerance or tolerance)
+            first_calls[name] = [time.perf_counter() - start]
         except (AssertionError, RuntimeError) as error:
             if name in ours:
                 raise
             warnings.warn(f"{name} is left out: {error}", stacklevel=2)
     matches = {contest: Match(m.ours, [p for p in m.peers if p in errors]) for contest, m in matches.items()}
 
-    samples: dict[str, list[float]] = {name: [] for name in errors}
-    running = set(samples)
+    def still_in(samples: Samples, behind: float, quick: float) -> set[str]:
+        """Ours, the peers within `behind` times the best of a match, and any whose call takes under `quick` seconds."""
+        running = ours | {name for name in samples if min(samples[name]) < quick}
+        for _, peers in matches.values():
+            best = min((median(samples[peer]) for peer in peers), default=0)
+            running |= {peer for peer in peers if min(samples[peer]) <= behind * best}
+        return running
+
+    # On a GPU a first call tunes or compiles, so it says nothing of the next.
+    running = still_in(first_calls, HOPELESS, SLOW) if clock is wall_clock else set(errors)
+    samples = {name: [] if name in running else first for name, first in first_calls.items()}
     for done in range(1, ROUNDS + 1):
         for name in samples:
             if name in running:
                 samples[name] += clock(contenders[name].run)
-        running = ours.union(*(_close_to_best(match.peers, samples) for match in matches.values()))
-        if done == ROUNDS // 2:  # a second chance, in case something disturbed the first
-            running |= {name for name in samples if min(samples[name]) < HOPELESS}
+        # Halfway, the others get a second turn, in case something disturbed their first.
+        running = still_in(samples, FAR_BEHIND, SLOW / 4 if done == ROUNDS // 2 else 0)
     return Outcome(samples, matches, {name: error for name, error in errors.items() if name in ours})
 
 
@@ -95,10 +106,6 @@ def _check(name: str, contender: Contender, expected: Expected, tolerance: float
     error = float(np.linalg.norm(values - expected.values) / np.linalg.norm(expected.values))
     assert error <= tolerance, f"{name} is off by {error:.1e}, against float64"
     return error
-
-
-def _close_to_best(peers: Iterable[str], samples: Mapping[str, list[float]]) -> list[str]:
-    return [peer for peer in peers if min(samples[peer]) <= FAR_BEHIND * min(median(samples[p]) for p in peers)]
 
 
 def _repeat(run: Run, seconds: float) -> list[float]:
