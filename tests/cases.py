@@ -232,11 +232,11 @@ def _output_size(size, kernel, options):
     return convjit.output_shape((*size, 1), (*kernel, 1, 1), **window)[:-1]
 
 
-def layer(size, kernel, groups, inputs, outputs, operation="conv", dtype="float32", **options):
-    """A case of one of the LINEAR operations on one image. `inputs` and `outputs` are those of each group."""
-    x, w = (1, *size, groups * inputs), (*kernel, inputs, groups * outputs)
+def layer(size, kernel, groups, inputs, outputs, operation="conv", dtype="float32", batch=1, **options):
+    """A case of one of the LINEAR operations. `inputs` and `outputs` are those of each group."""
+    x, w = (batch, *size, groups * inputs), (*kernel, inputs, groups * outputs)
     if options.get("layout") == "channels_first":
-        x, w = (1, groups * inputs, *size), (groups * outputs, inputs, *kernel)
+        x, w = (batch, groups * inputs, *size), (groups * outputs, inputs, *kernel)
     options["groups"] = groups
     y = convjit.output_shape(x, w, **options)
     name, shapes, extra = {

@@ -1,0 +1,117 @@
+"""The kernel cache: whatever happens to it costs a compilation at most, and it never runs what it should not."""
+
+import os
+import platform
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import convjit
+from convjit import cache
+from tests import programs
+from tests.programs import finish, run, start
+
+NAME = cache.entry_name("a kernel")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVJIT_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A cache that several processes filled at once."""
+    path = tmp_path_factory.mktemp("shared") / "kernels"
+    for process in [start(programs.convolve, CONVJIT_CACHE_DIR=path) for _ in range(8)]:
+        finish(process)
+    return path
+
+
+@pytest.fixture
+def warm(filled, folder):
+    return shutil.copytree(filled, folder)
+
+
+def entries(folder):
+    """A rewritten entry is another file."""
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+def test_eight_processes_at_once_leave_entries_that_the_next_one_loads(warm):
+    before = entries(warm)
+    run(programs.convolve)
+    assert entries(warm) == before != {}
+    assert not list(warm.glob("*.part"))
+
+
+def test_damaged_entries_are_replaced(warm):
+    for number, path in enumerate(warm.iterdir()):
+        data = path.read_bytes()
+        path.write_bytes(data[: len(data) // 2] if number % 2 else data[:-500] + bytes(500))
+    run(programs.convolve)
+    assert all(cache.read(name) for name in entries(warm))
+
+
+def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
+    killed_at_rename = "os.replace = lambda *_: os.kill(os.getpid(), 9)"
+    process = start("-c", f"import os; from tests import programs; {killed_at_rename}; programs.convolve()")
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert [path.suffix for path in folder.iterdir()] == [".part"]
+    run(programs.convolve)
+
+
+def test_an_upgrade_compiles_afresh_and_writes_nothing_into_the_install(warm, tmp_path):
+    install = shutil.copytree(
+        Path(convjit.__file__).parent, tmp_path / "convjit", ignore=shutil.ignore_patterns("__py*")
+    )
+    with (install / "geometry" / "boundary.py").open("a") as source:
+        source.write("# a new version\n")
+    before, files = entries(warm), set(install.rglob("*"))
+    run(programs.convolve, cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    assert len(entries(warm)) == 2 * len(before)
+    assert set(install.rglob("*")) == files
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+def test_another_cpu_shares_no_entry(warm, tmp_path):
+    run(programs.convolve, CONVJIT_CACHE_DIR=tmp_path / "other", NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="")
+    assert entries(tmp_path / "other")
+    assert entries(tmp_path / "other").keys().isdisjoint(entries(warm))
+
+
+def test_a_folder_that_cannot_be_made_costs_only_a_compilation(folder):
+    folder.write_text("a file is in the way")
+    run(programs.convolve)
+
+
+def test_a_new_image_or_batch_size_compiles_nothing(warm):
+    counts = run(programs.print_entries_after_each_size).split()
+    assert len(set(counts)) == 1, counts
+
+
+def test_an_entry_is_private_and_belongs_to_its_name(folder):
+    cache.write(NAME, b"code")
+    assert cache.read(NAME) == b"code"
+    assert [path.stat().st_mode & 0o077 for path in (folder, folder / NAME)] == [0, 0]
+    other = cache.entry_name("another kernel")
+    shutil.copy(folder / NAME, folder / other)
+    assert cache.read(other) is None
+
+
+@pytest.mark.parametrize("mode", [0o720, 0o702])
+@pytest.mark.parametrize("part", [".", NAME], ids=["folder", "entry"])
+def test_what_others_could_write_is_not_loaded(folder, part, mode):
+    cache.write(NAME, b"code")
+    (folder / part).chmod(mode)
+    assert cache.read(NAME) is None
+
+
+def test_another_users_folder_is_not_loaded(folder, monkeypatch):
+    cache.write(NAME, b"code")
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert cache.read(NAME) is None
