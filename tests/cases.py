@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import convjit
 from tests.memory import ORDERS, guarded_bytes, place
 
-LINEAR = ("conv", "conv_transpose", "conv_grad_input", "conv_grad_weight")
+TRANSPOSES = ("conv_transpose", "conv_grad_input")
+LINEAR = ("conv", *TRANSPOSES, "conv_grad_weight")
 PRODUCTS = (*LINEAR, "filter", "separable_filter")
 OPERATIONS = (*PRODUCTS, "max_pool", "avg_pool", "pad")
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -282,7 +283,8 @@ def pairings(targets, operations, space=SMALL, **limits):
 
 @cache
 def _reaches(target, operation, space, **limits):
-    return bool(samples(target, operation, 1, space, **limits))
+    # A kernel that takes no convolution meets a transpose only in the pass that clears the result.
+    return bool(samples(target, "conv" if operation in TRANSPOSES else operation, 1, space, **limits))
 
 
 def for_cases(target, operation, count, space=SMALL, **limits):

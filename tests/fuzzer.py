@@ -9,6 +9,7 @@ import ctypes
 import faulthandler
 import mmap
 import random
+import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
@@ -164,7 +165,7 @@ def main():
     options, valid, failed = parser.parse_args(), 0, []
     faulthandler.enable()
     for number in range(options.first, options.first + options.cases):
-        print(f"case {number}", end="\r", flush=True)
+        print(f"case {number}", end="\r", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(_SECONDS_A_CASE, exit=True)
         try:
             valid += run_case(number)

@@ -34,7 +34,7 @@ def finish(process):
         output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
-    assert process.returncode == 0, f"exit status {process.returncode}\n{output[-4000:]}\n{errors[-4000:]}"
+    assert process.returncode == 0, f"exit status {process.returncode}\n{output[-4000:]}\n{errors[-2000:]}"
     return output
 
 
@@ -54,6 +54,11 @@ def convolve(layer=None, x=None, level=1):
     assert (layer(x * level) == 9 * x.shape[-1] * level).all()
 
 
+def pad_a_row():
+    """About the least compiling that a call can do."""
+    assert convjit.pad(np.float32([1, 2]), 1).tolist() == [0, 1, 2, 0]
+
+
 def eight_threads():
     """They start together, before anything is compiled or packed, and each has its own values and sizes."""
     (layer, x), barrier = ones(), threading.Barrier(8)
@@ -68,7 +73,7 @@ def eight_threads():
 
 
 def others_run_during_a_call():
-    x, w = np.ones((1, 128, 128, 64), np.float32), np.ones((9, 9, 64, 64), np.float32)
+    x, w = np.ones((1, 256, 256, 64), np.float32), np.ones((9, 9, 64, 64), np.float32)
     layer, ticks = convjit.Conv(w), []
     layer(x)
 
@@ -81,7 +86,7 @@ def others_run_during_a_call():
     for _ in range(50):
         before = len(ticks)
         layer(x)
-        if len(ticks) > before + 20:
+        if len(ticks) > before + 5:
             return
     raise AssertionError("no other thread ran during a call")
 

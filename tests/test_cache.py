@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 def filled(tmp_path_factory):
     """A cache that several processes filled at once."""
     path = tmp_path_factory.mktemp("shared") / "kernels"
-    for process in [start(programs.convolve, CONVJIT_CACHE_DIR=path) for _ in range(8)]:
+    for process in [start(programs.pad_a_row, CONVJIT_CACHE_DIR=path) for _ in range(8)]:
         finish(process)
     return path
 
@@ -43,7 +43,7 @@ def entries(folder):
 
 def test_eight_processes_at_once_leave_entries_that_the_next_one_loads(warm):
     before = entries(warm)
-    run(programs.convolve)
+    run(programs.pad_a_row)
     assert entries(warm) == before != {}
     assert not list(warm.glob("*.part"))
 
@@ -52,17 +52,17 @@ def test_damaged_entries_are_replaced(warm):
     for number, path in enumerate(warm.iterdir()):
         data = path.read_bytes()
         path.write_bytes(data[: len(data) // 2] if number % 2 else data[:-500] + bytes(500))
-    run(programs.convolve)
+    run(programs.pad_a_row)
     assert all(cache.read(name) for name in entries(warm))
 
 
 def test_a_process_killed_in_mid_write_leaves_no_entry(folder):
     killed_at_rename = "os.replace = lambda *_: os.kill(os.getpid(), 9)"
-    process = start("-c", f"import os; from tests import programs; {killed_at_rename}; programs.convolve()")
+    process = start("-c", f"import os; from tests import programs; {killed_at_rename}; programs.pad_a_row()")
     process.communicate()
     assert process.returncode == -signal.SIGKILL
     assert [path.suffix for path in folder.iterdir()] == [".part"]
-    run(programs.convolve)
+    run(programs.pad_a_row)
 
 
 def test_an_upgrade_compiles_afresh_and_writes_nothing_into_the_install(warm, tmp_path):
@@ -72,24 +72,24 @@ def test_an_upgrade_compiles_afresh_and_writes_nothing_into_the_install(warm, tm
     with (install / "geometry" / "boundary.py").open("a") as source:
         source.write("# a new version\n")
     before, files = entries(warm), set(install.rglob("*"))
-    run(programs.convolve, cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    run(programs.pad_a_row, cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1)
     assert len(entries(warm)) == 2 * len(before)
     assert set(install.rglob("*")) == files
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
 def test_another_cpu_shares_no_entry(warm, tmp_path):
-    run(programs.convolve, CONVJIT_CACHE_DIR=tmp_path / "other", NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="")
+    run(programs.pad_a_row, CONVJIT_CACHE_DIR=tmp_path / "other", NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="")
     assert entries(tmp_path / "other")
     assert entries(tmp_path / "other").keys().isdisjoint(entries(warm))
 
 
 def test_a_folder_that_cannot_be_made_costs_only_a_compilation(folder):
     folder.write_text("a file is in the way")
-    run(programs.convolve)
+    run(programs.pad_a_row)
 
 
-def test_a_new_image_or_batch_size_compiles_nothing(warm):
+def test_a_new_image_or_batch_size_compiles_nothing(folder):
     counts = run(programs.print_entries_after_each_size).split()
     assert len(set(counts)) == 1, counts
 

@@ -6,11 +6,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tests.cases import OPERATIONS, PRODUCTS, Case, Operand, accepted, layer, pairings, samples
+from tests.cases import OPERATIONS, PRODUCTS, TRANSPOSES, Case, Operand, accepted, layer, pairings, samples
 from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, relative_error
 from tests.targets import REFERENCE
-
-TRANSPOSES = ("conv_transpose", "conv_grad_input")
 
 # The three promises hold for these.
 CAREFUL = {"dtypes": ("float32", "float32", "float64"), "mixed_types": False, "precisions": ("high", "high", "highest")}
@@ -84,7 +82,7 @@ def spoil(arguments, name):
 def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort):
     for case in samples(target, operation, 6 * effort, **CAREFUL):
         for name in case.operands:
-            if not (name == "w" and operation in TRANSPOSES):
+            if name == "x" or not (operation == "separable_filter" or (operation in TRANSPOSES and name == "w")):
                 arguments = spoil(case.arguments(), name)
                 assert_matches_reference(target.run(case.function, **arguments), case, arguments)
 

@@ -8,8 +8,6 @@ from tests.cases import OPERATIONS, layer, pairings, reaching, samples
 from tests.checks import CPU, QUICK, assert_matches_reference, assert_same, check
 from tests.targets import REFERENCE
 
-GIB = 2**30
-
 
 def spread_out(values, folder, name):
     """A copy of `values` in a sparse file, with over 2^32 elements between the ends of its outermost long axis."""
@@ -34,14 +32,14 @@ def test_offsets_beyond_32_bits_in_memory_mapped_files(target, operation, tmp_pa
             assert_matches_reference(case.function(**arguments | far), case, arguments)
 
 
-@pytest.mark.parametrize("shape", [(2 * GIB + 4096, 1), (2**16 + 1, 2**15, 1), (2**12 + 1, 2**13, 64)], ids=str)
+@pytest.mark.parametrize("shape", [(2**31 + 1, 1), (2**16 + 1, 2**15, 1), (2**12 + 1, 2**13, 64)], ids=str)
 def test_an_input_of_more_than_2_to_the_31_elements(shape):
     x, rank = np.zeros(shape, np.uint8), len(shape) - 1  # untouched pages take no memory
     x[(0,) * rank], x[(-1,) * rank] = 3, 5
     w = np.ones((2,) * rank + (shape[-1], 1), np.uint8)
-    options = {"stride": [size - 1 if rank > 1 else 4096 for size in shape[:-1]], "padding": [(1, 1)] * rank}
+    options = {"stride": [size - 1 if rank > 1 else 4096 for size in shape[:-1]], "padding": [(1, 0)] * rank}
     y = convjit.Conv(w, **options, padding_mode="circular")(x)
-    assert y[(0,) * rank] == y[(-1,) * rank] == 8 * shape[-1]
+    assert (y.flat[0], y.flat[-1]) == ((3 + 5) * shape[-1], 5 * shape[-1])
 
 
 def test_a_result_of_more_than_2_to_the_31_elements():
