@@ -12,10 +12,9 @@ from convjit import dispatch
 from convjit.arrays import host
 from convjit.problem import FIRST, OUT, Operation
 from convjit.problem.dtypes import check_dtype
-from convjit.problem.options import parse_shape
 from convjit.torch import gradients
 from convjit.torch.kernel import LIBRARY, OPERANDS
-from convjit.torch.recipe import SIZE_OPTIONS, Target, decode, encode
+from convjit.torch.recipe import SIZE_OPTIONS, as_size, decode, encode
 
 _AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
@@ -41,8 +40,8 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
         raise TypeError(f"{operation.inputs[FIRST]} must be an array, not None.")
     size = None
     for name in SIZE_OPTIONS:
-        if name in operation.defaults and isinstance(options.get(name), list | tuple):
-            size, options = parse_shape(name, options[name]), {**options, name: None}
+        if name in operation.defaults and (size := as_size(options.get(name))) is not None:
+            options = {**options, name: None}
     return call(*tensors, encode(operation.name, options), size)
 
 
@@ -91,21 +90,19 @@ def _call(
     residual: Tensor | None,
     text: str,
     size: Sequence[int] | None,
-    channels_inner: bool = False,
+    channels_last: bool | None = None,
 ) -> Tensor:
+    """With `channels_last`, a layer chooses the memory format of its result."""
     recipe = decode(text)
     # Kernels round the other operands to x's type as they read them, so only x needs the cast.
     if (dtype := _autocast_type(first)) is not None and recipe.operation.name in _AUTOCAST:
         first = first.to(dtype)
-    target = recipe.target((first, second, bias, residual), size)
-    if channels_inner:
-        rank = len(target.shape) - 2
-        target = Target.dense(target.shape, target.dtype, like=(3, 1, *[2] * rank))
+    target = recipe.target((first, second, bias, residual), size, channels_last)
     return gradients.apply(first, second, bias, residual, recipe, target)
 
 
 LIBRARY.define(
-    f"call({OPERANDS}, str recipe, SymInt[]? size, bool channels_inner=False) -> Tensor",
+    f"call({OPERANDS}, str recipe, SymInt[]? size, bool? channels_last=None) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
 LIBRARY.impl("call", _call, "CompositeImplicitAutograd")

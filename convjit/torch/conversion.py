@@ -51,7 +51,7 @@ def convert(model: nn.Module) -> nn.Module:
         layer.__class__ = _TWINS[type(layer)]
     foldable = {id(layer) for layer in converted if uses[id(layer)] == 1 and not layer.transposed}
     for module in model.modules():
-        if type(module).forward is nn.Sequential.forward and "forward" not in vars(module):
+        if isinstance(module, nn.Sequential) and getattr(module.forward, "__func__", None) is nn.Sequential.forward:
             for (name, pad), (_, layer) in pairwise(list(module._modules.items())):
                 if id(layer) in foldable and _fold(pad, layer):
                     module._modules[name] = nn.Identity().train(pad.training)
@@ -88,7 +88,7 @@ def _fold(pad: nn.Module, layer: nn.Module) -> bool:
         return False
     if len(pad.padding) != 2 * rank or min(pad.padding) < 0 or layer.padding == "same":
         return False
-    own = parse_padding(layer.padding, rank, None) if layer.padding != "valid" else ((0, 0),) * rank
+    own: Any = parse_padding(0 if layer.padding == "valid" else layer.padding, rank, None)
     value = getattr(pad, "value", 0)
     mode = "zeros" if mode == "constant" and value == 0 else mode
     if any(chain(*own)) and not mode == layer.padding_mode == "zeros":

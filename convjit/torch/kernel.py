@@ -1,6 +1,6 @@
 """`convjit::kernel`, the operator that computes. It is all that a compiled graph sees of the back ends."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,31 +12,14 @@ LIBRARY = torch.library.Library("convjit", "DEF")
 OPERANDS = "Tensor first, Tensor? second, Tensor? bias, Tensor? residual"
 
 
-def _allocate(
-    first: Tensor,
-    _second: Tensor | None,
-    _bias: Tensor | None,
-    _residual: Tensor | None,
-    _recipe: str,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    return first.new_empty_strided(shape, strides, dtype=dtype)
+def _allocate(first: Tensor, *arguments: Any) -> Tensor:
+    shape, strides, dtype = arguments[-3:]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=first.device)
 
 
-def _compute(
-    first: Tensor,
-    second: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    text: str,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    recipe, out = decode(text), first.new_empty_strided(shape, strides, dtype=dtype)
-    return dispatch.execute(recipe.operation, (first, second, bias, residual, out), recipe.sized(shape))
+def _compute(first: Tensor, second: Any, bias: Any, residual: Any, text: str, *target: Any) -> Tensor:
+    recipe, out = decode(text), _allocate(first, *target)
+    return dispatch.execute(recipe.operation, (first, second, bias, residual, out), recipe.sized(target[0]))
 
 
 LIBRARY.define(

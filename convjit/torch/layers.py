@@ -13,7 +13,7 @@ from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import check_option_names, is_sequence, parse_int, parse_per_axis, parse_shape, plain
 from convjit.problem.window import parse_padding
 from convjit.torch.autograd import call
-from convjit.torch.recipe import encode
+from convjit.torch.recipe import as_size, encode
 
 EXTRA_OPTIONS = ("padding_value", "activation", "precision", "backend")
 
@@ -38,9 +38,10 @@ class _Layer(nn.Module):
             arguments[name] = parse_int(name, value) if number < 3 else parse_per_axis(name, value, self._rank)
         super().__init__(**arguments)
         self.padding, self.padding_mode = padding_attribute(padding, self._rank), plain(padding_mode)
-        vars(self).update({name: plain(value) for name, value in extras.items()})
-        check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options(self.padding))
-        backend_name(self.backend)
+        check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options(self.padding) | extras)
+        backend_name(extras.get("backend", "auto"))
+        for name, value in extras.items():
+            setattr(self, name, plain(value))
 
     def _options(self, padding: Any) -> dict[str, Any]:
         return {
@@ -60,9 +61,9 @@ class _Layer(nn.Module):
         x, weight = operands[:2]
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor, not {type(x).__name__}.")
-        # As in `torch.nn`, channels-last weights give a channels-last result whatever x's memory is.
-        channels_inner = x.ndim == weight.ndim and weight.stride(1) < weight.stride(2)
-        return call(*operands, encode(f"{stem}{self._rank}d", self._options(padding)), size, channels_inner)
+        # The result lies in memory as `torch.nn`'s would, since the code that follows may `view` it.
+        channels_last = x.ndim == self._rank + 2 > 3 and (_is_channels_last(x) or _is_channels_last(weight))
+        return call(*operands, encode(f"{stem}{self._rank}d", self._options(padding)), size, channels_last)
 
     def extra_repr(self) -> str:
         changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]
@@ -132,7 +133,7 @@ class _ConvTranspose(_Layer):
         """`output_size` is the spatial size, or a whole shape; it takes the place of `output_padding`."""
         padding, size = self.padding, None
         if output_size is not None:
-            size = parse_shape("output_size", output_size)
+            size = as_size(output_size) or parse_per_axis("output_size", output_size, self._rank)
             size = size[-self._rank :] if len(size) == input.ndim else size
         elif any(self.output_padding):  # the result keeps that many more of the cells that `padding` crops at the end
             sides = [(entry, entry) if isinstance(entry, int) else entry for entry in padding]
@@ -196,6 +197,12 @@ def padding_attribute(padding: Any, rank: int) -> Any:
     if isinstance(padding, str):
         return padding.lower()
     return tuple(entry if isinstance(entry, str) or entry[0] != entry[1] else entry[0] for entry in entries)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """Unlike `is_contiguous`, this holds for a crop, and for one of the two formats where an axis of 1 fits both."""
+    batch, channel, *spatial = tensor.stride()
+    return 0 < channel < spatial[0] <= batch and channel <= spatial[-1] <= spatial[0]
 
 
 def _fixed_sides(padding: Padding, kernel: int, dilation: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import torch
 
 from convjit.problem import OPERATIONS, Operation, Spec
 from convjit.problem.dtypes import FLOATS, INTEGERS, parse_dtype
-from convjit.problem.options import is_sequence, plain
+from convjit.problem.options import is_sequence
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS + INTEGERS}
 _NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in _TORCH_TYPES.items()}
@@ -35,6 +35,12 @@ class Target(NamedTuple):
         return cls(shape, Spec.dense(shape, np.dtype("uint8"), order).strides, dtype)
 
 
+def as_size(value: Any) -> list[int] | None:
+    """`value` if it is a list of sizes as an operator takes it. Any other spelling can go in the text."""
+    is_size = isinstance(value, list | tuple) and all(isinstance(extent, int | torch.SymInt) for extent in value)
+    return [*value] if is_size else None
+
+
 @dataclass(frozen=True, eq=False)
 class Recipe:
     text: str
@@ -48,9 +54,10 @@ class Recipe:
                 return {**self.options, name: size}
         return self.options
 
-    def target(self, tensors: Sequence[torch.Tensor | None], size: Sequence[int] | None) -> Target:
+    def target(self, tensors: Sequence[torch.Tensor | None], size: Any, channels_last: bool | None) -> Target:
         """Validate a call. Real and fake tensors both come this way, so their results cannot differ."""
-        key = (self, size and (*size,), *(None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors))
+        specs = [None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        key = self, None if size is None else (*size,), channels_last, *specs
         try:
             hash(key)
         except TypeError:  # symbolic sizes
@@ -60,13 +67,9 @@ class Recipe:
 
 def encode(name: str, options: Mapping[str, Any], rank: int | None = None) -> str:
     """`rank` is for the operations whose name has none, which would take a bare volume's kernel for 1-D weights."""
-    if options.get("dtype") is not None:
-        options = {**options, "dtype": parse_dtype(options["dtype"]).name}
-    return _ENCODER.encode((name, rank, options))
-
-
-# What `torch.compiler.assume_constant_result` sets. Calling it would import the compiler, which takes seconds.
-encode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    if torch.compiler.is_dynamo_compiling():
+        options = {option: _pinned(value) for option, value in options.items()}
+    return _encode(name, options, rank)
 
 
 @lru_cache(maxsize=512)
@@ -76,11 +79,30 @@ def decode(text: str) -> Recipe:
     return Recipe(text, operation, operation.complete(options))
 
 
+def _pinned(value: Any) -> Any:
+    """`value` with its symbolic numbers made constants, so that the graph is compiled again when they change."""
+    if isinstance(value, list | tuple):
+        return [_pinned(entry) for entry in value]
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, int | float) else value
+
+
+def _encode(name: str, options: Mapping[str, Any], rank: int | None) -> str:
+    if options.get("dtype") is not None:
+        options = {**options, "dtype": parse_dtype(options["dtype"]).name}
+    return _ENCODER.encode((name, rank, options))
+
+
+# What `torch.compiler.assume_constant_result` sets. Calling it would import the compiler, which takes seconds.
+_encode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _as_json(value: Any) -> Any:
     if getattr(value, "requires_grad", False):
         raise TypeError("An option such as padding_value cannot be given a gradient; detach it.")
+    if isinstance(value, torch.SymInt):
+        return int(value)
     if hasattr(value, "tolist"):
-        return plain(value)
+        return value.tolist()
     # Anything else is no valid option, and validation will quote it.
     return list(value) if is_sequence(value) else float(value) if isinstance(value, Real) else repr(value)
 
@@ -89,9 +111,11 @@ _ENCODER = json.JSONEncoder(default=_as_json, check_circular=False)
 
 
 @lru_cache(maxsize=512)
-def _describe(recipe: Recipe, size: Sequence[int] | None, *tensors: Any) -> Target:
+def _describe(recipe: Recipe, size: Sequence[int] | None, channels_last: bool | None, *tensors: Any) -> Target:
     specs = [None if tensor is None else _spec(*tensor) for tensor in tensors]
     shape, strides, dtype = recipe.operation.describe([*specs, None], recipe.sized(size)).result
+    if channels_last is not None:
+        strides = Spec.dense(shape, dtype, (0, *range(2, len(shape)), 1) if channels_last else None).strides
     return Target(shape, [stride // dtype.itemsize for stride in strides], _TORCH_TYPES[dtype])
 
 

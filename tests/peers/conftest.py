@@ -1,4 +1,4 @@
-"""Seeds PyTorch, and keeps the peers from calling home."""
+"""Settings that the peers read when they are imported, and a seed for PyTorch."""
 
 import os
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["KERAS_BACKEND"] = "jax"
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,20 +12,18 @@ from convjit.torch import autograd
 from tests.peers.tensors import leaf, run_layer, with_gradients
 
 FIRST = {"layout": "channels_first"}
-CALLS = {
-    "conv": (
-        lambda x, w: convjit.conv2d(x, w, stride=2, padding="SAME", padding_mode="reflect", **FIRST),
-        (4, 4, 3, 3),
-    ),
-    "fused": (lambda x, w: convjit.conv2d(x, w, w[:, 0, 0, 0], residual=x, activation="tanh", **FIRST), (4, 4, 1, 1)),
-    "unfused": (lambda x, w: convjit.conv2d(x, w, groups=2, activation="gelu", **FIRST), (4, 2, 2, 2)),
-    "transpose": (lambda x, w: convjit.conv_transpose2d(x, w, stride=2, padding="SAME", **FIRST), (4, 2, 3, 3)),
-    "grad_input": (lambda x, w: convjit.conv_grad_input(x, w, x.shape, padding=1, **FIRST), (4, 4, 3, 3)),
-    "grad_weight": (lambda x, w: convjit.conv_grad_weight(x, x * w, (4, 4, 3, 3), padding=1, **FIRST), ()),
-    "max_pool": (lambda x, w: convjit.max_pool2d(x * w, 3, stride=2, padding=1, **FIRST), ()),
-    "avg_pool": (lambda x, w: convjit.avg_pool2d(x * w, 3, stride=2, padding="SAME", **FIRST), ()),
-    "pad": (lambda x, w: convjit.pad(x * w, [(1, 2), (0, 3)], padding_mode="symmetric", **FIRST), ()),
-    "filter": (lambda x, w: convjit.filter2d(x, w, axes=(2, 3), flip=True), (3, 2)),
+STRIDED = {"stride": 2, "padding": "SAME", **FIRST}
+CALLS = {  # functions of a batch of four-channel images, and the shapes of their other operands
+    "conv": (lambda x, w: convjit.conv2d(x, w, padding_mode="reflect", **STRIDED), [(4, 4, 3, 3)]),
+    "fused": (lambda x, w, b: convjit.conv2d(x, w, b, residual=x, activation="tanh", **FIRST), [(4, 4, 1, 1), (4,)]),
+    "unfused": (lambda x, w: convjit.conv2d(x, w, groups=2, activation="gelu", **FIRST), [(4, 2, 2, 2)]),
+    "transpose": (lambda x, w: convjit.conv_transpose2d(x, w, **STRIDED), [(4, 2, 3, 3)]),
+    "grad_input": (lambda x, w: convjit.conv_grad_input(x, w, x.shape, padding=1, **FIRST), [(4, 4, 3, 3)]),
+    "grad_weight": (lambda x: convjit.conv_grad_weight(x, x, (4, 4, 3, 3), padding=1, **FIRST), []),
+    "max_pool": (lambda x: convjit.max_pool2d(x, 3, **STRIDED), []),
+    "avg_pool": (lambda x: convjit.avg_pool2d(x, 3, **STRIDED), []),
+    "pad": (lambda x: convjit.pad(x, [(1, 2), (0, 3)], padding_mode="symmetric", **FIRST), []),
+    "filter": (lambda x, w: convjit.filter2d(x, w, axes=(2, 3), flip=True), [(3, 2)]),
 }
 
 
@@ -60,11 +57,11 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name, monkeypatch):
-    function, w_shape = CALLS[name]
+    function, shapes = CALLS[name]
     calls, operator = [], autograd.call
     monkeypatch.setattr(autograd, "call", lambda *arguments: calls.append(arguments) or operator(*arguments))
     with Recorder() as recorder:
-        with_gradients(function, image(2, 4, 6, 7), leaf(w_shape))
+        with_gradients(function, image(2, 4, 6, 7), *map(leaf, shapes))
     (arguments,) = calls
     leaves = [a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in arguments]
     assert {*torch.library.opcheck(operator, (*leaves,)).values()} == {"SUCCESS"}
@@ -75,17 +72,15 @@ def test_opcheck(name, monkeypatch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_public_functions_compile_once_for_all_sizes(name):
-    function, w_shape = CALLS[name]
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, backend=counter, fullgraph=True)
-    w = leaf(w_shape)
-    for shape in (2, 4, 8, 10), (3, 4, 12, 6):
+    function, shapes = CALLS[name]
+    compiled, others = torch.compile(function, backend="aot_eager", fullgraph=True), [*map(leaf, shapes)]
+    for shape, stance in ((2, 4, 8, 10), "default"), ((3, 4, 12, 6), "fail_on_recompile"):
         x = image(*shape)
         torch._dynamo.maybe_mark_dynamic(x, [0, 2, 3])
-        results, expected = with_gradients(compiled, x, w), with_gradients(function, x, w)
+        with torch.compiler.set_stance(stance):
+            results, expected = with_gradients(compiled, x, *others), with_gradients(function, x, *others)
         assert_close(results, expected)
         assert results[0].stride() == expected[0].stride()
-    assert counter.frame_count == 1
 
 
 def test_a_network_compiles_with_inductor():
@@ -97,12 +92,13 @@ def test_a_network_compiles_with_inductor():
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_a_network_compiles_once_with_dynamic_shapes(memory_format):
-    model, counter = network().to(memory_format=memory_format), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for shape in (2, 4, 9, 8), (3, 4, 14, 11), (5, 4, 7, 20):
+    model = network().to(memory_format=memory_format)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled(image(2, 4, 9, 8, memory_format=memory_format))
+    for shape in (3, 4, 14, 11), (5, 4, 7, 20):
         x = image(*shape, memory_format=memory_format)
-        assert_close(run_layer(compiled, x), run_layer(model, x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_close(run_layer(compiled, x), run_layer(model, x))
 
 
 def test_changed_options_are_compiled_again():
@@ -140,11 +136,11 @@ def test_export_and_trace_take_other_sizes():
         assert_close(with_gradients(copy, other), with_gradients(model, other))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"unfused"}))  # whose last step is PyTorch's own
 @pytest.mark.parametrize("shape", [(2, 4, 5, 6), (1, 4, 2, 2), (0, 4, 5, 6)], ids=str)
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_meta_tensors_get_the_real_shape_and_strides(name, shape, memory_format):
-    function, w_shape = CALLS[name]
-    x, w = image(*shape, memory_format=memory_format), leaf(w_shape)
-    real, meta = function(x, w), function(x.detach().to("meta"), w.detach().to("meta"))
+    function, shapes = CALLS[name]
+    tensors = image(*shape, memory_format=memory_format), *map(leaf, shapes)
+    real, meta = function(*tensors), function(*(tensor.detach().to("meta") for tensor in tensors))
     assert (meta.device.type, meta.shape, meta.stride(), meta.dtype) == ("meta", real.shape, real.stride(), real.dtype)

@@ -62,6 +62,6 @@ def _oriented(taps: Tensor, options: Mapping[str, Any]) -> Tensor:
 
 def _kernel_gradient(x: Tensor, grad: Tensor, axes: Sequence[Axis], options: Mapping[str, Any]) -> Tensor:
     shared = {name: options[name] for name in ("padding_value", "precision", "backend")}
-    recipe = sliding("conv_grad_weight", axes, groups=int(x.shape[1]), **shared)
+    recipe = sliding("conv_grad_weight", axes, groups=x.shape[1], **shared)
     shape = (x.shape[1], 1, *(axis.kernel for axis in axes))
     return product(x, grad, recipe, Target.dense(shape, grad.dtype, like=[1] * len(shape))).sum((0, 1))

@@ -35,8 +35,7 @@ def sliding(name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
         "layout": "channels_first",
         "stride": [axis.stride for axis in axes],
         "dilation": [axis.dilation for axis in axes],
-        # Ignored cells also stand for a pool's overhang. `int` makes a trace hold for these amounts only.
-        "padding": [(int(a.before), int(max(a.end - a.size, a.after))) for a in axes],
+        "padding": [(axis.before, max(axis.after, axis.end - axis.size)) for axis in axes],  # with a pool's overhang
         "padding_mode": [
             axis.mode if axis.mode != "ignore" else None if "window" in options else "zeros" for axis in axes
         ],
@@ -47,6 +46,6 @@ def sliding(name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
 def spread(grad: Tensor, taps: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
     """The input gradient of a depthwise convolution that has the same `taps` for every channel."""
     batch, channels = grad.shape[:2]
-    recipe = sliding("conv_grad_input", axes, groups=int(channels), **options)
+    recipe = sliding("conv_grad_input", axes, groups=channels, **options)
     target = Target.dense((batch, channels, *(axis.size for axis in axes)), grad.dtype, like=grad.stride())
     return product(grad, taps.expand(channels, 1, *(axis.kernel for axis in axes)), recipe, target)
