@@ -191,8 +191,8 @@ def _block_jobs(
             raw=block_offset(w, block) + first * w.strides[4],
             clear_bytes=layout.nbytes if clears else 0,
         )
-        for first in starts(w.shape[4], inputs)
         for number, block in enumerate(blocks)
+        for first in starts(w.shape[4], inputs)
     ]
     return Phase(_pack_routine(), *tables.list(jobs))
 

@@ -1,7 +1,7 @@
-"""Runs a pass: phases of jobs, in order, on any number of threads.
+"""Runs a pass: phases of jobs, in order, on any number of threads. What a job computes never depends on who runs it.
 
-Each thread starts on its own stretch of a phase's jobs, which keeps its memory accesses together, and then helps with
-the others'. What a job computes never depends on who runs it.
+Each thread has its own stretch of a phase's jobs, so it finds its data in its own caches from call to call. It then
+helps any thread that is far enough behind to repay moving that data.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from convjit.backend import Packs
 from convjit.backend.cpu import threads
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import LINE, round_up
+from convjit.backend.cpu.machine import LINE
 from convjit.backend.cpu.memory import (
     WORD,
     List,
@@ -24,6 +24,7 @@ from convjit.backend.cpu.memory import (
     get,
     item,
     peek,
+    put,
     quotient,
     record,
     size_of,
@@ -31,7 +32,12 @@ from convjit.backend.cpu.memory import (
 from convjit.problem import View
 
 _CYCLES_PER_THREAD = 25_000  # less work than this does not repay waking a thread
+_CYCLES_TO_STEAL = 60_000
 _CYCLES_PER_LAUNCH = 300_000_000  # Python sees Ctrl-C only between launches
+_PRIVATE_BYTES = 8 << 20  # for all threads together
+# Prefetchers would pull one thread's memory into another's cache: they fetch neighbouring lines, and run ahead of a
+# stream to the end of its page.
+_APART, _PAGES_APART = 4 * LINE, 8192
 
 
 class Phase(NamedTuple):
@@ -42,20 +48,29 @@ class Phase(NamedTuple):
     jobs: int
 
 
-class Run(NamedTuple):
-    """The head of a call's workspace. Job counters follow it, a line each, and then each thread's scratch memory."""
+class _Schedule(NamedTuple):
+    phases: List
+    private_phases: int  # every thread runs these first ones whole, into a copy of its own
+    private_memory: int  # these two are scratch
+    run: int
+    jobs_per_launch: int
+    least_stolen: int
+    head_bytes: int
+    scratch_bytes: int
+    none: int  # its `id`
 
-    first: int  # these five are the `id`s of the operands
+
+class _Head(NamedTuple):
+    """The start of a call's workspace. Job counters follow it, and then each thread's scratch memory."""
+
+    first: int  # these six are `id`s: of the operands, and of the shared memory
     second: int
     bias: int
     residual: int
     out: int
-    shared: int  # the `id` of the memory that all threads share: packed weights, or partial sums
-    phases: List
+    shared: int
+    schedule: int
     threads: int
-    jobs_per_launch: int
-    scratch: int
-    scratch_bytes: int
 
 
 class Place(NamedTuple):
@@ -65,18 +80,24 @@ class Place(NamedTuple):
     offset: int
 
 
+_DONE = size_of(_Head)  # the byte of the workspace that is set when all jobs are finished
+_SHARED = _Head._fields.index("shared")
+
+
 def place(view: View | None) -> Place:
     return Place(0, 0) if view is None else Place(view.slot, view.offset)
 
 
 @helper
 def locate(run: int, start: Place) -> int:
-    return data_of(get(run, start.slot)) + start.offset
+    """A `run` lists the addresses of the operands and of the shared memory."""
+    return get(run, start.slot) + start.offset
 
 
 @helper
 def shared_memory(run: int) -> int:
-    return data_of(record(Run, run).shared) + LINE - 1 & -LINE
+    """Packed weights, or partial sums."""
+    return get(run, _SHARED)
 
 
 def useful_threads(cycles: float) -> int:
@@ -90,67 +111,96 @@ class Program:
         self, tables: Tables, phases: Sequence[Phase], cycles: float, shared_bytes: int = 0, pack_key: Hashable = None
     ) -> None:
         self._tables, self._pack_key, self._shared_bytes = tables, pack_key, shared_bytes + LINE
-        self._phases = tables.list(phases)
-        self._phases_when_packed = tables.list(phases[-1:])
         self._threads = useful_threads(cycles)
-        self._jobs = sum(phase.jobs for phase in phases)
-        self._jobs_per_launch = max(1, int(max(phase.jobs for phase in phases) * _CYCLES_PER_LAUNCH / max(cycles, 1)))
-        self._head_bytes = _COUNTERS + len(phases) * (self._threads + 1) * LINE
-        self._write_head = Struct(f"{size_of(Run) // WORD}q{self._head_bytes - size_of(Run)}x").pack_into
+        # Packing a few weights again costs a thread less than waiting for them and fetching them from another core.
+        self._private = bool(pack_key) and shared_bytes <= min(_PRIVATE_BYTES, 8192 + cycles) / self._threads
+        private_memory = tables.scratch(shared_bytes if self._private else 0)
+        run = tables.scratch(LINE)
+        cycles_per_job = max(cycles, 1) / max(phase.jobs for phase in phases)
+        self._one_launch = cycles < _CYCLES_PER_LAUNCH * self._threads
+        self._head_bytes = _APART + len(phases) * (self._threads + 1) * _APART
+        self._scratch_bytes = tables.scratch_bytes + (_PAGES_APART if self._threads > 1 else 0)
+        schedule = _Schedule(
+            phases=tables.list(phases),
+            private_phases=0,
+            private_memory=private_memory,
+            run=run,
+            jobs_per_launch=2**62 if self._one_launch else max(1, int(_CYCLES_PER_LAUNCH / cycles_per_job)),
+            least_stolen=int(_CYCLES_TO_STEAL / cycles_per_job) if self._one_launch else 0,
+            head_bytes=self._head_bytes,
+            scratch_bytes=self._scratch_bytes,
+            none=id(None),
+        )
+        self._whole = tables.add(schedule)
+        self._packed = tables.add(schedule._replace(phases=tables.list(phases[-1:])))
+        self._packing_privately = tables.add(schedule._replace(private_phases=len(phases) - 1))
+        self._write_head = Struct(f"{len(_Head._fields)}q{self._head_bytes - size_of(_Head)}x").pack_into
         self._work = _work_routine()
         self._work_here = threads.callable_at(self._work, 2)
 
     def __call__(self, operands: Sequence[Any], packs: Packs | None) -> None:
         count = 1 if self._threads == 1 else min(self._threads, threads.available())
-        packed = packs.get(self._pack_key) if packs else None
-        shared = np.empty(self._shared_bytes, np.uint8) if packed is None else packed
-        scratch_bytes = self._tables.scratch_bytes
-        workspace = np.empty(self._head_bytes + LINE + count * scratch_bytes, np.uint8)
+        workspace = np.empty(self._head_bytes + LINE + count * self._scratch_bytes, np.uint8)
+        if packs is not None and (shared := packs.get(self._pack_key)) is not None:
+            schedule = self._packed
+        elif packs is None and self._private:
+            schedule, shared = self._packing_privately, workspace
+        else:
+            schedule, shared = self._whole, np.empty(self._shared_bytes, np.uint8)
         first, second, bias, residual, out = operands
-        phases, length = self._phases if packed is None else self._phases_when_packed
-        self._write_head(
-            workspace, 0, id(first), id(second), id(bias), id(residual), id(out), id(shared),
-            phases, length, count, self._jobs_per_launch, self._head_bytes, scratch_bytes,
-        )  # fmt: skip
+        self._write_head(workspace, 0, id(first), id(second), id(bias), id(residual), id(out), id(shared), schedule, count)
         while True:
-            if count > 1:
+            if count == 1:
+                self._work_here(id(workspace), 0)
+            else:
                 threads.run(self._work, id(workspace), count)
-                if self._jobs_per_launch > self._jobs:
-                    break
-            if self._work_here(id(workspace), 0 if count == 1 else -1):
+            if self._one_launch or workspace[_DONE]:
                 break
-        if packed is None and packs is not None and self._pack_key:
+        if schedule == self._whole and packs is not None and self._pack_key:
             packs[self._pack_key] = shared
-
-
-_COUNTERS = round_up(size_of(Run), LINE)
 
 
 @routine
 def _work_routine() -> Callable[..., int]:
     def work(workspace: int, thread: int) -> int:
-        """Do jobs until this launch's are used up, and say whether all are done. Thread -1 only looks."""
+        """Do jobs until this launch's are used up."""
         address = data_of(workspace)
-        run = record(Run, address)
-        scratch = (address + run.scratch + LINE - 1 & -LINE) + thread * run.scratch_bytes
-        allowance = run.jobs_per_launch if thread >= 0 else 0
-        for number in range(run.phases.length):
-            phase = item(Phase, run.phases.address, number)
-            finished = address + _COUNTERS + number * (run.threads + 1) * LINE
+        head = record(_Head, address)
+        schedule, count = record(_Schedule, head.schedule), head.threads
+        scratch = (address + schedule.head_bytes + LINE - 1 & -LINE) + thread * schedule.scratch_bytes
+        run = scratch + schedule.run
+        for slot in range(_SHARED + 1):
+            put(run, slot, data_of(get(address, slot)) if get(address, slot) != schedule.none else 0)
+        private = schedule.private_phases > 0
+        put(run, _SHARED, scratch + schedule.private_memory if private else shared_memory(run) + LINE - 1 & -LINE)
+        allowance = schedule.jobs_per_launch
+        for number in range(schedule.phases.length):
+            phase = item(Phase, schedule.phases.address, number)
+            if number < schedule.private_phases:
+                for job in range(phase.jobs):
+                    call(phase.routine, phase.data, run, scratch, job)
+                continue
+            finished = address + _APART + number * (count + 1) * _APART
             turn = done = 0
-            while turn < run.threads and allowance > 0:
-                owner = thread + turn - (run.threads if thread + turn >= run.threads else 0)
-                job = quotient(owner * phase.jobs, run.threads) + fetch_add(finished + (owner + 1) * LINE, 1)
-                if job < quotient((owner + 1) * phase.jobs, run.threads):
-                    call(phase.routine, phase.data, address, scratch, job)
+            while turn < count and allowance > 0:
+                owner = thread + turn - (count if thread + turn >= count else 0)
+                taken, first = finished + (owner + 1) * _APART, quotient(owner * phase.jobs, count)
+                jobs = quotient((owner + 1) * phase.jobs, count) - first
+                if turn == 0:
+                    put(taken, 1, 1)  # its owner is at work, and will see this stretch through
+                nearly_done = turn > 0 and peek(taken + WORD) and jobs - peek(taken) <= schedule.least_stolen
+                job = jobs if nearly_done else fetch_add(taken, 1)
+                if job < jobs:
+                    call(phase.routine, phase.data, run, scratch, first + job)
                     done, allowance = done + 1, allowance - 1
                 else:
                     turn += 1
             fetch_add(finished, done)
-            # All the jobs are taken unless the allowance ran out, so this waits only for running threads.
+            # Unless the allowance ran out, every job is taken or has a running owner, so this wait ends.
             while peek(finished) < phase.jobs:
-                if allowance == 0 or (number + 1 == run.phases.length and run.threads > 1):
+                if allowance == 0 or number + 1 == schedule.phases.length:
                     return 0
-        return 1
+        put(address + _DONE, 0, -1)
+        return 0
 
     return work

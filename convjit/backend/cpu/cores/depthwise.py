@@ -74,9 +74,9 @@ def plan(problem: Problem) -> Program:
     band_blocks = 4096 // (width * size) if in_place else max(1, 400 // (problem.taps + 40))
     bands = ceil_div(len(blocks), band_blocks)
     cell_bytes = ceil_div(len(blocks), bands) * width * size
-    pixels = L2_BYTES / 4 / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
+    pixels = L2_BYTES / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
     fitted = fit_box(
-        cuts, pixels, 2 * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels
+        cuts, pixels, (8 if in_place else 2) * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels
     )
     pixels = min(
         pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted)

@@ -104,7 +104,11 @@ def tile_pixels(
     # Small maps with large windows have far more halo than outputs.
     copied = prod(cut.halo for cut in fitted) * (WORD if staging.reads_in_place(problem) else cell_bytes)
     pixels = min(pixels, max(8 * L2_BYTES // copied, 1) * prod(cut.extent for cut in fitted))
-    return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, least_pixels, bands)
+    threads = useful_threads(cycles)
+    # Where weights outweigh pixels, threads share out the weights, so that each packs and keeps its own.
+    if problem.taps * problem.y.shape[4] > problem.pixels * problem.groups and len(blocks) % threads == 0:
+        bands = max(bands, threads)
+    return deal(problem.batch, fitted, blocks, threads, pixels, least_pixels, bands)
 
 
 def plan_direct(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import LINE, LONGEST_SUM, REGISTERS, VECTOR_BYTES, ceil_div, lanes
+from convjit.backend.cpu.machine import LONGEST_SUM, REGISTERS, VECTOR_BYTES, ceil_div, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, item, size_of
 from convjit.backend.cpu.simd import (
     Register,
@@ -19,7 +19,6 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     multiply_add,
-    prefetch,
     splat,
     store,
     unrolled,
@@ -107,11 +106,11 @@ def product_routine(tile: Tile) -> Callable[..., int]:
 
     @unrolled
     def multiply_tile(
-        entries: Value, targets: Value, first_span: Value, stop_span: Value, weights: Value, ahead: Value,
+        entries: Value, targets: Value, first_span: Value, stop_span: Value, weights: Value,
         input_offset: Value, target_offset: Value, accumulates: Value,
     ) -> None:  # fmt: skip
         sums = [[Register(constant(0, dtype, width)) for _ in range(vectors)] for _ in range(rows)]
-        weight_row, next_line = Register(weights), Register(ahead)
+        weight_row = Register(weights)
         for span in loop(first_span, stop_span, size_of(Span)):
             pixels = [word(word(entries, row) + word(span, 0)) for row in range(rows)]
             start = word(span, 1) + input_offset
@@ -122,9 +121,6 @@ def product_routine(tile: Tile) -> Callable[..., int]:
                     for weight, total in zip(w, row, strict=True):
                         total.value = multiply_add(x, weight, total.value)
                 weight_row.value += vectors * VECTOR_BYTES
-                if vectors > 1:
-                    prefetch(next_line.value)
-                    next_line.value += LINE
         starts = [word(targets, row) + target_offset for row in range(rows)]
         places = [(s + v * VECTOR_BYTES, row[v]) for s, row in zip(starts, sums, strict=True) for v in range(vectors)]
         with when(accumulates > 0):
@@ -139,17 +135,12 @@ def product_routine(tile: Tile) -> Callable[..., int]:
         """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
         for number in range(count):
             panel = item(Panel, panels, number)
-            ahead = following = weights + panel.weight_bytes
             for first in range(0, pixels * WORD, rows * WORD):
                 multiply_tile(
-                    entries + first, targets + first, panel.first_span, panel.stop_span, weights, ahead,
+                    entries + first, targets + first, panel.first_span, panel.stop_span, weights,
                     inputs, outputs + panel.target, panel.accumulates,
                 )  # fmt: skip
-                # Each tile fetches a part of the next panel, a line for each input.
-                ahead += panel.weight_bytes * LINE // (vectors * VECTOR_BYTES)
-                if ahead >= following + panel.weight_bytes:
-                    ahead = following
-            weights = following
+            weights += panel.weight_bytes
         return 0
 
     return multiply

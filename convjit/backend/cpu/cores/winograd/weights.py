@@ -122,8 +122,9 @@ def _pack_routine(dtype: np.dtype) -> Callable[..., int]:
 
     def pack_chunk(at: int, run: int, scratch: int, job: int) -> int:
         plan = record(_Weights, at)
-        chunk = quotient(job, plan.blocks.length)
-        number, first = job - chunk * plan.blocks.length, get(plan.chunks.address, chunk)
+        number = quotient(job, plan.chunks.length)
+        chunk = job - number * plan.chunks.length
+        first = get(plan.chunks.address, chunk)
         staged, block = scratch + plan.staged, shared_memory(run) + plan.packed.start + number * plan.packed.block_bytes
         clear(staged, plan.clear_bytes)
         transfer(plan.copy, run, get(plan.blocks.address, number) + first * plan.raw_input_step, staged)
