@@ -114,7 +114,7 @@ def plan_finish(problem: Problem, planar: bool, short_by: int, tiling: Tiling, t
     return Finish(
         result=result,
         residual=residual,
-        least_columns=_NEVER if not in_place else cuts.x.unit if planar else 0,
+        least_columns=_NEVER if not in_place else lanes(dtype) if planar else 0,
         sums=sums,
         addends=tables.scratch(sums.z if problem.residual else 0),
         epilogue=_epilogue_routine(dtype, planar, *stages) if any(stages) else 0,

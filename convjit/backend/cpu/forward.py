@@ -8,8 +8,8 @@ from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, quotient, record, size_of
 from convjit.backend.cpu.pack import Packing
 from convjit.backend.cpu.schedule import Phase, Program
-from convjit.backend.cpu.stage import Source, Staging, plan_source, stage_routine, table_entries
-from convjit.backend.cpu.tiling import Band, Box, Cuts, Tiling, find_box
+from convjit.backend.cpu.stage import Source, Staging, new_rows, plan_source, stage_routine, table_entries
+from convjit.backend.cpu.tiling import Band, Box, Cuts, Tiling, announce, find_box
 from convjit.problem import Problem
 
 BOX_BYTES, BAND_BYTES = size_of(Box), size_of(Band)
@@ -70,30 +70,36 @@ def plan_forward(
         copies=tables.scratch(boxes * source.copy.image if source.gather else 0),
         sums=tables.scratch(boxes * finish.sums.image if finish.result.move else 0),
     )
-    jobs = Phase(_job_routine(), tables.add(plan), tiling.stacks * len(tiling.bands))
+    jobs = Phase(_job_routine(staging.planar), tables.add(plan), tiling.stacks * len(tiling.bands))
     return Program(tables, [*packing.phases, jobs], cycles, packing.nbytes, packing.key)
 
 
 @routine
-def _job_routine() -> Callable[..., int]:
+def _job_routine(planar: bool) -> Callable[..., int]:
     def forward_job(at: int, run: int, scratch: int, job: int) -> int:
         plan = record(_Pass, at)
-        finish, boxes = record(Finish, plan.finish), scratch + plan.box_list
+        source, finish, boxes = record(Source, plan.source), record(Finish, plan.finish), scratch + plan.box_list
         band_number = quotient(job, plan.stacks)
         stack, band = job - band_number * plan.stacks, plan.bands.address + band_number * BAND_BYTES
         channels, count = record(Band, band).channels, 0
         for number in range(quotient(stack * plan.boxes, plan.stacks), quotient((stack + 1) * plan.boxes, plan.stacks)):
             box = item(Box, boxes, count)
+            if planar:
+                find_box(plan.cuts, number + 1, box)
+                announce(box.next_input, new_rows(source, run, box, channels.first_input), source.steps, box.x.cells)
             if not find_box(plan.cuts, number, box):
                 continue
+            result = address_of(finish.result, run, box, channels.first_output)
+            if planar:
+                announce(box.result, result, finish.result.box_steps, box.x.length)
             box.sources = scratch + plan.tables + count * plan.table_bytes
             box.in_place = box.x.length >= finish.least_columns
             if box.in_place:
-                box.target, steps = address_of(finish.result, run, box, channels.first_output), finish.result.box_steps
+                box.target, steps = result, finish.result.box_steps
             else:
                 box.target, steps = scratch + plan.sums + count * finish.sums.image, finish.sums
             box.steps.z, box.steps.y, box.steps.x, box.steps.channel = steps.z, steps.y, steps.x, steps.channel
-            copy = scratch + plan.copies + count * record(Source, plan.source).copy.image
+            copy = scratch + plan.copies + count * source.copy.image
             box_at = boxes + count * BOX_BYTES
             call(plan.stage, plan.source, run, box_at, channels.first_input, channels.inputs, copy, scratch)
             count += 1

@@ -20,10 +20,11 @@ MOST_WAYS = 8  # the longest step, in elements, that shuffles follow faster than
 class Pattern(NamedTuple):
     """How vectors are formed.
 
-    along       the target's lanes are adjacent, and the source's are `ways` elements apart
-    interleave  the source's lanes are adjacent, and the target holds exactly `ways` rows, element by element
-    across      the target's lanes are adjacent, and the source's rows are
-    scalar      nothing is known
+    along         the target's lanes are adjacent, and the source's are `ways` elements apart
+    interleave    the source's lanes are adjacent, and the target holds exactly `ways` rows, element by element
+    deinterleave  the other way round
+    across        the target's lanes are adjacent, and the source's rows are
+    scalar        nothing is known
     """
 
     name: str
@@ -33,7 +34,7 @@ class Pattern(NamedTuple):
     @property
     def cycles(self) -> float:
         """Roughly, for a vector's worth of elements."""
-        return {"along": 1 + self.ways / 2, "interleave": 1 + self.ways / 2, "across": 4, "scalar": 20}[self.name]
+        return {"across": 4, "scalar": 20}.get(self.name, 1 + self.ways / 2)
 
 
 class Side(NamedTuple):
@@ -52,13 +53,15 @@ def find_pattern(target: Side, source: Side, last_count: int | None = None) -> P
     few = last_count if last_count is not None and last_count <= MOST_WAYS else None
     if few and target.ways(0) == few and (few == 1 or target.ways(1) == 1) and source.ways(0) == 1:
         return Pattern("interleave", 0, few) if few > 1 else Pattern("along", 0)
+    if few and source.ways(0) == few and source.ways(1) == 1 and target.ways(0) == 1 and target.ways(1) != 1:
+        return Pattern("deinterleave", 0, few) if few > 1 else Pattern("along", 0)
     for lanes, rows in (1, 0), (0, 1):
         if target.ways(lanes) == 1:
             ways = source.ways(lanes)
             # A short step between channels is a matter of image size, which must not pick another routine.
             if ways is not None and ways in range(MOST_WAYS + 1 if lanes == 0 else 2):
                 return Pattern("along", lanes, int(ways))
-            if source.ways(rows) == 1:
+            if source.ways(rows) == 1 and (few or MOST_WAYS) > 2:
                 return Pattern("across", lanes)
     return Pattern("scalar", int(target.ways(0) != 1))
 
@@ -122,6 +125,17 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
         with when(block.lanes < width):
             scalar(target, source, block)
 
+    def deinterleave(target: Value, source: Value, block: _Block) -> None:
+        with when(block.lanes >= width):
+            for start in loop(0, block.lanes, width):
+                lane = minimum(start, block.lanes - width)
+                parts = [read(source + (lane * ways + part * width) * source_size) for part in range(ways)]
+                for row in range(ways):
+                    vector = shuffle(parts, range(row, ways * width, ways))
+                    store(target + block.target_row * row + lane * target_size, vector)
+        with when(block.lanes < width):
+            scalar(target, source, block)
+
     def transpose(target: Value, source: Value, block: _Block, rows: Value | None, lanes: Value | None) -> None:
         """One square; with `rows` and `lanes`, a part of one."""
         columns = [column if lanes is None else minimum(lanes - 1, column) for column in range(width)]
@@ -145,7 +159,7 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
                 with when(~whole):
                     transpose(to, start, block, rows, lanes)
 
-    emit = {"along": along, "interleave": interleave, "across": across, "scalar": scalar}[pattern.name]
+    emit = {each.__name__: each for each in (along, interleave, deinterleave, across, scalar)}[pattern.name]
 
     @unrolled
     def move_planes(target: Value, target_plane: Value, source: Value, source_plane: Value, *block: Value) -> None:

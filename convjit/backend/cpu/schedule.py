@@ -148,7 +148,9 @@ class Program:
         else:
             schedule, shared = self._whole, np.empty(self._shared_bytes, np.uint8)
         first, second, bias, residual, out = operands
-        self._write_head(workspace, 0, id(first), id(second), id(bias), id(residual), id(out), id(shared), schedule, count)
+        self._write_head(
+            workspace, 0, id(first), id(second), id(bias), id(residual), id(out), id(shared), schedule, count
+        )
         while True:
             if count == 1:
                 self._work_here(id(workspace), 0)

@@ -1,8 +1,8 @@
 """Stage: the only part of a pass that knows the input's type, layout and padding.
 
 It gives a core a table of addresses for a box's halo: one per pixel (z, y, x) when channels go in the vector lanes, or
-one per row (channel, z, y) when pixels do. They point into the input wherever it can be read as it is, and otherwise
-into a converted copy of the halo.
+one per row (channel, z, y) when pixels do. They point into the input if it can be read as it is, and otherwise into
+a converted copy of the halo.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,9 +65,9 @@ class Staging(NamedTuple):
     into: View | None = None  # gather into this, rather than into scratch memory
 
     def reads_in_place(self, problem: Problem) -> bool:
-        x, lane_axis = problem.x, 3 if self.planar else 4
-        adjacent = x.strides[lane_axis] == x.dtype.itemsize and not self.always_copy
-        return adjacent and x.dtype == self.dtype and (not self.planar or problem.axes[2].stride == 1)
+        """Rows are always copied: an image's pitch often puts them all in the same few cache sets."""
+        x = problem.x
+        return not (self.planar or self.always_copy) and x.dtype == self.dtype and x.strides[4] == x.dtype.itemsize
 
     def side(self, channels: int) -> Side:
         size = self.dtype.itemsize
@@ -108,9 +108,9 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
     x, size = problem.x, problem.x.dtype.itemsize
     steps, segment_bytes = copy_steps(staging, tiling)
     channels = x.shape[4] if len(tiling.bands) == 1 and not staging.into else None
-    readable = staging.reads_in_place(problem) and len(staging.segments) == 1
+    readable = staging.reads_in_place(problem)
     movers, gather = [0, 0, 0], 0
-    if staging.planar or not readable:
+    if not readable:
         to, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.cell_step
         sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
         movers, gather = (
@@ -138,7 +138,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         segment_bytes=segment_bytes,
         readable=readable,
         gather=gather,
-        columns=tables.scratch(columns.halo * WORD if readable and not staging.planar else 0),
+        columns=tables.scratch(columns.halo * WORD if readable else 0),
     )
 
 
@@ -150,6 +150,14 @@ def table_entries(planar: bool, tiling: Tiling) -> int:
 def _border(axis: Axis, cell_step: int, halo: int, tables: Tables) -> Border:
     inside, table = border_table(axis)
     return Border(inside, axis.lead, tables.list(table), cell_step, halo)
+
+
+@helper
+def new_rows(source: Source, run: int, box: Box, channel: int) -> int:
+    """Where the input rows start that earlier boxes have not read. Only a hint: it may lie outside the input."""
+    steps, z, y = source.steps, box.z.position + box.z.cells - box.z.length, box.y.position + box.y.cells - box.y.length
+    offset = z * steps.z + y * steps.y + box.x.position * steps.x + channel * steps.channel
+    return locate(run, source.start) + box.image * steps.image + offset
 
 
 @helper
@@ -265,24 +273,11 @@ def _stage_pixels_routine() -> Callable[..., int]:
 def _stage_rows_routine() -> Callable[..., int]:
     def stage_rows(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
         source, box = record(Source, at), record(Box, box_at)
-        steps, table, rows = source.steps, box.sources, source.z.halo * source.y.halo
-        # A core reads whole tiles, so the widest halo must lie inside the row.
-        in_place = source.readable and box.x.position >= 0 and box.x.position + source.x.halo <= source.x.inside
-        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
-        z = y = 0
-        while in_place and z < box.z.cells:
-            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
-            row = _look_up(source.y, box.y.position + y * source.y.cell_step)
-            in_place = min(plane, row) >= 0
-            put(table, z * source.y.halo + y, image + plane * steps.z + row * steps.y + box.x.position * steps.x)
-            z, y = (z, y + 1) if y + 1 < box.y.cells else (z + 1, 0)
-        if not in_place:
-            call(source.gather, at, run, box_at, first_channel, channels, copy)
-            for entry in range(rows):
-                put(table, entry, copy + entry * source.copy.y)
-        channel_step = steps.channel if in_place else source.copy.channel
-        for entry in range(rows, channels * rows):
-            put(table, entry, get(table, entry - rows) + channel_step)
+        call(source.gather, at, run, box_at, first_channel, channels, copy)
+        table, rows, row_bytes = box.sources, source.z.halo * source.y.halo, source.copy.y
+        for channel in range(channels):
+            for row in range(rows):
+                put(table, channel * rows + row, copy + channel * source.copy.channel + row * row_bytes)
         return 0
 
     return stage_rows

@@ -84,6 +84,15 @@ class Steps(NamedTuple):
     channel: int
 
 
+class Upcoming(NamedTuple):
+    """Rows of a caller's array that are about to be used, for a core to prefetch while it computes."""
+
+    address: int
+    z: int
+    y: int
+    channel: int
+
+
 class Box(NamedTuple):
     image: int
     z: Strip
@@ -93,6 +102,8 @@ class Box(NamedTuple):
     target: int  # where the core writes the first output, in the result itself or in scratch memory
     steps: Steps  # of the target
     in_place: bool
+    next_input: Upcoming
+    result: Upcoming
 
 
 class Block(NamedTuple):
@@ -136,6 +147,13 @@ def find_box(cuts: Cuts, number: int, box: Box) -> bool:
     """Fill in where box `number` lies, and say whether it has outputs: a short sub-grid may leave it none."""
     box.image = _find_strip(cuts.z, _find_strip(cuts.y, _find_strip(cuts.x, number, box.x), box.y), box.z)  # type: ignore[misc]
     return box.z.length * box.y.length * box.x.length > 0
+
+
+@helper
+def announce(rows: Upcoming, address: int, steps: Steps, columns: int) -> None:
+    """Interleaved channels each take a share of the row."""
+    rows.address, rows.z, rows.y = address, steps.z, steps.y
+    rows.channel = steps.channel if steps.channel > steps.x else steps.channel * columns
 
 
 def starts(count: int, width: int) -> list[int]:

@@ -76,7 +76,10 @@ def plan(problem: Problem) -> Program:
     cell_bytes = ceil_div(len(blocks), bands) * width * size
     pixels = L2_BYTES / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
     fitted = fit_box(
-        cuts, pixels, (8 if in_place else 2) * L2_BYTES / cell_bytes, widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels
+        cuts,
+        pixels,
+        (8 if in_place else 2) * L2_BYTES / cell_bytes,
+        widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels,
     )
     pixels = min(
         pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted)
@@ -133,7 +136,7 @@ def _core_routine() -> Callable[..., int]:
                             box.sources + z * plan.z_entries + y * plan.y_entries + x * plan.x_entries,
                             weights, plan.block_bytes,
                             box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x, box.steps.x, 0,
-                            box.x.length - x, band.channels.outputs * plan.item_size,
+                            box.x.length - x, band.channels.outputs * plan.item_size, 0, 0, 0, 0,
                         )  # fmt: skip
         return 0
 

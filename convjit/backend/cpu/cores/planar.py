@@ -6,8 +6,6 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from convjit.backend import Kernel
 from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, slide_routine
 from convjit.backend.cpu.finish import finish_cycles
@@ -42,9 +40,18 @@ class Shape(NamedTuple):
     """A register tile, with its cycles for one tap of one vector of one output channel."""
 
     cycles: float
-    rows: int
+    positions: int
     vectors: int
     outputs: int
+    along_row: bool
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.along_row else self.positions
+
+    @property
+    def row_vectors(self) -> int:
+        return self.positions if self.along_row else self.vectors
 
 
 class Row(NamedTuple):
@@ -94,22 +101,33 @@ class _Planar(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose_shape(outputs: int, taps: int, has_rows: bool) -> Shape:
-    """The fastest tile for groups of `outputs` channels, under pieces of `taps` taps along y."""
+def _fastest_shape(outputs: int, taps: int, along_row: bool) -> Shape:
+    """For groups of `outputs` channels, under terms of `taps` taps."""
+    # More rows would be more streams than memory serves well.
+    tiles = product(range(2, 15), [1]) if along_row else product(range(1, 5), (4, 2))
     shapes = []
-    for rows, vectors, together in product(range(1, 7 if has_rows else 2), (4, 2, 8), range(1, min(outputs, 8) + 1)):
-        sums, weights = rows * vectors * together, min(taps, rows) * together
-        if sums + weights + 1 <= REGISTERS and (vectors < 8 or not has_rows):
+    for (positions, vectors), together in product(tiles, range(1, min(outputs, 8) + 1)):
+        sums, weights = positions * vectors * together, min(taps, positions) * together
+        if sums + weights + 1 <= REGISTERS:
             # Most loads straddle two cache lines, and count twice; eight sums hide a multiply-add's latency.
-            products, loads = sums * taps, 2 * (rows + taps - 1) * vectors + taps * together
+            products, loads = sums * taps, 2 * (positions + taps - 1) * vectors + taps * together
             cycles = (max(products, loads, 8 * taps) + (loads + 6) / 4) / 2
-            shapes.append(Shape(cycles / products * covered(outputs, together), rows, vectors, together))
+            shapes.append(
+                Shape(cycles / products * covered(outputs, together), positions, vectors, together, along_row)
+            )
     return min(shapes)
 
 
-def shape_for(problem: Problem, y: Cut) -> Shape:
-    taps = split_taps(y.window, y.cell_stride, _MOST_TAPS)[0][1]
-    return choose_shape(problem.group_outputs, taps, problem.axes[1] != UNIT_AXIS)
+def _row_pieces(problem: Problem) -> list[tuple[int, int]]:
+    """Pieces of the taps along x that lie a whole vector apart, and so read the same vectors."""
+    x = problem.axes[2]
+    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), _MOST_TAPS if x.dilation == 1 else 1)
+
+
+def shape_for(problem: Problem) -> Shape:
+    y, along_row = Cut.along(problem.axes[1]), problem.axes[1] == UNIT_AXIS
+    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, _MOST_TAPS)
+    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row)
 
 
 def declines(problem: Problem) -> str | None:
@@ -120,12 +138,12 @@ def declines(problem: Problem) -> str | None:
 
 def edge_cycles(problem: Problem) -> float:
     """What stage and finish cost for each output pixel."""
-    staging = Staging(planar=True, dtype=problem.sum_dtype, always_copy=True)
+    staging = Staging(planar=True, dtype=problem.sum_dtype)
     return staging.cycles(problem, problem.axes[2].stride) + finish_cycles(problem, True, 0)
 
 
 def cost(problem: Problem) -> float:
-    shape = shape_for(problem, Cut.along(problem.axes[1]))
+    shape = shape_for(problem)
     vectors = problem.y.shape[4] / lanes(problem.sum_dtype)
     # Rows are often short where channels are many, and then much of a tile is idle.
     idle = 1 + min(problem.x.shape[4], 32) / 32
@@ -161,29 +179,33 @@ def plan_sweep(
     tables: Tables,
 ) -> Sweep:
     """A sweep over planes of `rows` table entries. `steps` are the weights', along (KD, KH, KW, input)."""
-    pieces = split_taps(y.window, y.cell_stride, _MOST_TAPS)
-    window = product(range(problem.group_inputs), range(z.window), pieces, enumerate(starts))
+    if shape.along_row:
+        stride, pieces = problem.axes[2].stride, [(0, *piece) for piece in _row_pieces(problem) if len(starts) > 1]
+    else:
+        along_y = split_taps(y.window, y.cell_stride, _MOST_TAPS)
+        stride, pieces = y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(len(starts))]
     terms = [
         (
             Section(taps),
             Term(
                 entry=((channel * z.halo + kz) * rows + ky) * WORD,
-                start=start,
+                start=starts[kx],
                 weights=kz * steps[0] + ky * steps[1] + kx * steps[2] + channel * steps[3],
             ),
         )
-        for channel, kz, (ky, taps), (kx, start) in window
+        for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces or [(0, 0, 1)])
     ]
-    dtype: np.dtype = problem.sum_dtype
-    slider = Slider(dtype, problem.reduction, problem.skip_zeros, *shape[1:], y.cell_stride, None)
+    slider = Slider(
+        problem.sum_dtype, problem.reduction, problem.skip_zeros, *shape[1:4], stride, None, shape.along_row
+    )
     slider, edges = plan_terms(slider, terms, tables)
     return Sweep(slide_routine(slider), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
 
 
 def plan(problem: Problem) -> Program:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(problem)
-    shape = shape_for(problem, Cut.along(problem.axes[1]))
-    row = Row.along(problem.axes[2], shape.vectors * lanes(dtype))
+    shape = shape_for(problem)
+    row = Row.along(problem.axes[2], shape.row_vectors * lanes(dtype))
     blocks, layout = blocks_in_groups(problem, shape.outputs), Format.of(problem, shape.outputs, order=(3, 0, 2, 1))
     cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
     tiling = tile_rows(problem, cuts, row, blocks, cycles)
@@ -203,15 +225,19 @@ def plan(problem: Problem) -> Program:
 
 @helper
 def run_sweep(
-    sweep: Sweep, entries: int, weights: int, target: int, z_step: int, y_step: int, channel_step: int,
-    depth: int, rows: int, row_bytes: int,
+    sweep: Sweep, box: Box, first_input: int, first_output: int, entries: int, weights: int,
+    target: int, z_step: int, y_step: int, rows: int, row_bytes: int,
 ) -> None:  # fmt: skip
-    for z in range(depth):
+    """Channels count from the band's first."""
+    inputs, results = box.next_input, box.result
+    for z in range(box.z.length):
         for y in range(0, rows, sweep.rows):
             call(
                 sweep.slide, sweep.edges.address, sweep.edges.length,
                 entries + z * sweep.z_entries + y * sweep.y_entries, weights, 0,
-                target + z * z_step + y * y_step, y_step, channel_step, rows - y, row_bytes,
+                target + z * z_step + y * y_step, y_step, box.steps.channel, rows - y, row_bytes,
+                inputs.address + z * inputs.z + y * inputs.y + first_input * inputs.channel, inputs.y,
+                results.address + z * results.z + y * results.y + first_output * results.channel, results.y,
             )  # fmt: skip
 
 
@@ -223,12 +249,13 @@ def _core_routine() -> Callable[..., int]:
             box = item(Box, boxes, box_number)
             for number in range(band.first_block, band.stop_block):
                 block, steps = item(Block, plan.blocks, number), box.steps
+                first_input = block.first_input - band.channels.first_input
+                first_output = block.first_output - band.channels.first_output
                 run_sweep(
-                    plan.sweep,
-                    box.sources + (block.first_input - band.channels.first_input) * plan.channel_entries,
+                    plan.sweep, box, first_input, first_output, box.sources + first_input * plan.channel_entries,
                     shared_memory(run) + plan.weights + number * plan.block_bytes,
-                    box.target + (block.first_output - band.channels.first_output) * steps.channel,
-                    steps.z, steps.y, steps.channel, box.z.length, box.y.length, box.x.length * plan.item_size,
+                    box.target + first_output * steps.channel, steps.z, steps.y,
+                    box.y.length, box.x.length * plan.item_size,
                 )  # fmt: skip
         return 0
 

@@ -45,8 +45,8 @@ def cost(problem: Problem) -> float:
 
 def plan(problem: Problem) -> Program:
     dtype, size, tables, cycles = problem.sum_dtype, problem.sum_dtype.itemsize, Tables(), cost(problem)
-    shape = shape_for(problem, Cut.along(problem.axes[1]))
-    row = Row.along(problem.axes[2], shape.vectors * lanes(dtype))
+    shape = shape_for(problem)
+    row = Row.along(problem.axes[2], shape.row_vectors * lanes(dtype))
     cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
     tiling = tile_rows(problem, cuts, row, blocks_in_groups(problem, 1), cycles)
     (z, y, x), whole = tiling.cuts, Cut.along(UNIT_AXIS)
@@ -54,7 +54,7 @@ def plan(problem: Problem) -> Program:
     segment_bytes = copy_steps(staging, tiling)[1]
     pitch, buffer_rows = skewed(len(row.segments) * segment_bytes), z.extent * y.halo
     sweeps = [
-        (shape._replace(rows=1), z, whole, [0], (size, 0, 0, 0)),
+        (shape if shape.along_row else shape._replace(positions=1), z, whole, [0], (size, 0, 0, 0)),
         (shape, whole, y, [0], (0, size, 0, 0)),
         (shape, whole, whole, row.starts(x.halo, size), (0, 0, size, 0)),
     ]
@@ -91,7 +91,9 @@ def _core_routine() -> Callable[..., int]:
                     target, z_step, y_step = box.target + channel * box.steps.channel, box.steps.z, box.steps.y
                     rows, row_bytes = box.y.length, box.x.length * plan.item_size
                 weights = shared_memory(run) + factor.weights
-                run_sweep(factor.sweep, entries, weights, target, z_step, y_step, 0, box.z.length, rows, row_bytes)
+                run_sweep(
+                    factor.sweep, box, channel, channel, entries, weights, target, z_step, y_step, rows, row_bytes
+                )
                 entries = scratch + factor.table
         return 0
 

@@ -5,14 +5,14 @@ sliding axis, for one input channel and one position on the other axes.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import LONGEST_SUM, VECTOR_BYTES, lanes
+from convjit.backend.cpu.machine import LINE, LONGEST_SUM, VECTOR_BYTES, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, size_of
 from convjit.backend.cpu.simd import (
     Register,
@@ -21,6 +21,7 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     multiply_add,
+    prefetch,
     select,
     shuffle,
     splat,
@@ -58,6 +59,7 @@ class Slider(NamedTuple):
     outputs: int  # output channels, when pixels are in the lanes
     stride: int
     group: tuple[int, int] | None  # the inputs and outputs of a group, when channels are in the lanes
+    along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
     sections: tuple[Section, ...] = ()
     in_blocks: bool = False
 
@@ -87,16 +89,54 @@ def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_
 
 @routine
 def slide_routine(slider: Slider) -> Callable[..., int]:
-    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, sections, in_blocks = slider
-    width, size = lanes(dtype), dtype.itemsize
-    tile_bytes = vectors * VECTOR_BYTES
-    group_inputs, group_outputs = group or (1, 1)
-    cells = [(p, v, o) for p in range(positions) for v in range(vectors) for o in range(outputs)]
+    # What is left of a row of pixels gets narrow tiles, if those do less work than a last whole one.
+    narrow = slider._replace(positions=1) if slider.along_row else slider._replace(vectors=1)
+    whole_tile, narrow_tile = _tile(slider), _tile(narrow)
+    tile_bytes = slider.vectors * VECTOR_BYTES * (slider.positions if slider.along_row else 1)
+    has_narrow, outputs = narrow != slider, slider.outputs
+    group_inputs, group_outputs = slider.group or (1, 1)
+    prefetched_rows = 0 if slider.group else 1 if slider.along_row else slider.positions
+
+    @unrolled
+    def prefetch_rows(inputs: Value, input_step: Value, results: Value, result_step: Value) -> None:
+        for row, line in product(range(prefetched_rows), range(0, tile_bytes * outputs, LINE)):
+            prefetch(inputs + input_step * row + line)
+            prefetch(results + result_step * row + line + tile_bytes * 2, to_write=True)
+
+    def slide(
+        edges: int, blocks: int, entries: int, weights: int, weights_step: int,
+        target: int, position_step: int, output_step: int, count: int, lane_bytes: int,
+        inputs: int, input_step: int, results: int, result_step: int,
+    ) -> int:  # fmt: skip
+        """`count` positions, over `lane_bytes` of channels or pixels. The last tile steps back rather than overhang."""
+        stop = lane_bytes
+        if has_narrow:
+            stop = lane_bytes - tile_bytes // 2 if lane_bytes >= tile_bytes else 0
+        first = 0
+        while first < stop:
+            offset = max(min(first, lane_bytes - tile_bytes), 0)
+            start = offset * group_inputs // group_outputs
+            prefetch_rows(inputs + first * outputs, input_step, results + first * outputs, result_step)
+            whole_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
+            first, weights = first + tile_bytes, weights + weights_step
+        while has_narrow and first < lane_bytes:
+            offset = max(min(first, lane_bytes - VECTOR_BYTES), 0)
+            narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_step, output_step, count)
+            first += VECTOR_BYTES
+        return 0
+
+    return slide
+
+
+def _tile(slider: Slider) -> Callable[..., int]:
+    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, along_row, sections, in_blocks = slider
+    width = lanes(dtype)
+    cells = list(product(range(positions), range(vectors), range(outputs)))
+    tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
 
     def load_weight(weights: Value, tap: int, output: int) -> Value:
-        if group:
-            return load(weights + tap * stride * VECTOR_BYTES, dtype, width)
-        return splat(load(weights + (tap * stride * outputs + output) * size, dtype), width)
+        address = weights + tap * tap_bytes + output * dtype.itemsize
+        return load(address, dtype, width) if group else splat(load(address, dtype), width)
 
     def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
         if reduction is Reduction.MAXIMUM:
@@ -108,15 +148,9 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
         return select(weight().equals(0), total, updated) if skip_zeros else updated
 
     def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
-        loaded: dict[tuple[int, int], Value] = {}
-
-        def weight(tap: int, output: int) -> Value:
-            if (tap, output) not in loaded:
-                loaded[tap, output] = load_weight(weights, tap, output)
-            return loaded[tap, output]
-
+        weight = cache(partial(load_weight, weights))
         for cell in range(positions + section.taps - 1):
-            row = word(entries, cell * stride) + start
+            row = start + (word(entries) + cell * VECTOR_BYTES if along_row else word(entries, cell * stride))
             for vector in range(vectors):
                 address = row + vector * VECTOR_BYTES
                 x = load_grouped(address, dtype, group, section.group_input) if group else load(address, dtype, width)
@@ -151,22 +185,9 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
         arguments = entries, start, weights
         sums = sum_blocks(edges, blocks, *arguments) if in_blocks else sum_block(edges, *arguments)
         for position in range(positions):
-            with when(count > position):
+            row = target + (position * VECTOR_BYTES if along_row else position_step * position)
+            with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
-                    address = target + position_step * position + output_step * output + vector * VECTOR_BYTES
-                    store(address, sums[position, vector, output])
+                    store(row + output_step * output + vector * VECTOR_BYTES, sums[position, vector, output])
 
-    def slide(
-        edges: int, blocks: int, entries: int, weights: int, weights_step: int,
-        target: int, position_step: int, output_step: int, count: int, lane_bytes: int,
-    ) -> int:  # fmt: skip
-        """`count` positions, over `lane_bytes` of channels or pixels. The last tile steps back rather than overhang."""
-        last = max(lane_bytes - tile_bytes, 0)
-        for first in range(0, lane_bytes, tile_bytes):
-            offset = min(first, last)
-            start = offset * group_inputs // group_outputs
-            slide_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
-            weights += weights_step
-        return 0
-
-    return slide
+    return slide_tile

@@ -206,10 +206,10 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
         _intrinsic(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), arguments)
 
 
-def prefetch(address: Value) -> None:
-    """Start to fetch a line into the second-level cache. Any address is harmless."""
+def prefetch(address: Value, to_write: bool = False) -> None:
+    """Start to fetch a line. Any address is harmless."""
     pointer = builder.get().inttoptr(address.code, cgutils.voidptr_t)
-    _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(0), _INDEX(2), _INDEX(1)])
+    _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(3), _INDEX(1)])
 
 
 def stack_memory(nbytes: int) -> Value:
