@@ -21,7 +21,7 @@ ROWS = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--shapes", action="append", default=[], type=Path, help="a CSV file of more shapes to race")
-    parser.addoption("--kernel", help="the name of a kernel to take wherever it does not decline")
+    parser.addoption("--kernel", help="take this kernel wherever it does not decline, except in child processes")
     parser.addoption("--zarr-gigabytes", type=float, default=8, help="the size of the array in the Dask race")
 
 
@@ -29,6 +29,10 @@ def pytest_configure(config):
     if config.option.benchmark_json:  # it is written last, when a missing folder would lose the whole run
         Path(config.option.benchmark_json).parent.mkdir(parents=True, exist_ok=True)
     paths = [workloads.SHAPES / "workloads.csv", workloads.SHAPES / "other.csv", *config.getoption("shapes", [])]
+    if len({path.stem for path in paths}) < len(paths):
+        raise pytest.UsageError(
+            "rows are labelled with their file's name, so it cannot be workloads, other or a repeat"
+        )
     try:
         config.stash[ROWS] = [row for path in paths for row in workloads.read(path)]
         if config.getoption("kernel", None):
@@ -79,7 +83,8 @@ def record(benchmark, request):
         if isinstance(result, Outcome):
             seconds = {name: median(samples) for name, samples in result.samples.items()}
             matches = {name: (m.ours, min(m.peers, key=seconds.get)) for name, m in result.matches.items() if m.peers}
-            entry.update(seconds=seconds, matches=matches, errors=result.errors)
+            errors = {m.ours: result.errors.get(m.ours, 0) for m in result.matches.values()}
+            entry.update(seconds=seconds, matches=matches, errors=errors)
             # pytest-benchmark has timed the whole race, but its statistics should be those of our first contender.
             benchmark.stats.stats.data = result.samples[next(iter(result.matches.values())).ours]
         else:

@@ -1,5 +1,6 @@
 """Convolution on the CPU, against the best of PyTorch, OpenCV, ONNX Runtime and OpenVINO."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -21,7 +22,7 @@ AVX2_ALONE = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # OpenVINO's too
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX",
+    "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX,AVX512-CLX,AVX512-ICL",
     "OPENCV_IPP": "avx2",
 }
 
@@ -89,6 +90,7 @@ def avx2_process():
 
 def race_held_to_avx2(row):
     assert torch.backends.cpu.get_cpu_capability() == "AVX2"
+    warnings.filterwarnings("error", ".* is left out")  # nobody would see this process's warnings
     x, w = row.data()
     # ONNX Runtime has no switch for its instruction set.
     return race_both_calls("avx2", row, x, w, calls(row, x, w), eager_peers(row, x, w), barred="onnxruntime")

@@ -42,7 +42,7 @@ class Match(NamedTuple):
 class Outcome(NamedTuple):
     samples: Samples
     matches: Mapping[str, Match]  # by contest, which is a key of `targets.CONTESTS`
-    errors: Mapping[str, float] = {}  # ours, by contender
+    errors: Mapping[str, float] = {}  # relative L2, by contender
 
 
 def wall_clock(run: Run) -> list[float]:
@@ -90,7 +90,7 @@ def race(
                 samples[name] += clock(contenders[name].run)
         # Halfway, the others get a second turn, in case something disturbed their first.
         running = still_in(samples, FAR_BEHIND, SLOW / 4 if done == ROUNDS // 2 else 0)
-    return Outcome(samples, matches, {name: error for name, error in errors.items() if name in ours})
+    return Outcome(samples, matches, errors)
 
 
 def duel(contest: str, ours: Contender, peers: Mapping[str, Contender], expected: Expected, **method: Any) -> Outcome:

@@ -158,6 +158,8 @@ def _parse(row: dict[str, str], source: str) -> Workload:
         dtype=choice("dtype", "float32", "float64"),
         **{column: int(row[column]) for column in ("gpu_batch", "cin", "cout", "stride", "dilation", "groups")},
     )
+    if len(workload.kernel) != workload.rank:
+        raise ValueError(f"size {row['size']} and kernel {row['kernel']} must have the same number of axes.")
     if min(workload.batch, workload.gpu_batch, workload.groups) < 1 or workload.flop == 0:
         raise ValueError("batches, channels and groups must be at least 1.")
     return workload

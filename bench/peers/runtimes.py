@@ -101,11 +101,11 @@ def _model(row: Workload, w: np.ndarray, channels_last: bool) -> bytes:
 
 
 def _pad(graph: _Graph, row: Workload, first_axis: int) -> str:
-    if row.mode in ("reflect", "replicate"):
+    if row.mode == "replicate" or (row.mode == "reflect" and np.all(np.max(row.pads, axis=1) < row.size)):
         pads = np.zeros((row.rank + 2, 2), np.int64)
         pads[first_axis : first_axis + row.rank] = row.pads
         return graph.add("Pad", "x", pads.T.ravel(), mode=NUMPY_MODES[row.mode])
-    value = "x"  # the two have no other mode in common, so join the borders on
+    value = "x"  # the two have no other padding in common, so join the borders on
     for axis, (size, (before, after)) in enumerate(zip(row.size, row.pads, strict=True), start=first_axis):
         cells = np.pad(np.arange(size), (before, after), NUMPY_MODES[row.mode])
         parts = [graph.add("Gather", value, cells[:before], axis=axis)] if before else []

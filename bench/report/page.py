@@ -8,8 +8,8 @@ from bench.harness.archive import Device
 from bench.report import plots
 
 _PLOTS = {
-    plots.headline: "Geometric means over the rows of workloads.csv, at the default precision.",
-    plots.ratios: "A dot is a row, and a dash is the geometric mean of its family.",
+    plots.headline: "Means over the rows of workloads.csv, at the default precision.",
+    plots.ratios: "Filled dots are the rows of workloads.csv, and a dash is their mean. Hollow dots are other shapes.",
     plots.roofline: "`Conv(w)(x)` on the float32 rows. One that fits in cache, or multiplies less, can pass the roof.",
     plots.memory: "Padding is an index mapping, so there is no padded copy.",
 }

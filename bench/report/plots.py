@@ -10,11 +10,18 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from bench.harness import results
 from bench.harness.archive import Device
-from bench.harness.results import Score, grouped
+from bench.harness.results import Entry, Score, grouped
 
 BACKENDS = ("cpu", "cupy", "numba-cuda")
 _CALLS = {"conv2d": "conv2d(x, w)", "Conv": "Conv(w)(x)"}
 _PRECISIONS = {"highest Conv": 'Conv(w)(x), "highest"', "fast Conv": 'Conv(w)(x), "fast"'}
+_PEERS = {
+    "torch": "PyTorch",
+    "opencv": "OpenCV",
+    "onnxruntime": "ONNX Runtime (Conv only)",
+    "openvino": "OpenVINO (Conv only)",
+    "cupyx": "cupyx",
+}
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
 
 Series = dict[str, dict[str, list[Score]]]  # by label, then by family
@@ -35,6 +42,10 @@ def headline(devices: Sequence[Device]) -> Figure | None:
             bars = axes.bar(places, means, width * 0.94, color=_COLOURS[number], label=label, zorder=2)
             axes.bar_label(bars, fmt="%.1f", fontsize=9, padding=2)
         axes.margins(y=0.25)
+        raced = {
+            name.split("-")[0] for s in series.values() for part in s.values() for name in part[0].entry["seconds"]
+        }
+        axes.set_xlabel("peers: " + ", ".join(title for name, title in _PEERS.items() if name in raced), fontsize=9)
         _finish_ratios(axes, title, families)
     return figure
 
@@ -49,9 +60,13 @@ def ratios(devices: Sequence[Device]) -> Figure | None:
         families = _families(series)
         for number, (label, scores) in enumerate(series.items()):
             colour, places = _COLOURS[number], [families.index(f) + _offset(number, len(series)) for f in scores]
+            means = []
             for place, part in zip(places, scores.values(), strict=True):
-                axes.plot([place] * len(part), [s.ratio for s in part], "o", color=colour, alpha=0.5, ms=4, mew=0)
-            axes.plot(places, [*map(_mean, scores.values())], "_", color=colour, ms=14, mew=2.5, label=label)
+                for score in part:
+                    fill = colour if _is_standard(score.entry) else "none"
+                    axes.plot(place, score.ratio, "o", color=colour, mfc=fill, alpha=0.55, ms=4, mew=0.8)
+                means.append(_mean([score for score in part if _is_standard(score.entry)]))
+            axes.plot(places, means, "_", color=colour, ms=14, mew=2.5, label=label)
         axes.set_yscale("log")
         axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
@@ -88,6 +103,8 @@ def roofline(devices: Sequence[Device]) -> Figure | None:
         axes.plot([], [], "x", color="grey", ms=4, label="best peer")
         axes.set(xlabel="FLOP of the direct sums per byte of x, w and the result", ylabel="GFLOP/s of the direct sums")
         axes.set_title(title, loc="left")
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.legend(loc="lower right", ncols=2, frameon=False, fontsize=9)
     return figure
 
@@ -112,7 +129,7 @@ def _panels(devices: Sequence[Device], labels: dict[str, str], only_standard: bo
     """For each back end on each device, the scores of the contests whose names end in the keys of `labels`."""
     panels: dict[str, Series] = {}
     for device in devices:
-        entries = [entry for entry in device.entries if entry["source"] == "workloads" or not only_standard]
+        entries = [entry for entry in device.entries if _is_standard(entry) or not only_standard]
         contests = grouped(results.scores(entries), lambda score: score.contest)
         for backend in BACKENDS:
             for ending, label in labels.items():
@@ -146,5 +163,9 @@ def _offset(number: int, count: int) -> float:
     return (number - (count - 1) / 2) * 0.8 / count
 
 
+def _is_standard(entry: Entry) -> bool:
+    return entry["source"] == "workloads"
+
+
 def _mean(scores: Sequence[Score]) -> float:
-    return geometric_mean(score.ratio for score in scores)
+    return geometric_mean(score.ratio for score in scores) if scores else np.nan
