@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit import backend, lowering
-from convjit.arrays import device, driver, host, libraries
+from convjit.arrays import device, driver, host, libraries, results
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.backend import Kernel, Packs, Step
 from convjit.problem import BIAS, FIRST, OUT, SECOND, Operation, Problem, Spec
@@ -37,7 +37,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     arrays = [device.download(array) if isinstance(array, DeviceArray) else array for array in arrays]
     plan = find_plan(operation, options, arrays)
     if out is None:
-        arrays[OUT] = host.empty(plan.result, plan.nbytes)
+        arrays[OUT] = results.empty(plan.result, plan.nbytes)
     else:
         host.check_overlap(arrays, operation.operand_names)
     for step in plan.steps:
@@ -54,7 +54,7 @@ def plain_spec(array: Any) -> Any:
 
 def run_plain(plan: Plan, first: np.ndarray, second: Any, bias: Any, packs: Packs | None) -> np.ndarray:
     """The short cut past `execute` for plain operands and a new result, whose cost decides small calls."""
-    result = host.empty(plan.result, plan.nbytes)
+    result = results.empty(plan.result, plan.nbytes)
     for step in plan.steps:
         step((first, second, bias, None, result), packs)
     return result
@@ -113,7 +113,7 @@ def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu
 
 
 def _with_temporary(spec: Spec, steps: Sequence[Step], arrays: Sequence[Any], packs: Packs | None) -> None:
-    empty = arrays[FIRST].stream.empty if isinstance(arrays[FIRST], DeviceArray) else host.empty
+    empty = arrays[FIRST].stream.empty if isinstance(arrays[FIRST], DeviceArray) else results.empty
     arrays = [*arrays]
     arrays[lowering.TEMPORARY] = empty(spec, spec.nbytes)
     for step in steps:

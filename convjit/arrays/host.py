@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from convjit.problem import OUT, RESIDUAL, Spec
+from convjit.problem import OUT, RESIDUAL
 from convjit.problem.dtypes import BFLOAT16
-
-_CACHE_LINE = 64
-_ALIGN_FROM = 1 << 16  # bytes; a smaller result gains less from whole-line stores than aligning it costs
 
 
 def is_tensor(array: Any) -> bool:
@@ -67,16 +64,6 @@ def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
             shared = True
         if shared:
             raise ValueError(f"out overlaps {names[slot]}; it may only be `residual` itself, or separate memory.")
-
-
-def empty(spec: Spec, nbytes: int) -> np.ndarray:
-    if nbytes < _ALIGN_FROM:
-        return np.ndarray(spec.shape, spec.dtype, None, 0, spec.strides if nbytes else None)
-    try:
-        memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    except MemoryError:
-        raise MemoryError(f"No memory for the result: shape {spec.shape}, {spec.dtype}, {nbytes:,} bytes.") from None
-    return np.ndarray(spec.shape, spec.dtype, memory, -memory.ctypes.data % _CACHE_LINE, spec.strides)
 
 
 def like(result: np.ndarray, x: Any) -> Any:

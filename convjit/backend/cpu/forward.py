@@ -71,7 +71,7 @@ def plan_forward(
         sums=tables.scratch(boxes * finish.sums.image if finish.result.move else 0),
     )
     jobs = Phase(_job_routine(staging.planar), tables.add(plan), tiling.stacks * len(tiling.bands))
-    return Program(tables, [*packing.phases, jobs], cycles, packing.nbytes, packing.key)
+    return Program(tables, [*packing.phases, jobs], cycles, jobs.jobs, packing.nbytes, packing.key)
 
 
 @routine

@@ -60,7 +60,7 @@ def plan(problem: Problem) -> Program:
         tables.scratch(size_of(Box)),
     )
     jobs = tiling.stacks * ceil_div(channels, band_channels)
-    return Program(tables, [Phase(_job_routine(), tables.add(data), jobs)], cycles)
+    return Program(tables, [Phase(_job_routine(), tables.add(data), jobs)], cycles, jobs)
 
 
 @routine

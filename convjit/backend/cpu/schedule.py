@@ -33,7 +33,7 @@ from convjit.problem import View
 
 _CYCLES_PER_THREAD = 25_000  # less work than this does not repay waking a thread
 _CYCLES_TO_STEAL = 60_000
-_CYCLES_PER_LAUNCH = 300_000_000  # Python sees Ctrl-C only between launches
+CYCLES_PER_LAUNCH = 300_000_000  # Python sees Ctrl-C only between launches
 _PRIVATE_BYTES = 8 << 20  # for all threads together
 # Prefetchers would pull one thread's memory into another's cache: they fetch neighbouring lines, and run ahead of a
 # stream to the end of its page.
@@ -105,10 +105,16 @@ def useful_threads(cycles: float) -> int:
 
 
 class Program:
-    """A planned pass, ready to be called. With a `pack_key`, all phases but the last only fill the shared memory."""
+    """A planned pass, whose `cycles` are spent in `jobs` jobs. With a `pack_key`, all phases but the last only fill the shared memory."""
 
     def __init__(
-        self, tables: Tables, phases: Sequence[Phase], cycles: float, shared_bytes: int = 0, pack_key: Hashable = None
+        self,
+        tables: Tables,
+        phases: Sequence[Phase],
+        cycles: float,
+        jobs: int,
+        shared_bytes: int = 0,
+        pack_key: Hashable = None,
     ) -> None:
         self._tables, self._pack_key, self._shared_bytes = tables, pack_key, shared_bytes + LINE
         self._threads = useful_threads(cycles)
@@ -116,8 +122,8 @@ class Program:
         self._private = bool(pack_key) and shared_bytes <= min(_PRIVATE_BYTES, 8192 + cycles) / self._threads
         private_memory = tables.scratch(shared_bytes if self._private else 0)
         run = tables.scratch(LINE)
-        cycles_per_job = max(cycles, 1) / max(phase.jobs for phase in phases)
-        self._one_launch = cycles < _CYCLES_PER_LAUNCH * self._threads
+        cycles_per_job = max(cycles, 1) / jobs
+        self._one_launch = cycles < CYCLES_PER_LAUNCH * self._threads
         self._head_bytes = _APART + len(phases) * (self._threads + 1) * _APART
         self._scratch_bytes = tables.scratch_bytes + (_PAGES_APART if self._threads > 1 else 0)
         schedule = _Schedule(
@@ -125,7 +131,7 @@ class Program:
             private_phases=0,
             private_memory=private_memory,
             run=run,
-            jobs_per_launch=2**62 if self._one_launch else max(1, int(_CYCLES_PER_LAUNCH / cycles_per_job)),
+            jobs_per_launch=2**62 if self._one_launch else max(1, int(CYCLES_PER_LAUNCH / cycles_per_job)),
             least_stolen=int(_CYCLES_TO_STEAL / cycles_per_job) if self._one_launch else 0,
             head_bytes=self._head_bytes,
             scratch_bytes=self._scratch_bytes,

@@ -39,7 +39,7 @@ def groups_fit_vectors(problem: Problem) -> str | None:
     """Why whole groups cannot fill a vector."""
     width = lanes(problem.sum_dtype)
     if width % problem.group_outputs:
-        return f"groups of {problem.group_outputs} outputs do not fill a vector of {width}"
+        return f"a vector of {width} lanes does not hold a whole number of groups of {problem.group_outputs} outputs"
     if problem.group_inputs > min(problem.group_outputs, _MOST_GROUP_INPUTS):
         return f"a group has more inputs than outputs, or more than {_MOST_GROUP_INPUTS}"
     return None

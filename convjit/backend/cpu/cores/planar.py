@@ -15,7 +15,7 @@ from convjit.backend.cpu.machine import L2_BYTES, REGISTERS, VECTOR_BYTES, ceil_
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, record
 from convjit.backend.cpu.move import MOST_WAYS
 from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
-from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
+from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import (
     Band,
@@ -162,6 +162,7 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
     pixels = L2_BYTES / 2 / (cell_bytes * cuts[0].cell_stride * cuts[1].cell_stride + outputs * size)
     least_rows = (4 * cuts[1].window + cuts[1].unit) * (2 * cuts[0].window - 1) if cuts[1].outputs > 1 else 1
     pixels = max(pixels, least_rows * cuts[2].unit) if cuts[1].outputs > 1 else max(pixels / 8, 4 * cuts[2].window)
+    pixels = min(pixels, CYCLES_PER_LAUNCH * problem.pixels * bands / cycles)
     fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=pixels / least_rows)
     halo_bytes = prod(cut.halo for cut in fitted) * cell_bytes
     pixels = min(pixels, max(L2_BYTES // 8 // halo_bytes, 1) * prod(cut.extent for cut in fitted))

@@ -13,7 +13,7 @@ from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import L2_BYTES, LINE, LONGEST_SUM, VECTOR_BYTES, ceil_div, lanes, round_up
 from convjit.backend.cpu.memory import List, Tables, call, clear, item, quotient, record, size_of
 from convjit.backend.cpu.pack import Format, plan_unpacking
-from convjit.backend.cpu.schedule import Phase, Program, shared_memory
+from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, Phase, Program, shared_memory
 from convjit.backend.cpu.simd import Register, Value, load, loop, store, unrolled
 from convjit.backend.cpu.stage import Source, plan_source
 from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Cuts, Tiling, bands_of, find_box, fit_box
@@ -46,6 +46,8 @@ class _Sums(NamedTuple):
     dy: _Operand
     boxes: int
     shares: int
+    rounds: int  # a long share is summed in several phases, so that no job outlasts Ctrl-C
+    round: int
     boxes_at_once: int
     bands: int
     blocks: int
@@ -77,11 +79,15 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Program:
     kz, ky, kx, inputs = np.ix_(*map(range, (*(axis.kernel for axis in problem.axes), problem.group_inputs)))
     along_x = np.array(form.row.starts(tiling.cuts.x.halo, source.copy.x))[kx] if form.row else kx * source.copy.x
     reads = kz * source.copy.z + ky * source.copy.y + along_x + inputs * source.copy.channel
+    cycles, jobs = cost(make_form, problem), tiling.stacks * len(tiling.bands)
+    rounds = max(min(int(cycles / jobs / CYCLES_PER_LAUNCH) + 1, tiling.boxes_per_job), 1)
     data = _Sums(
         x=x,
         dy=dy,
         boxes=tiling.boxes,
         shares=tiling.stacks,
+        rounds=rounds,
+        round=0,
         boxes_at_once=at_once,
         bands=tables.list([(*band.channels, band.first_block, band.stop_block) for band in tiling.bands]).address,
         blocks=tables.list(blocks).address,
@@ -91,14 +97,13 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Program:
         share_bytes=len(blocks) * block_bytes,
         rows=tables.scratch(at_once * tiling.cuts.z.extent * tiling.cuts.y.extent * _ROW_BYTES),
     )
-    address = tables.add(data)
     additions = ceil_div(data.share_bytes, _BYTES_PER_ADDITION) if data.shares > 1 else 0
     phases = [
-        Phase(_share_routine(), address, data.shares * len(tiling.bands)),
-        Phase(_addition_routine(total_dtype), address, additions),
+        *(Phase(_share_routine(), tables.add(data._replace(round=number)), jobs) for number in range(rounds)),
+        Phase(_addition_routine(total_dtype), tables.add(data), additions),
         plan_unpacking(problem, blocks, layout._replace(nbytes=block_bytes), total_dtype, tables),
     ]
-    return Program(tables, phases, cost(make_form, problem), data.shares * data.share_bytes)
+    return Program(tables, phases, cycles, rounds * jobs, data.shares * data.share_bytes)
 
 
 def _share_out(problem: Problem, form: Form, blocks: list[Block]) -> tuple[Tiling, int]:
@@ -138,8 +143,12 @@ def _share_routine() -> Callable[..., int]:
         band_number = quotient(job, plan.shares)
         share, band = job - band_number * plan.shares, item(Band, plan.bands, band_number)
         channels, partial = band.channels, shared_memory(run) + share * plan.share_bytes
-        clear(partial + band.first_block * plan.block_bytes, (band.stop_block - band.first_block) * plan.block_bytes)
-        start, stop = quotient(share * plan.boxes, plan.shares), quotient((share + 1) * plan.boxes, plan.shares)
+        if plan.round == 0:
+            clear(
+                partial + band.first_block * plan.block_bytes, (band.stop_block - band.first_block) * plan.block_bytes
+            )
+        part, parts = share * plan.rounds + plan.round, plan.shares * plan.rounds
+        start, stop = quotient(part * plan.boxes, parts), quotient((part + 1) * plan.boxes, parts)
         for first in range(start, stop, plan.boxes_at_once):
             count = 0
             for number in range(first, min(first + plan.boxes_at_once, stop)):
