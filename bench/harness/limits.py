@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce
+from typing import Any
 
 import numba
 import numpy as np
@@ -35,8 +36,8 @@ def _float32_peak() -> float:
 
 
 @intrinsic
-def _multiply_adds(typing, value):
-    def generate(context, builder, signature, arguments):
+def _multiply_adds(typing: Any, value: Any) -> tuple[Any, Any]:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         vector = ir.VectorType(ir.FloatType(), _LANES)
         kind = ir.FunctionType(vector, [vector] * 3)
         multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{_LANES}f32")
@@ -54,5 +55,5 @@ def _multiply_adds(typing, value):
 
 
 @numba.njit(nogil=True)
-def _spin(value):
+def _spin(value: np.float32) -> np.float32:
     return _multiply_adds(value)

@@ -13,7 +13,7 @@ import convjit
 from bench.harness.race import Expected
 
 SHAPES = Path(__file__).parents[1] / "shapes"
-NUMPY_MODES = {
+NUMPY_MODES: dict[str, Any] = {
     "zeros": "constant",
     "reflect": "reflect",
     "symmetric": "symmetric",

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 from cupyx.scipy import ndimage, signal
 
-from bench.harness.race import Contender
+from bench.harness.race import Contender, Run
 from bench.harness.workloads import NUMPY_MODES, Workload
 
 _MODES = {
@@ -34,5 +34,5 @@ def convolutions(row: Workload, x: np.ndarray, w: np.ndarray) -> dict[str, Conte
         return signal.fftconvolve(cupy.pad(data, pads, NUMPY_MODES[row.mode]), flipped, "valid", axes)
 
     direct = partial(ndimage.correlate, data, cupy.asarray(kernel.copy()), mode=_MODES[row.mode], origin=origin)
-    runs = {"cupyx": direct, "cupyx-fft": pad_and_transform}
+    runs: dict[str, Run] = {"cupyx": direct, "cupyx-fft": pad_and_transform}
     return {name: Contender(run, lambda y: y.get().reshape(x.shape)) for name, run in runs.items()}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -54,7 +55,7 @@ def convolutions(row: Workload, x: np.ndarray, w: np.ndarray, barred: str | None
     """Each runtime in both memory layouts, but for those with `barred` in their name. Neither convolves in float64."""
     if row.dtype != "float32":
         return {}
-    layouts = {"": (channels_first(x), to_last)}
+    layouts: dict[str, tuple[np.ndarray, Callable]] = {"": (channels_first(x), to_last)}
     if row.has_channels:
         layouts["-nhwc"] = (x, np.asarray)
     return {
@@ -70,7 +71,7 @@ class _Graph:
         self.nodes: list = []
         self.constants: list = []
 
-    def add(self, operator: str, *inputs: str | Sequence[int] | np.ndarray, **attributes: object) -> str:
+    def add(self, operator: str, *inputs: str | Sequence[int] | np.ndarray, **attributes: Any) -> str:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self.nodes.append(helper.make_node(operator, names, [f"node{len(self.nodes)}"], **attributes))
         return self.nodes[-1].output[0]
