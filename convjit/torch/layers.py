@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from convjit.dispatch import backend_name
@@ -57,14 +58,6 @@ class _Layer(nn.Module):
             "backend": self.backend,
         }
 
-    def _run(self, stem: str, operands: Sequence[Any], padding: Any, size: Sequence[int] | None = None) -> Tensor:
-        x, weight = operands[:2]
-        if not isinstance(x, Tensor):
-            raise TypeError(f"input must be a tensor, not {type(x).__name__}.")
-        # The result lies in memory as `torch.nn`'s would, since the code that follows may `view` it.
-        channels_last = x.ndim == self._rank + 2 > 3 and (_is_channels_last(x) or _is_channels_last(weight))
-        return call(*operands, encode(f"{stem}{self._rank}d", self._options(padding)), size, channels_last)
-
     def extra_repr(self) -> str:
         changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)!r}" for name in changed)
@@ -94,7 +87,7 @@ class _Conv(_Layer):
         return self._conv_forward(input, self.weight, self.bias, residual)
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
-        return self._run("conv", (x, weight, bias, residual), self.padding)
+        return _run(f"conv{self._rank}d", x, weight, bias, residual, self._options(self.padding))
 
 
 class _ConvTranspose(_Layer):
@@ -131,14 +124,13 @@ class _ConvTranspose(_Layer):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`output_size` is the spatial size, or a whole shape; it takes the place of `output_padding`."""
-        padding, size = self.padding, None
-        if output_size is not None:
-            size = as_size(output_size) or parse_per_axis("output_size", output_size, self._rank)
-            size = size[-self._rank :] if len(size) == input.ndim else size
-        elif any(self.output_padding):  # the result keeps that many more of the cells that `padding` crops at the end
+        padding = self.padding
+        if output_size is None and any(self.output_padding):  # crop that many cells fewer at the end
             sides = [(entry, entry) if isinstance(entry, int) else entry for entry in padding]
             padding = [(before, after - self.output_padding[axis]) for axis, (before, after) in enumerate(sides)]
-        return self._run("conv_transpose", (input, self.weight, self.bias, None), padding, size)
+        return _run(
+            f"conv_transpose{self._rank}d", input, self.weight, self.bias, None, self._options(padding), output_size
+        )
 
 
 class Conv1d(_Conv, nn.Conv1d):
@@ -197,6 +189,19 @@ def padding_attribute(padding: Any, rank: int) -> Any:
     if isinstance(padding, str):
         return padding.lower()
     return tuple(entry if isinstance(entry, str) or entry[0] != entry[1] else entry[0] for entry in entries)
+
+
+@torch.fx.wrap  # so that a symbolic trace records one call, as it does for `torch.nn`'s layers
+def _run(name: str, x: Tensor, w: Tensor, bias: Any, residual: Any, options: Any, size: Any = None) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input must be a tensor, not {type(x).__name__}.")
+    rank = w.ndim - 2
+    if size is not None:
+        size = as_size(size) or parse_per_axis("output_size", size, rank)
+        size = size[-rank:] if len(size) == x.ndim else size
+    # The result lies in memory as `torch.nn`'s would, since the code that follows may `view` it.
+    channels_last = x.ndim == w.ndim > 3 and (_is_channels_last(x) or _is_channels_last(w))
+    return call(x, w, bias, residual, encode(name, options), size, channels_last)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -37,8 +37,9 @@ class Target(NamedTuple):
 
 def as_size(value: Any) -> list[int] | None:
     """`value` if it is a list of sizes as an operator takes it. Any other spelling can go in the text."""
-    is_size = isinstance(value, list | tuple) and all(isinstance(extent, int | torch.SymInt) for extent in value)
-    return [*value] if is_size else None
+    if isinstance(value, list | tuple) and all(type(n) in (int, torch.SymInt) and 0 <= n < 2**63 for n in value):
+        return [*value]
+    return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,7 +132,7 @@ def test_export_and_trace_take_other_sizes():
     sizes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     exported = torch.export.export(model, (x,), dynamic_shapes=(sizes,)).module()
     other = image(3, 4, 12, 15)
-    for copy in exported, torch.jit.trace(model, x):
+    for copy in exported, torch.jit.trace(model, x), torch.fx.symbolic_trace(model):
         assert_close(with_gradients(copy, other), with_gradients(model, other))
 
 

@@ -68,10 +68,10 @@ def test_ties_in_a_max_pool_go_where_pytorch_sends_them(rank, options):
     )
 
 
-def test_a_nan_takes_its_windows_gradient():
+def test_a_nan_takes_its_windows_gradient_and_an_infinite_gradient_does_not_spread():
     x = torch.tensor([1, torch.nan, 5, 3], requires_grad=True)
-    convjit.max_pool1d(x, 2).sum().backward()
-    assert x.grad.tolist() == [0, 1, 1, 0]
+    convjit.max_pool1d(x, 2).backward(torch.tensor([1, torch.inf]))
+    assert x.grad.tolist() == [0, 1, torch.inf, 0]
 
 
 @pytest.mark.parametrize("counts_padding", [False, True])
@@ -207,6 +207,7 @@ def test_out_works_without_gradients_and_autograd_notices_the_write():
         {"backend": "tpu"},
         {"output_size": (99, 99)},
         {"output_size": (5.0, 5)},
+        {"output_size": (True, 10**30)},
         {"layout": "NCHW"},
     ],
     ids=str,

@@ -113,7 +113,7 @@ def _channel_sums(grad: Tensor, recipe: Recipe, rank: int) -> Tensor:
     ones = grad.new_ones(layout.reshaped(grad.shape, layout.size(grad.shape), 1))
     units, channels = (1,) * (rank + 1), layout.channels(grad.shape)
     shape = units[1:] if grad.ndim == rank else (*units, channels) if layout.channels_last else (channels, *units)
-    return product(ones, grad, recipe, Target(shape, (1,) * len(shape), grad.dtype)).flatten()
+    return product(ones, grad, recipe, Target(shape, (1,) * len(shape), grad.dtype)).view(-1)
 
 
 def _is_recorded(*operands: Tensor | None) -> bool:

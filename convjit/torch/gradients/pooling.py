@@ -1,6 +1,6 @@
 """The gradients of pools and `pad`. A pool with a padding mode is `pad`, and then a pool that ignores its padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,22 +85,29 @@ def _maximum(x: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
 
 def _to_maxima(grad: Tensor, x: Tensor, axes: Sequence[Axis], backend: str) -> Tensor:
     """Send each gradient to its window's maximum. The first row that has it, then the first column, is PyTorch's."""
-    stages = [x]
+    stages = [x.nan_to_num(torch.inf, torch.inf, -torch.inf)]  # a NaN is the maximum, but equals nothing
     for number in reversed(range(len(axes))):
         stages.insert(0, _maximum(stages[0], only(number, axes), backend=backend))
     for number, axis in enumerate(axes):
         maxima, cells = stages[number : number + 2]
-        routed, unclaimed = torch.zeros_like(cells), torch.ones_like(maxima, dtype=torch.bool)
-        for tap in range(axis.kernel):
-            offset = tap * axis.dilation - axis.before
-            first = max(-(offset // axis.stride), 0)
-            stop = min((axis.counted[1] - 1 - offset) // axis.stride + 1, axis.outputs)
-            if first < stop:
-                lead = (slice(None),) * (number + 2)
-                windows = (*lead, slice(first, stop))
-                met = (*lead, slice(offset + first * axis.stride, offset + (stop - 1) * axis.stride + 1, axis.stride))
-                hit = ((cells[met] == maxima[windows]) | cells[met].isnan()) & unclaimed[windows]
-                unclaimed[windows].logical_xor_(hit)
-                routed[met].add_(torch.where(hit, grad[windows], 0))
+        # The masks are floats, since PyTorch's CPU loops over bools are not vectorised.
+        routed, unclaimed = torch.zeros_like(cells), torch.ones_like(maxima)
+        for windows, met in _taps(axis, number + 2):
+            hit = torch.empty_like(maxima[windows])
+            torch.eq(cells[met], maxima[windows], out=hit).mul_(unclaimed[windows])
+            unclaimed[windows].sub_(hit)
+            routed[met].add_(torch.ops.aten.threshold_backward(grad[windows], hit, 0))
         grad = routed
     return grad
+
+
+def _taps(axis: Axis, dimension: int) -> Iterator[tuple[Any, Any]]:
+    """For each tap, the indices of the windows in which it meets a cell that counts, and of those cells."""
+    leading = (slice(None),) * dimension
+    for tap in range(axis.kernel):
+        offset = tap * axis.dilation - axis.before
+        first = max(-(offset // axis.stride), 0)
+        last = min((axis.counted[1] - 1 - offset) // axis.stride, axis.outputs - 1)
+        if first <= last:
+            cells = slice(offset + first * axis.stride, offset + last * axis.stride + 1, axis.stride)
+            yield (*leading, slice(first, last + 1)), (*leading, cells)
