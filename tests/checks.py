@@ -1,9 +1,11 @@
 """How close a result must come to the reference's."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
-from tests.cases import FLOATS
+from tests.cases import FLOATS, layer
 from tests.targets import REFERENCE, TARGETS
 
 COMPILED = [target for target in TARGETS if target is not REFERENCE]
@@ -17,6 +19,21 @@ _WORST_CELL = 5  # how many times the L2 bound the largest error of a result may
 
 def relative_error(result, exact):
     return np.linalg.norm(result.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
+def measured_error(target, sizes, **options):
+    """The relative L2 error of `layer(*sizes, **options)` on normal data, against the reference in float64."""
+    return relative_error(_on_normal_data(target, layer(*sizes, **options)), _exact(sizes))
+
+
+@cache
+def _exact(sizes):
+    return _on_normal_data(REFERENCE, layer(*sizes, dtype="float64"))
+
+
+def _on_normal_data(target, case):
+    # In float64 the products of these values are exact, but their sums are not.
+    return target.run(case.function, **case.arguments(lambda rng, shape, _: rng.standard_normal(shape, np.float32)))
 
 
 def assert_same(result, expected, case=""):

@@ -1,13 +1,12 @@
 """The promises of docs/precision.md, on every kernel that may be chosen."""
 
-from functools import cache
 from itertools import product
 
 import numpy as np
 import pytest
 
 from tests.cases import OPERATIONS, PRODUCTS, TRANSPOSES, Case, Operand, accepted, layer, pairings, samples
-from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, relative_error
+from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, measured_error, relative_error
 from tests.targets import REFERENCE
 
 # The three promises hold for these.
@@ -36,30 +35,14 @@ SUMS = LONG_SUMS | {
 GLOBAL_AVERAGE = Case("avg_pool2d", {"x": Operand((300, 300, 16), "float32")}, {"window": 300})
 
 
-def sum_case(name, bound):
-    """The sum at the precision, or in the type, that `bound` names."""
-    return layer(*SUMS[name], **({"dtype": bound} if bound == "float64" else {"precision": bound}))
-
-
-def float32_values(rng, shape, _dtype):
-    return rng.standard_normal(shape, np.float32)
-
-
-@cache
-def exact_sum(name):
-    case = sum_case(name, "float64")
-    return REFERENCE.run(case.function, **case.arguments(float32_values))
-
-
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ("conv", "conv_grad_weight")), ids=str)
 def test_error_bounds_hold_for_sums_of_any_length(target, operation):
     errors = {}
-    for name, bound in product(SUMS, BOUNDS):
-        case = sum_case(name, bound)
-        wanted = (case.name == "conv_grad_weight") == (operation == "conv_grad_weight")
-        if wanted and not (target.tiny and name in LONG_SUMS) and accepted(target, case):
-            result = target.run(case.function, **case.arguments(float32_values))
-            errors[name, bound] = relative_error(result, exact_sum(name))
+    for (name, sizes), bound in product(SUMS.items(), BOUNDS):
+        options = {"dtype" if bound == "float64" else "precision": bound}
+        wanted = ("conv_grad_weight" in sizes) == (operation == "conv_grad_weight")
+        if wanted and not (target.tiny and name in LONG_SUMS) and accepted(target, layer(*sizes, **options)):
+            errors[name, bound] = measured_error(target, sizes, **options)
     assert errors
     assert {key: error for key, error in errors.items() if not error <= BOUNDS[key[1]]} == {}
 
