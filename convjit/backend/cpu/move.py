@@ -78,6 +78,7 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
     width, ways = VECTOR_BYTES // max(dtype.itemsize for dtype in types), pattern.ways
     lanes_first = pattern.lane_axis == 0
     contiguous = pattern.name == "along" and ways == 1
+    together = width if pattern.name == "across" else 1 if contiguous and lanes_first else 0
 
     def read(source: Value, lanes: int | None = width, count: Value | None = None) -> Value:
         return reduce(convert, types, load(source, types[0], lanes, count))
@@ -148,16 +149,19 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
                     store(target + block.target_row * row, vector, lanes)
 
     def across(target: Value, source: Value, block: _Block) -> None:
-        for lane in loop(0, block.lanes, width):
-            for row in loop(0, block.rows, width):
-                rows, lanes = block.rows - row, block.lanes - lane
-                to = target + row * block.target_row + lane * target_size
-                start = source + lane * block.source_lane + row * source_size
-                whole = minimum(rows, lanes) >= width
-                with when(whole):
-                    transpose(to, start, block, None, None)
-                with when(~whole):
-                    transpose(to, start, block, rows, lanes)
+        """At most one square's worth of the last axis."""
+        for start in loop(0, block.lanes if lanes_first else block.rows, width):
+            if lanes_first:
+                rows, lanes = block.rows, block.lanes - start
+                to, at = target + start * target_size, source + start * block.source_lane
+            else:
+                rows, lanes = block.rows - start, block.lanes
+                to, at = target + start * block.target_row, source + start * source_size
+            whole = minimum(rows, lanes) >= width
+            with when(whole):
+                transpose(to, at, block, None, None)
+            with when(~whole):
+                transpose(to, at, block, rows, lanes)
 
     emit = {each.__name__: each for each in (along, interleave, deinterleave, across, scalar)}[pattern.name]
 
@@ -169,11 +173,19 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
     def move(
         to: int, to_0: int, to_1: int, to_2: int, at: int, at_0: int, at_1: int, at_2: int, n_0: int, n_1: int, n_2: int
     ) -> int:
-        if lanes_first:
-            to_1, to_2, at_1, at_2, n_1, n_2 = to_2, to_1, at_2, at_1, n_2, n_1
-        if contiguous and to_1 == n_2 * target_size and at_1 == n_2 * source_size:
-            n_1, n_2 = 1, n_1 * n_2
-        return move_planes(to, to_0, at, at_0, n_0, n_1, n_2, to_1, to_2, at_1, at_2)
+        if contiguous and not lanes_first and to_1 == n_2 * target_size and at_1 == n_2 * source_size:
+            to_1, at_1, n_1, n_2, to_0, at_0, n_0 = to_0, at_0, n_0, n_1 * n_2, 0, 0, 1
+        if to_0 == n_1 * to_1 and at_0 == n_1 * at_1:
+            n_0, n_1 = 1, n_0 * n_1
+        # Planar channels are taken a few at a time, so that memory sees a few long streams.
+        step = together if together else n_2
+        for first in range(0, n_2, step):
+            target, source, count = to + first * to_2, at + first * at_2, min(n_2 - first, step)
+            if lanes_first:
+                move_planes(target, to_0, source, at_0, n_0, count, n_1, to_2, to_1, at_2, at_1)
+            else:
+                move_planes(target, to_0, source, at_0, n_0, n_1, count, to_1, to_2, at_1, at_2)
+        return 0
 
     return move
 

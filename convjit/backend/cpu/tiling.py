@@ -229,6 +229,12 @@ def fit_box(cuts: Sequence[Cut], pixels: float, halo_cells: float, widest: float
     return Cuts(*fitted)
 
 
+def within(cuts: Cuts, pixels: float, halo_cells: float) -> float:
+    """At most `pixels`, and no more boxes than have `halo_cells` between them: small maps are mostly halo."""
+    boxes = max(halo_cells // prod(cut.halo for cut in cuts), 1)
+    return min(pixels, boxes * prod(cut.extent for cut in cuts))
+
+
 def deal(
     batch: int, cuts: Cuts, blocks: Sequence[Block], threads: int, pixels: float, least_pixels: float, bands: int = 1
 ) -> Tiling:

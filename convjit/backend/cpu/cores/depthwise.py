@@ -10,15 +10,28 @@ from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, s
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import L2_BYTES, REGISTERS, ceil_div, lanes
+from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, REGISTERS, VECTOR_BYTES, ceil_div, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, record
 from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
-from convjit.backend.cpu.tiling import Band, Box, Cut, blocks_across_groups, covered, deal, fit_box, split_taps
+from convjit.backend.cpu.tiling import (
+    Band,
+    Block,
+    Box,
+    Cut,
+    Tiling,
+    blocks_across_groups,
+    covered,
+    deal,
+    fit_box,
+    split_taps,
+    within,
+)
 from convjit.problem import Direction, Problem
 
 _MOST_GROUP_INPUTS = 8
+_MANY_TAPS = 100
 _SHORT = 7 if REGISTERS >= 32 else 4  # the positions of the short tile; the long one has twice as many
 _MOST_TAPS = REGISTERS - 2 * _SHORT - 1
 
@@ -53,7 +66,7 @@ def declines(problem: Problem) -> str | None:
 
 def _staging(problem: Problem) -> Staging:
     # Many taps repay a compact copy, whose vectors are aligned and spread over all cache sets.
-    copies = problem.y.shape[4] < lanes(problem.sum_dtype) or problem.taps > 100
+    copies = problem.y.shape[4] < lanes(problem.sum_dtype) or problem.taps > _MANY_TAPS
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
 
 
@@ -65,27 +78,31 @@ def cost(problem: Problem) -> float:
     return problem.pixels * (channels * covered(channels, width) / width * per_vector + edges)
 
 
+def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float) -> Tiling:
+    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _SHORT), strict=True)]
+    in_place, x = staging.reads_in_place(problem), problem.x
+    if problem.taps > _MANY_TAPS:
+        band_blocks = 1
+    elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
+        band_blocks = ceil_div(L1_BYTES, prod(x.shape[1:4]) * VECTOR_BYTES)
+    else:
+        band_blocks = 4096 // VECTOR_BYTES
+    bands = ceil_div(len(blocks), band_blocks)
+    cell_bytes = ceil_div(len(blocks), bands) * VECTOR_BYTES
+    room = L2_BYTES if in_place else L2_BYTES // 2
+    rows = 4 * cuts[1].window - 3
+    pixels = max(room / cell_bytes / prod(cut.cell_stride for cut in cuts), min(rows, 64) * 2 * _SHORT)
+    fitted = fit_box(cuts, pixels, 8 * room / cell_bytes, widest=max(pixels / rows, 8 * _SHORT))
+    return deal(
+        problem.batch, fitted, blocks, useful_threads(cycles), within(fitted, pixels, room / cell_bytes), 1, bands
+    )
+
+
 def plan(problem: Problem) -> Program:
     dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
     width, size = lanes(dtype), dtype.itemsize
     blocks, layout = blocks_across_groups(problem, width), Format.of(problem, width, order=(3, 0, 1, 2))
-    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _SHORT), strict=True)]
-    in_place = staging.reads_in_place(problem)
-    band_blocks = 4096 // (width * size) if in_place else max(1, 400 // (problem.taps + 40))
-    bands = ceil_div(len(blocks), band_blocks)
-    cell_bytes = ceil_div(len(blocks), bands) * width * size
-    pixels = L2_BYTES / cell_bytes / prod(cut.cell_stride for cut in cuts) if problem.taps <= 100 else 2048
-    fitted = fit_box(
-        cuts,
-        pixels,
-        (8 if in_place else 2) * L2_BYTES / cell_bytes,
-        widest=max(pixels / 8, 8 * _SHORT) if cuts[1].window > 1 else pixels,
-    )
-    pixels = min(
-        pixels, max(L2_BYTES // (prod(cut.halo for cut in fitted) * cell_bytes), 1) * prod(c.extent for c in fitted)
-    )
-    tiling = deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
-
+    tiling = _tile(problem, staging, blocks, cycles)
     z, y, x = tiling.cuts
     z_step, y_step, x_step, input_step = layout.steps
     pieces = split_taps(x.window, x.cell_stride, _MOST_TAPS)

@@ -15,7 +15,7 @@ from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put,
 from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
-from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, deal, fit_box
+from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, deal, fit_box, within
 from convjit.problem import Direction, Problem, Reduction
 
 _SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
@@ -86,7 +86,7 @@ def tile_pixels(
     staging: Staging,
     blocks: Sequence[Block],
     patch: Sequence[int],
-    pixels: int,
+    pixels: float,
     least_pixels: int,
     cycles: float,
 ) -> Tiling:
@@ -98,12 +98,13 @@ def tile_pixels(
     pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
     pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels))
     if staging.reads_in_place(problem):  # small boxes cost nothing, and deal out evenly
-        fitted = fit_box(cuts, pixels / 4, L2_BYTES / WORD / 8, widest=pixels, flat=True)
-    else:
-        fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=64 if cuts[1].window > 1 else pixels)
-    # Small maps with large windows have far more halo than outputs.
-    copied = prod(cut.halo for cut in fitted) * (WORD if staging.reads_in_place(problem) else cell_bytes)
-    pixels = min(pixels, max(8 * L2_BYTES // copied, 1) * prod(cut.extent for cut in fitted))
+        cells = L2_BYTES / WORD
+        fitted = fit_box(cuts, pixels / 4, cells / 8, widest=pixels, flat=True)
+    else:  # halos are copied, so boxes are larger and squarer
+        cells, tall = 8 * L2_BYTES / cell_bytes, cuts[1].window > 1
+        pixels = max(pixels, 384) if tall else pixels
+        fitted = fit_box(cuts, pixels, cells, widest=64 if tall else pixels)
+    pixels = within(fitted, pixels, cells)
     threads = useful_threads(cycles)
     # Where weights outweigh pixels, threads share out the weights, so that each packs and keeps its own.
     if problem.taps * problem.y.shape[4] > problem.pixels * problem.groups and len(blocks) % threads == 0:

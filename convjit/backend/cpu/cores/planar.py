@@ -28,6 +28,7 @@ from convjit.backend.cpu.tiling import (
     deal,
     fit_box,
     split_taps,
+    within,
 )
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Direction, Problem
@@ -146,7 +147,7 @@ def cost(problem: Problem) -> float:
     shape = shape_for(problem)
     vectors = problem.y.shape[4] / lanes(problem.sum_dtype)
     # Rows are often short where channels are many, and then much of a tile is idle.
-    idle = 1 + min(problem.x.shape[4], 32) / 32
+    idle = 1 + min(problem.x.shape[4], 32) / 64
     per_vector = (shape.cycles * problem.taps * problem.group_inputs + 2) * idle
     return problem.pixels * (vectors * per_vector + edge_cycles(problem))
 
@@ -164,8 +165,7 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
     pixels = max(pixels, least_rows * cuts[2].unit) if cuts[1].outputs > 1 else max(pixels / 8, 4 * cuts[2].window)
     pixels = min(pixels, CYCLES_PER_LAUNCH * problem.pixels * bands / cycles)
     fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=pixels / least_rows)
-    halo_bytes = prod(cut.halo for cut in fitted) * cell_bytes
-    pixels = min(pixels, max(L2_BYTES // 8 // halo_bytes, 1) * prod(cut.extent for cut in fitted))
+    pixels = within(fitted, pixels, L2_BYTES / 8 / cell_bytes)
     return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
 
 
