@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import numpy as np
 
 from convjit import backend, dispatch
-
-
-def _unchanged(array):
-    return array
+from convjit.arrays import driver
+from convjit.backend import cupy
+from tests.gpu import hardware, transfer
+from tests.gpu.emulator import emulated_gpu, simulator
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class Target:
     label: str = ""  # tells apart targets on one back end
     tiny: bool = False  # so slow that it gets few problems, and only tiny ones
     environment: Callable[[], AbstractContextManager] = nullcontext  # in force while the back end is loaded or run
-    to_device: Callable = _unchanged  # takes a NumPy array with any strides
-    to_host: Callable = _unchanged
+    kind: object = None  # of the GPU arrays that it is given, from tests/gpu/transfer.py
 
     def __str__(self):
         return "-".join(filter(None, (self.backend, self.label, self.kernel)))
@@ -50,16 +50,19 @@ class Target:
 
     def call(self, function, *arguments, **options):
         """Call `function` on the device's copies of the NumPy arrays, and bring its result and `out` back."""
-        moved = {id(a): self.to_device(a) for a in (*arguments, *options.values()) if isinstance(a, np.ndarray)}
-        result = function(
-            *(moved.get(id(value), value) for value in arguments),
-            **{name: moved.get(id(value), value) for name, value in options.items()},
-        )
-        result, out = self.to_host(result), options.get("out")
-        if out is None or result is out:
-            return result
-        out[...] = result
-        return out
+        if self.kind is None:
+            return function(*arguments, **options)
+        values, out = [*arguments, *options.values()], options.get("out")
+        arrays = [value for value in values if isinstance(value, np.ndarray)]
+        x = arguments[0] if arguments else options.get("x", options.get("dy"))
+        needed = [np.empty(0)] if not isinstance(x, np.ndarray) else [x] if out is None else [x, out]
+        with transfer.on_device(self.kind, arrays, needed) as moved:
+            result = function(
+                *(moved.get(id(value), value) for value in arguments),
+                **{name: moved.get(id(value), value) for name, value in options.items()},
+            )
+            assert type(result) is type(moved.get(id(x), result))
+            return out if result is moved.get(id(out)) else transfer.to_host(result)
 
     @contextmanager
     def active(self, dry=False):
@@ -74,16 +77,39 @@ class Target:
 
         dispatch.cached_plan.cache_clear()
         try:
-            with self.environment(), patch.object(dispatch, "choose", choose):
+            with self.environment(), patch.object(dispatch, "choose", choose), self._unproven_kernels():
                 yield chosen
         finally:
             dispatch.cached_plan.cache_clear()
+
+    def _unproven_kernels(self):
+        return patch.object(cupy, "TENSOR_CORES", cupy.TENSOR_CORES or self.kernel in cupy.UNPROVEN)
 
     def _reached(self, chosen):
         return self.kernel is None or self.kernel in chosen
 
 
 REFERENCE = Target("numpy")
-TARGETS = [REFERENCE]
-if (__import__("pathlib").Path(backend.__file__).parent / "cpu").exists():
-    TARGETS += Target("cpu").with_each_kernel()
+
+
+def _emulated_targets():
+    emulated = Target("cupy", label="emulated", tiny=True, environment=emulated_gpu, kind=transfer.CuPy())
+    if not find_spec("numba_cuda"):
+        return emulated.with_each_kernel()
+    simulator.enable()
+    simulated = replace(emulated, backend="numba-cuda", label="simulated", environment=simulator.simulated_gpu)
+    return emulated.with_each_kernel() + simulated.with_each_kernel()
+
+
+def _hardware_targets():
+    targets, capability = [], driver.current_gpu().capability
+    for name in hardware.backends():
+        own, *others = hardware.kinds(name)
+        targets += Target(name, environment=own.side_stream, kind=own).with_each_kernel()
+        targets += [Target(name, label=kind.name, environment=kind.side_stream, kind=kind) for kind in others]
+    runs_here = {"mma": capability >= 80, "wgmma": capability == 90}
+    return [target for target in targets if runs_here.get(target.kernel, True)]
+
+
+TARGETS = [REFERENCE, *(_hardware_targets() if hardware.has_gpu() else _emulated_targets())]
+TARGETS += Target("cpu").with_each_kernel()

@@ -1,6 +1,6 @@
 """What the two GPU back ends share: kernel arguments, tile choice and launch geometry. None of it needs a device."""
 
-from importlib import import_module
+from collections.abc import Callable
 
 from convjit.arrays import driver
 from convjit.errors import BackendUnavailableError
@@ -8,13 +8,13 @@ from convjit.errors import BackendUnavailableError
 _OLDEST = 75
 
 
-def describe(name: str, package: str, extra: str) -> str:
-    """The GPU that back end `name` would use, if `package` imports and there is one."""
+def describe(name: str, extra: str, check: Callable[[], None]) -> str:
+    """The GPU that back end `name` would use, if there is one and `check` finds its packages in order."""
     try:
         try:
-            import_module(package)
+            check()
         except Exception as error:  # a broken install can raise anything
-            raise BackendUnavailableError(f"{package} does not import ({error})") from error
+            raise BackendUnavailableError(f"a package is missing or broken ({error})") from error
         gpu = driver.current_gpu()
         if gpu.capability < _OLDEST:
             raise BackendUnavailableError(f"the {gpu.name} is sm_{gpu.capability}, older than sm_{_OLDEST}")

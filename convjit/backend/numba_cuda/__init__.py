@@ -1,12 +1,28 @@
-"""The "numba-cuda" back end."""
+"""The "numba-cuda" back end: kernels in Python, on the same launch geometry as the "cupy" kernels of those names."""
 
-from convjit.backend import Kernel, gpu
+from functools import partial
+from importlib import import_module
+
+from convjit.backend import gpu
+from convjit.backend.gpu import general, gradient, program, stencil
+from convjit.backend.numba_cuda import runtime
 from convjit.lowering import lower
 
 __all__ = ["KERNELS", "describe", "lower"]
 
-KERNELS: list[Kernel] = []
+DESIGNERS: dict[str, program.Designer] = {
+    "general": general.design,
+    "stencil": partial(stencil.design, most_shared_bytes=48 * 1024),  # Numba does not ask the driver for more
+    "narrow-gradient": gradient.design_narrow,
+}
+KERNELS = [program.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
 
 
 def describe() -> str:
-    return gpu.describe("numba-cuda", "numba_cuda", "numba-cuda")
+    return gpu.describe("numba-cuda", "numba-cuda", check=_check_packages)
+
+
+def _check_packages() -> None:
+    import_module("numba_cuda")  # the distribution that provides numba.cuda
+    import_module("numba.cuda.np.arrayobj")  # under NumPy 2.5 this fails, and otherwise only at the first compilation
+    import_module("numba.cuda.cudadrv.nvvm").NVVM()

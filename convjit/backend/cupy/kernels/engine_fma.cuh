@@ -1,0 +1,51 @@
+// The dense kernel's engine of plain multiply-adds. A thread holds PIXELS pixels of OUTPUTS outputs.
+#pragma once
+
+struct Engine {
+  static constexpr int OUTPUT_LANES = TILE_OUTPUTS / OUTPUTS, PIXEL_LANES = THREADS / OUTPUT_LANES;
+
+  using Carried = LongSums<PIXELS * OUTPUTS>;  // kept apart, or the sums would go to local memory with it
+
+  // Adjacent lanes share their weights, and every second lane its pixels: that halves the cost of a 16-byte load.
+  const int output_lane = threadIdx.x / 2 % OUTPUT_LANES;
+  const int pixel_lane = threadIdx.x % 2 + threadIdx.x / (2 * OUTPUT_LANES) * 2;
+  int offsets[PIXELS];
+  Sum sums[PIXELS * OUTPUTS] = {};
+  Carried& long_sums;
+
+  __device__ __forceinline__ Engine(const Index* pixel_offsets, Carried& long_sums) : long_sums(long_sums) {
+#pragma unroll
+    for (int i = 0; i < PIXELS; i++) offsets[i] = pixel_offsets[pixel_lane + i * PIXEL_LANES];
+  }
+
+  __device__ __forceinline__ void add(const Step& step) {
+    const Piece* weights = (const Piece*)(shared_memory() + step.weights) + output_lane;
+    int next = step.slice_offsets[0];
+#pragma unroll(PIXELS < 8 ? 2 : 1)
+    for (int slice = 0; slice < SLICES && next >= 0; slice++, weights += TILE_OUTPUTS) {
+      const char* halo = shared_memory() + (step.halo + next);
+      next = step.slice_offsets[slice + 1];  // the table has an entry to spare
+      Piece cells[PIXELS];
+#pragma unroll
+      for (int i = 0; i < PIXELS; i++) cells[i] = *(const Piece*)(halo + offsets[i]);
+#pragma unroll
+      for (int j = 0; j < OUTPUTS; j++) {
+        const Piece piece = weights[j * OUTPUT_LANES];
+#pragma unroll
+        for (int input = 0; input < PIECE; input++)
+#pragma unroll
+          for (int i = 0; i < PIXELS; i++) sums[i * OUTPUTS + j] += cells[i][input] * piece[input];
+      }
+    }
+    long_sums.carry(sums, SLICES * PIECE);
+  }
+
+  __device__ __forceinline__ void put(Sum* result) {
+    long_sums.settle(sums);
+#pragma unroll
+    for (int i = 0; i < PIXELS; i++)
+#pragma unroll
+      for (int j = 0; j < OUTPUTS; j++)
+        result[(pixel_lane + i * PIXEL_LANES) * RESULT_PITCH + output_lane + j * OUTPUT_LANES] = sums[i * OUTPUTS + j];
+  }
+};

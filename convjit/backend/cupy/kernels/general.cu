@@ -1,0 +1,21 @@
+// One thread an output, with no tile: for tiny calls, and for windows that fit no tile.
+#include "finish.cuh"
+#include "reduce.cuh"
+
+struct Arguments {
+  Problem problem;
+  Index items;
+  Divisor inner_channels, columns, rows, depths, outer_channels, outputs;  // one of the channel counts is 1
+};
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) general(const __grid_constant__ Arguments a) {
+  const Problem& p = a.problem;
+  for (Index item = Index(blockIdx.x) * blockDim.x + threadIdx.x; item < a.items; item += Index(gridDim.x) * blockDim.x) {
+    Index rest = item, channel = take(rest, a.inner_channels);
+    const Index w = take(rest, a.columns), h = take(rest, a.rows), d = take(rest, a.depths);
+    channel += take(rest, a.outer_channels);
+    const Target target = {{rest, d, h, w}, channel, 1, 1};
+    const Index output = take(channel, a.outputs);
+    finish<1, 1>(p, target, {window_sum(p, target.at, channel, output)}, read_residual<1, 1>(p, target));
+  }
+}

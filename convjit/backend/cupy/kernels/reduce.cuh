@@ -1,0 +1,81 @@
+// Adding up a window: one term, long sums, and one whole output.
+#pragma once
+#include "stage.cuh"
+
+__device__ inline Sum empty_sum() {
+  if constexpr (REDUCTION != Reduction::maximum) return 0;
+  else if constexpr (is_whole<Sum>) return lowest<Sum>;
+  else return -__uint_as_float(0x7f800000);
+}
+
+// Whether a tap takes part.
+__device__ inline bool counts(Sum weight) { return !SKIP_ZEROS || weight != 0; }
+
+__device__ inline void add_term(Sum& sum, Sum cell, Sum weight) {
+  if constexpr (REDUCTION == Reduction::multiply) sum += cell * weight;
+  else if constexpr (REDUCTION == Reduction::average) sum += cell;
+  else sum = cell > sum || cell != cell ? cell : sum;
+}
+
+// Keeps the error of N long sums down, by moving them into doubles every BLOCK terms. That is so seldom that the doubles
+// belong in local memory, where loops that are not unrolled keep them.
+template <int N>
+struct LongSums {
+  static constexpr int BLOCK = 1024;
+  double totals[N];
+  Sum parts[N];
+  int terms = 0;
+
+  __device__ __forceinline__ LongSums() {
+#pragma unroll 1
+    for (int i = 0; LONG_SUM && i < N; i++) totals[i] = 0;
+  }
+
+  // Call it after adding `added` terms to each sum.
+  __device__ __forceinline__ void carry(Sum* sums, int added) {
+    if (LONG_SUM && (terms += added) >= BLOCK) absorb(sums);
+  }
+
+  __device__ __forceinline__ void settle(Sum* sums) {
+    if (!LONG_SUM) return;
+    absorb(sums);
+#pragma unroll
+    for (int i = 0; i < N; i++) sums[i] = parts[i];
+  }
+
+  __device__ __forceinline__ void absorb(Sum* sums) {
+    terms = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) parts[i] = sums[i], sums[i] = 0;
+#pragma unroll 1
+    for (int i = 0; i < N; i++) parts[i] = totals[i] += parts[i];
+  }
+};
+
+// One output's sum, straight from global memory.
+__device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group, Index output) {
+  Sum sum = empty_sum();
+  LongSums<1> long_sum;
+#pragma unroll 1
+  for (Index d = 0; d < p.d.kernel; d++) {
+#pragma unroll 1
+    for (Index h = 0; h < p.h.kernel; h++) {
+      const Index depth = source(p, p.d, position(p.d, at.d, d)), row = source(p, p.h, position(p.h, at.h, h));
+#pragma unroll 1
+      for (Index w = 0; w < p.w.kernel; w++) {
+        const Index cell = cell_at(p, {at.n, depth, row, source(p, p.w, position(p.w, at.w, w))});
+#pragma unroll 4
+        for (Index input = 0; input < p.inputs; input++) {
+          Sum weight = 1;
+          if constexpr (SEPARABLE) weight = factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
+          else if constexpr (REDUCTION == Reduction::multiply) weight = rounded(weight_at(p, d, h, w, group, input, output));
+          const Sum value = convert<Sum>(read_channels<1>(p, cell, group * p.inputs + input, 1)[0]);
+          if (counts(weight)) add_term(sum, value, weight);
+          long_sum.carry(&sum, 1);
+        }
+      }
+    }
+  }
+  long_sum.settle(&sum);
+  return sum;
+}

@@ -1,0 +1,33 @@
+"""The general kernel's launch: one thread an output, in the order of y's memory."""
+
+from convjit.arrays.driver import Gpu
+from convjit.backend.gpu import arguments
+from convjit.backend.gpu.arguments import MOST_THREADS, divisors
+from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate
+from convjit.problem import Problem
+
+_MOST_BLOCKS = 2**20  # threads then take several outputs each
+
+
+def design(problem: Problem, gpu: Gpu) -> Program | str:
+    if reason := arguments.is_forward(problem):
+        return reason
+    _, depths, rows, columns, channels = problem.y.shape
+    inner = channels if arguments.along_channels(problem.y) else 1
+    items, terms = problem.pixels * channels, problem.taps * problem.group_inputs
+    tiling = {
+        "items": items,
+        **divisors(inner_channels=inner, columns=columns, rows=rows, depths=depths),
+        **divisors(outer_channels=channels // inner, outputs=problem.group_outputs),
+    }
+    threads = MOST_THREADS // 2
+    launch = Launch("general", arguments.constants(problem, terms), tiling, ceil_div(items, threads), threads)
+    microseconds = estimate(
+        gpu,
+        launch,
+        instructions=threads * (120 + 25 * problem.taps + 10 * terms),
+        traffic=threads * (problem.y.dtype.itemsize + problem.x.dtype.itemsize * problem.taps**0.5),
+        waits=1 + problem.taps * ceil_div(problem.group_inputs, 4) / 5,
+        resident_threads=1536,
+    )
+    return Program((launch._replace(blocks=min(launch.blocks, _MOST_BLOCKS)),), microseconds)

@@ -1,0 +1,156 @@
+"""A pass as a list of launches, and the step that queues them."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from math import hypot
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convjit.arrays import device, driver
+from convjit.arrays.driver import Gpu
+from convjit.arrays.libraries import DeviceArray, Stream
+from convjit.backend import Kernel, Packs
+from convjit.backend.gpu import arguments
+from convjit.backend.gpu.arguments import Constants, Fields
+from convjit.problem import FIRST, Problem
+
+MOST_BLOCKS = 2**31 - 1
+
+
+class Launch(NamedTuple):
+    kernel: str
+    constants: Constants  # what it is compiled for
+    tiling: Fields  # its arguments after the problem's
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+class Program(NamedTuple):
+    launches: tuple[Launch, ...]
+    microseconds: float  # an estimate
+    scratch_bytes: int = 0
+    packs: bool = False  # the first launch fills the scratch from the weights alone, so a `Conv` needs it once
+    tables: Callable[[], np.ndarray] = lambda: np.zeros(0, np.int64)
+
+
+class Tables(NamedTuple):
+    """The addresses of what a plan keeps on the device."""
+
+    fill: int
+    borders: int
+    own: int
+    record: int  # the launch's numbers, for a back end that does not pass them by value
+
+
+# Queues one launch, given the addresses of x, the weights, bias, residual, y and the scratch, and a stream's handle.
+Launcher = Callable[[Sequence[int], int], None]
+
+# A back end's own part: it compiles a launch for the current device, given its record.
+Binder = Callable[[Launch, np.ndarray, Tables], Launcher]
+
+# Lays a pass out on a GPU, or says why it cannot.
+Designer = Callable[[Problem, Gpu], Program | str]
+
+
+def kernel(name: str, designer: Designer, bind: Binder) -> Kernel:
+    def design(problem: Problem) -> Any:
+        return _design(designer, problem, driver.current_gpu())
+
+    def declines(problem: Problem) -> str | None:
+        return reason if isinstance(reason := design(problem), str) else None
+
+    return Kernel(name, declines, lambda p: design(p).microseconds, lambda p: _Step(p, design(p), bind))
+
+
+def estimate(
+    gpu: Gpu, launch: Launch, *, instructions: float, traffic: float, waits: float, resident_threads: int
+) -> float:
+    """Microseconds, from what one block does: instructions of all its threads, bytes moved, and waits for memory.
+
+    The rates are those of the data sheets for recent GPUs. They rank tiles and kernels, and predict no measurement.
+    """
+    lanes, bytes_a_cycle, latency, cycles_a_microsecond, launch_cost = 128, 16, 800, 1700, 4
+    queued = ceil_div(launch.blocks, gpu.multiprocessors)
+    warps = ceil_div(launch.threads, 32)
+    together = max(min(resident_threads // (32 * warps), blocks_that_fit(gpu, launch.shared_bytes), 32), 1)
+    issue = instructions * 32 * warps / launch.threads / lanes
+    busy = hypot(issue, traffic / bytes_a_cycle)
+    alone = 1.5 * instructions / launch.threads + waits * latency
+    return launch_cost + hypot(queued * busy, ceil_div(queued, together) * alone) / cycles_a_microsecond
+
+
+def blocks_that_fit(gpu: Gpu, shared_bytes: Any) -> Any:
+    reserved = 1024  # by the driver, for each block
+    return (gpu.shared_bytes + reserved) // (shared_bytes + reserved)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def round_up(a: Any, multiple: int) -> Any:
+    return ceil_div(a, multiple) * multiple
+
+
+@lru_cache(maxsize=64)
+def _design(designer: Designer, problem: Problem, gpu: Gpu) -> Program | str:
+    program = designer(problem, gpu)
+    if not isinstance(program, str) and any(launch.blocks > MOST_BLOCKS for launch in program.launches):
+        return f"it would need more than {MOST_BLOCKS:,} blocks"
+    return program
+
+
+# A CUDA graph holds bare addresses, so what it reads must stay when its plan leaves the cache.
+_IN_GRAPHS: dict[int, DeviceArray] = {}
+
+
+class _Step:
+    """Compiles and uploads at its first call, on the device that is then current."""
+
+    def __init__(self, problem: Problem, program: Program, bind: Binder) -> None:
+        self._problem, self._program, self._binder = problem, program, bind
+        self._places = [view and (view.slot, view.offset) for view in arguments.views(problem)]
+        self._bound: list[tuple[DeviceArray, list[Launcher]]] = []
+        packing = program.launches[0]
+        self._recipe = repr((problem.w, packing.constants, packing.tiling)) if program.packs else None
+
+    def __call__(self, operands: Sequence[Any], packs: Packs | None) -> None:
+        stream = operands[FIRST].stream
+        if not self._bound:
+            self._bound.append(self._bind(stream))
+        tables, launchers = self._bound[0]
+        if capturing := driver.is_capturing(stream.handle):
+            _IN_GRAPHS[tables.pointer] = tables
+        pointers = [operands[place[0]].pointer + place[1] if place else 0 for place in self._places]
+        if not self._program.scratch_bytes:
+            pointers.append(0)
+        elif packs is not None and (scratch := packs.get((self._recipe, stream.device))):
+            pointers.append(scratch.pointer)
+            launchers = launchers[1:]
+        else:
+            scratch = device.scratch(self._program.scratch_bytes, stream)
+            pointers.append(scratch.pointer)
+            if packs is not None and self._recipe and not capturing:
+                launchers[0](pointers, stream.handle)
+                driver.synchronize(stream.handle)  # later calls may come on any stream
+                packs.setdefault((self._recipe, stream.device), scratch)
+                launchers = launchers[1:]
+        for launcher in launchers:
+            launcher(pointers, stream.handle)
+
+    def _bind(self, stream: Stream) -> tuple[DeviceArray, list[Launcher]]:
+        problem, program = self._problem, self._program
+        index = arguments.index_type(problem, program.scratch_bytes)
+        fields, borders = arguments.geometry(problem)
+        records = [arguments.record({"problem": fields, **launch.tiling}, index) for launch in program.launches]
+        parts = [problem.fill, borders.astype(index), program.tables().astype(index), *records]
+        padded = [part.tobytes().ljust(round_up(part.nbytes + 1, 16), b"\0") for part in parts]
+        memory = device.resident(np.frombuffer(b"".join(padded), np.uint8), stream)
+        fill, borders_at, own, *starts = accumulate(map(len, padded[:-1]), initial=memory.pointer)
+        return memory, [
+            self._binder(launch, record, Tables(fill, borders_at, own, start))
+            for launch, record, start in zip(program.launches, records, starts, strict=True)
+        ]

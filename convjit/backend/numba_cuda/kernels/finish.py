@@ -1,0 +1,58 @@
+"""From a sum to a result: the average's count, bias, residual, activation and y's type."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from convjit.backend.numba_cuda.kernels.numbers import converter, inline
+from convjit.backend.numba_cuda.kernels.stage import offset, position, rounder
+
+
+def finisher(constants: dict[str, Any]) -> Callable[..., None]:
+    cast, index, narrow = constants["Sum"].type, constants["Index"].type, converter(constants["Sum"], constants["Y"])
+    averages, has_bias, has_residual = (
+        constants["REDUCTION"].name == "average",
+        constants["HAS_BIAS"],
+        constants["HAS_RESIDUAL"],
+    )
+    round_bias, round_residual = rounder(constants, "Bias"), rounder(constants, "Residual")
+    activate = inline(_activation(constants["ACTIVATION"].name, cast))
+
+    @inline
+    def finish(p, bias, residual, y, n, d, h, w, channel, total):
+        if averages:
+            total = cast(total / (cast(_counted(p.d, d)) * cast(_counted(p.h, h)) * cast(_counted(p.w, w))))
+        if has_bias:
+            total = cast(total + round_bias(bias[channel * p.bias_step]))
+        if has_residual:
+            total = cast(total + round_residual(residual[index(offset(p.residual_steps, n, d, h, w, channel))]))
+        y[index(offset(p.y_steps, n, d, h, w, channel))] = narrow(cast(activate(cast(total))))
+
+    return finish
+
+
+def _activation(name: str, cast: Any) -> Callable[[Any], Any]:
+    zero, one, two, six, slope, scale = map(cast, (0, 1, 2, 6, 0.01, -math.sqrt(0.5)))
+    return {
+        "none": lambda v: v,
+        "relu": lambda v: zero if v < zero else v,
+        "relu6": lambda v: zero if v < zero else six if v > six else v,
+        "leaky_relu": lambda v: slope * v if v < zero else v,
+        "gelu": lambda v: v / two * math.erfc(v * scale),
+        "silu": lambda v: v / (one + np.exp(-v)),
+        "sigmoid": lambda v: one / (one + np.exp(-v)),
+        "tanh": lambda v: math.tanh(v),
+    }[name]
+
+
+@inline
+def _counted(axis, output):
+    """The taps of one output that an average counts."""
+    if position(axis, output, 0) >= axis.counted_from and position(axis, output, axis.kernel - 1) < axis.counted_to:
+        return axis.kernel
+    count = 0
+    for tap in range(axis.kernel):
+        count += axis.counted_from <= position(axis, output, tap) < axis.counted_to
+    return count

@@ -1,0 +1,77 @@
+"""Compiling the Python kernels, and launching them on bare addresses."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from convjit.arrays import driver
+from convjit.backend.gpu.arguments import MOST_THREADS
+from convjit.backend.gpu.program import Launch, Launcher, Tables
+
+# What every kernel's arguments point at, after its record: x, weights, bias, residual, y, scratch, fill and borders.
+POINTEES = ("X", "W", "Bias", "Residual", "Y", "Sum", "X", "Index")
+
+
+def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
+    kernel = load(launch.kernel, (*variant(launch, record).items(),), driver.current_device())
+
+    @lru_cache(maxsize=8)
+    def configured(stream: int) -> Callable[..., None]:
+        return configure(kernel, launch, stream)
+
+    def queue(pointers: Sequence[int], stream: int) -> None:
+        configured(stream)(tables.record, *pointers, tables.fill, tables.borders)
+
+    return queue
+
+
+def variant(launch: Launch, record: np.ndarray) -> dict[str, Any]:
+    return {**launch.constants, "Index": record["problem"]["batch"].dtype, "Record": record.dtype}
+
+
+def build(name: str, constants: dict[str, Any]) -> Callable[..., None]:
+    """The kernel as a Python function, with its constants in its closure."""
+    return import_module(f"{__package__}.kernels.{name}").build(constants)
+
+
+def stored_as(dtype: np.dtype) -> np.dtype:
+    """Kernels see 16-bit floats as their bits."""
+    return np.dtype("uint16") if dtype.name in ("float16", "bfloat16") else dtype
+
+
+def signature(constants: dict[str, Any]) -> tuple[Any, ...]:
+    from numba.cuda import types
+    from numba.cuda.np.numpy_support import from_dtype
+
+    return from_dtype(constants["Record"]), *(
+        types.CPointer(from_dtype(stored_as(constants[name]))) for name in POINTEES
+    )
+
+
+@cache
+def load(name: str, constants: tuple[tuple[str, Any], ...], _device: int) -> Any:
+    from numba import cuda
+
+    named = dict(constants)
+    options = {"extensions": [_RecordAddress()], "launch_bounds": (MOST_THREADS, min(named["RESIDENT"], 2))}
+    return cuda.jit(signature(named), **options)(build(name, named))
+
+
+def configure(kernel: Any, launch: Launch, stream: int) -> Callable[..., None]:
+    from numba import cuda
+
+    with warnings.catch_warnings(action="ignore"):  # Numba warns of every small grid
+        return kernel[launch.blocks, launch.threads, cuda.external_stream(stream) if stream else 0, launch.shared_bytes]
+
+
+class _RecordAddress:
+    """A record is passed by address, and ours are on the device already. Passing each field would cost 100 us."""
+
+    def prepare_args(self, kind: Any, value: Any, **_: Any) -> tuple[Any, Any]:
+        from numba.cuda import types
+
+        return types.CPointer(kind) if isinstance(kind, types.Record) else kind, value

@@ -1,0 +1,1 @@
+"""What only the GPU back ends need: an emulator, compile checks, and tests of streams, devices and tiles."""

@@ -1,0 +1,192 @@
+"""What a call asks of the driver: streams, waits, devices, memory and graphs. These always run on the emulator."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import convjit
+from convjit import dispatch
+from convjit.arrays import device, driver, libraries
+from convjit.backend import cupy
+from convjit.backend.cupy import runtime
+from convjit.backend.gpu import arguments
+from tests.gpu import hardware
+from tests.gpu.emulator import DRIVER, emulated_gpu, fake_cupy
+from tests.gpu.transfer import to_host
+
+STREAM = 7
+X, W = (np.random.default_rng(0).integers(-4, 5, shape).astype("f") for shape in ((2, 12, 12, 48), (3, 3, 48, 64)))
+
+
+@pytest.fixture
+def log():
+    """What the emulated driver is asked to queue or wait for, with CuPy on a stream of its own."""
+    current = patch.object(fake_cupy.cuda, "get_current_stream", lambda _device=-1: SimpleNamespace(ptr=STREAM))
+    dispatch.cached_plan.cache_clear()
+    small = DRIVER.gpu._replace(multiprocessors=2)  # so that small problems count as large
+    with emulated_gpu(), current, patch.multiple(DRIVER, log=[], gpu=small):
+        yield DRIVER.log
+    dispatch.cached_plan.cache_clear()
+
+
+def upload(array, gpu=0):
+    seen = driver.call_on(gpu, device.upload, array, libraries.Stream(libraries.CUPY, gpu, STREAM))
+    return fake_cupy.ndarray(seen.shape, seen.dtype, seen.owner.data, seen.strides)
+
+
+def warm(log, call):
+    """The result of a second call, and what it asked for."""
+    call()
+    log.clear()
+    return call(), list(log)
+
+
+def test_a_warm_call_only_launches_on_the_callers_stream(log):
+    x, w = upload(X), upload(W)
+    result, asked = warm(log, lambda: convjit.conv2d(x, w))
+    assert asked == [("pack", STREAM), ("dense", STREAM)]
+    assert type(result) is type(x)
+    np.testing.assert_array_equal(to_host(result), convjit.conv2d(X, W, backend="numpy"))
+
+
+def test_a_first_call_never_waits_for_the_callers_stream(log):
+    convjit.conv2d(upload(X), W, padding="SAME", padding_mode="reflect")
+    assert ("synchronize", STREAM) not in log
+
+
+def test_a_tiny_call_is_one_launch(log):
+    x, w = upload(X[:1, :5, :5, :3]), upload(W[:, :, :3, :7])
+    assert warm(log, lambda: convjit.conv2d(x, w))[1] == [("general", STREAM)]
+
+
+def test_conv_uploads_and_packs_once_for_all_sizes(log):
+    layer, larger = convjit.Conv(upload(W), np.ones(64)), upload(X.repeat(2, axis=1))
+    x = upload(X)
+    assert warm(log, lambda: layer(x))[1] == [("dense", STREAM)]
+    compiled = runtime.load.cache_info().misses
+    result = to_host(layer(larger))
+    assert ("pack", STREAM) not in log
+    assert runtime.load.cache_info().misses == compiled
+    np.testing.assert_array_equal(result, convjit.conv2d(X.repeat(2, axis=1), W, np.ones(64), backend="numpy"))
+
+
+def test_an_operand_on_another_stream_is_ordered_before_and_after(log):
+    x, w, view = upload(X), upload(W), libraries.view
+
+    def elsewhere(array):
+        seen = view(array)
+        return seen._replace(stream=seen.stream._replace(handle=9)) if array is w else seen
+
+    with patch.object(libraries, "view", elsewhere):
+        _, asked = warm(log, lambda: convjit.conv2d(x, w))
+    assert asked == [
+        ("record", 9),
+        ("wait", STREAM),
+        ("pack", STREAM),
+        ("dense", STREAM),
+        ("record", STREAM),
+        ("wait", 9),
+    ]
+
+
+def test_a_graph_records_a_warm_call_and_keeps_its_tables(log):
+    x, w = upload(X), upload(W)
+    with patch.object(DRIVER, "capturing", {STREAM}), pytest.raises(ValueError, match="before the capture"):
+        convjit.conv2d(x, w)
+    convjit.conv2d(x, w)
+    with patch.object(DRIVER, "capturing", {STREAM}):
+        convjit.conv2d(x, w)
+        with pytest.raises(ValueError, match="copy from the host"):
+            convjit.conv2d(x, W)
+    held = set(DRIVER.allocations)
+    dispatch.cached_plan.cache_clear()
+    assert set(DRIVER.allocations) == held
+
+
+def test_a_plan_that_leaves_the_cache_frees_its_tables(log):
+    x, w = upload(X), upload(W)
+    before = set(DRIVER.allocations)
+    convjit.conv2d(x, w)
+    assert len(set(DRIVER.allocations) - before) == 1
+    dispatch.cached_plan.cache_clear()
+    assert set(DRIVER.allocations) <= before
+
+
+def test_work_runs_on_the_device_of_x_and_leaves_the_current_one(log):
+    x, w = upload(X, 1), upload(W, 1)
+    convjit.conv2d(upload(X), upload(W))
+    assert convjit.conv2d(x, w).data.device_id == 1
+    assert driver.current_device() == 0
+    with pytest.raises(ValueError, match="w is on GPU 0, but x is on GPU 1"):
+        convjit.conv2d(x, upload(W))
+    with pytest.raises(ValueError, match="out is on the host, but the result is on GPU 1"):
+        convjit.conv2d(x, w, out=np.empty((2, 10, 10, 64), "f"))
+
+
+def test_running_out_of_memory_is_an_error_that_the_next_call_survives(log):
+    with patch.object(DRIVER, "room", X.nbytes), pytest.raises(MemoryError, match="GPU has no room"):
+        convjit.conv2d(X, W, backend="cuda")
+    np.testing.assert_array_equal(convjit.conv2d(X, W, backend="cuda"), convjit.conv2d(X, W, backend="numpy"))
+
+
+def test_a_host_back_end_takes_gpu_arrays_and_a_host_x_takes_gpu_weights(log):
+    expected, memory = convjit.conv2d(X, W, backend="numpy"), upload(np.full((2, 10, 10, 128), 5, "f"))
+    out = fake_cupy.ndarray(expected.shape, memory.dtype, memory.data, (*memory.strides[:3], 8))
+    assert convjit.conv2d(upload(X), W, out=out, backend="numpy") is out
+    np.testing.assert_array_equal(to_host(memory)[..., ::2], expected)
+    assert (to_host(memory)[..., 1::2] == 5).all()
+    np.testing.assert_array_equal(convjit.conv2d(X, upload(W), backend="numpy"), expected)
+
+
+def test_overlap_and_misalignment_on_the_gpu_are_refused(log):
+    x = upload(np.ones(8, "f"))
+    with pytest.raises(ValueError, match="out overlaps x"):
+        convjit.conv1d(x, [1, 1], padding="SAME", out=x)
+    with pytest.raises(ValueError, match="x is not aligned"):
+        convjit.conv1d(fake_cupy.ndarray((4,), x.dtype, x.data + 2, (4,)), [1, 1])
+
+
+def test_offsets_and_positions_past_32_bits(log):
+    """Three rows that lie 2 GiB apart, each one cell repeated 2**33 times."""
+    memory = fake_cupy.cuda.alloc(2**32 + 1)
+    for row in range(3):
+        driver.copy_to_device(
+            memory.ptr + row * 2**31, (cell := np.array([row + 1], np.uint8)).ctypes.data, cell.size, 0
+        )
+    x = fake_cupy.ndarray((3, 2**33), np.dtype("uint8"), memory, (2**31, 0))
+    result = convjit.conv2d(x, np.ones((3, 2), np.uint8), stride=(1, 2**26), padding=[0, (1, 1)])
+    assert to_host(result).tolist() == [[6, *[12] * 127, 6]]
+
+
+def test_explain_says_why_the_tensor_cores_are_off(log):
+    with patch.object(cupy, "TENSOR_CORES", False):
+        lines = convjit.explain(upload(X), W).splitlines()
+    assert lines[1:3] == ["back end: cupy", "  dense: chosen"]
+    assert "  wgmma: declines, since it has never run on a GPU; CONVJIT_TENSOR_CORES=1 turns it on" in lines
+    with patch.object(cupy, "TENSOR_CORES", True):
+        large = np.broadcast_to(np.float32(0), (64, 56, 56, 48))
+        assert "  wgmma: chosen" in convjit.explain(large, W, backend="cuda")
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 56, 641, 2**16 + 1, 2**30 - 1])
+def test_a_divisor_divides_up_to_the_limit(value):
+    divisor = arguments.divisor(value)
+    assert divisor["magic"] < 2**32
+    for number in 0, value - 1, value, 2**31 - 1, 2**31 // value * value - 1:
+        assert number * divisor["magic"] >> divisor["shift"] == number // value
+
+
+@pytest.mark.skipif(hardware.has_gpu(), reason="there is a GPU")
+@pytest.mark.parametrize(("backend", "extra"), [("cuda", "cuda"), ("cupy", "cuda"), ("numba-cuda", "numba-cuda")])
+def test_without_a_gpu_the_error_has_the_install_command(backend, extra):
+    with pytest.raises(convjit.BackendUnavailableError, match=rf"pip install 'convjit\[{extra}13\]'"):
+        convjit.conv2d(X, W, backend=backend)
+
+
+def test_importing_convjit_imports_no_gpu_library():
+    code = "import convjit, sys; sys.exit(any(name in sys.modules for name in ('cupy', 'numba.cuda', 'cuda.bindings')))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
