@@ -42,14 +42,15 @@ class Conv:
         dispatch.backend_name(options.get("backend", "auto"))
         self._options = deepcopy(options)
         self._packs: Packs = {}
-        self._key, (self._w_spec, self._bias_spec) = dispatch.options_key(options), specs
+        self._planned = {**self._options, "reuses_weights": True}
+        self._key, (self._w_spec, self._bias_spec) = dispatch.options_key(self._planned), specs
 
     def __call__(self, x: Array, residual: Array = None, out: Array = None) -> Array:
         """Convolve x; `residual` and `out` are as in `conv2d`."""
         if residual is None and out is None and self._key and (spec := dispatch.plain_spec(x)):
             plan = dispatch.cached_plan(_OPERATION, self._key, spec, self._w_spec, self._bias_spec, None, None)
             return dispatch.run_plain(plan, x, self._w, self._bias, self._packs)
-        return route(_OPERATION, (x, self._w, self._bias, residual, out), self._options, self._packs)
+        return route(_OPERATION, (x, self._w, self._bias, residual, out), self._planned, self._packs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Packed weights belong to one machine, so a pickle holds only the public arguments.

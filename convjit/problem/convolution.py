@@ -78,6 +78,7 @@ class Layer:
             w=self.layout.weight_view(w_slot, w, self.groups),
             padding_value=parse_padding_value(self.options["padding_value"], self.window.mode, self.inputs, x.dtype),
             precision=parse_name("precision", self.options["precision"], PRECISIONS),
+            reuses_weights=self.options.get("reuses_weights", False),
             **fields,
         )
 

@@ -97,6 +97,7 @@ class Problem:
     padding_value: tuple[float, ...] = (0,)  # one number, or one per channel of x
     activation: str | None = None
     precision: str = "high"
+    reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
 
     @property

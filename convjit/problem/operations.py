@@ -72,7 +72,7 @@ OPERATIONS = {
     operation.name: operation
     for operation in (
         *_ranked("conv", ("x", "w"), _CONV, convolution.convolution),
-        Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution),
+        Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution, ("reuses_weights",)),
         *_ranked("conv_transpose", ("x", "w"), {**_CONV, "output_size": None}, convolution.transpose),
         Operation("conv_grad_input", None, ("dy", "w"), {**_LINEAR, "x_shape": None}, convolution.input_gradient),
         Operation("conv_grad_weight", None, ("x", "dy"), {**_LINEAR, "w_shape": None}, convolution.weight_gradient),

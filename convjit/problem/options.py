@@ -53,7 +53,7 @@ def parse_name(argument: str, value: Any, choices: Sequence[str], hints: dict[st
 
 def parse_int(argument: str, value: Any, least: int = 1, most: int = LARGEST_OPTION) -> int:
     value = plain(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):  # which a compiler's symbolic sizes have too
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):  # which a compiler's symbolic sizes have too
         raise TypeError(f"{argument} takes whole numbers, not {value!r}.")
     if value < least:
         raise ValueError(f"{argument} must be at least {least:,}, not {value:,}.")

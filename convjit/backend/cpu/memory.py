@@ -46,9 +46,9 @@ class Tables:
         return List(self.keep(np.array(items, np.int64, order="C")), len(items))
 
     def scratch(self, nbytes: int) -> int:
-        """The offset of `nbytes` of each thread's own memory."""
+        """The offset of `nbytes` of each thread's own memory. A line of slack follows, for whole-vector writes."""
         offset = self.scratch_bytes
-        self.scratch_bytes += round_up(nbytes, LINE)
+        self.scratch_bytes += round_up(nbytes, LINE) + LINE * (nbytes > 0)
         return offset
 
 

@@ -19,6 +19,7 @@ from convjit.backend.cpu.tiling import Block, starts
 from convjit.problem import Problem, View
 
 _ROWS_PER_JOB = 576
+_CACHED_BYTES = 8 << 20
 
 
 class Dimension(NamedTuple):
@@ -78,6 +79,13 @@ class Packing(NamedTuple):
 
 def bias_bytes(problem: Problem) -> int:
     return round_up(problem.y.shape[4] * problem.sum_dtype.itemsize, LINE) if problem.bias else 0
+
+
+def packing_cycles(problem: Problem, rows: float) -> float:
+    """To pack and first read `rows` rows of weights for each input channel."""
+    nbytes = rows * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize if problem.w else 0
+    # Weights that are packed for one call and outgrow the caches make a trip to memory and back.
+    return nbytes / 16 + (0 if problem.reuses_weights else max(nbytes - _CACHED_BYTES, 0) / 3)
 
 
 def plan_transfer(

@@ -13,11 +13,12 @@ import numpy as np
 
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import VECTOR_BYTES, round_up, skewed
-from convjit.backend.cpu.memory import WORD, List, Tables, call, get, put, quotient, record
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, quotient, record, size_of
 from convjit.backend.cpu.move import Side, find_pattern, mover
 from convjit.backend.cpu.schedule import Place, locate, place
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling import Box, Steps, Tiling
-from convjit.geometry import Axis, border_table
+from convjit.geometry import ZERO, Axis, border_table
 from convjit.problem import Problem, View
 
 
@@ -29,6 +30,11 @@ class Border(NamedTuple):
     table: List
     cell_step: int
     halo: int
+
+
+class _Edge(NamedTuple):
+    cell: int
+    column: int
 
 
 class Source(NamedTuple):
@@ -50,7 +56,7 @@ class Source(NamedTuple):
     segment_bytes: int
     readable: bool  # in place
     gather: int
-    columns: int  # scratch
+    edges: int  # scratch
 
 
 class Staging(NamedTuple):
@@ -138,7 +144,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         segment_bytes=segment_bytes,
         readable=readable,
         gather=gather,
-        columns=tables.scratch(columns.halo * WORD if readable else 0),
+        edges=tables.scratch(columns.halo * size_of(_Edge) if readable else 0),
     )
 
 
@@ -243,27 +249,41 @@ def stage_routine(planar: bool) -> int:
 def _stage_pixels_routine() -> Callable[..., int]:
     def stage_pixels(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
         source, box = record(Source, at), record(Box, box_at)
-        table, width = box.sources, box.x.cells
+        width, pitch = box.x.cells, source.x.halo * WORD
         if not source.readable:
             call(source.gather, at, run, box_at, first_channel, channels, copy)
-            pixel_bytes = source.copy.x
-            for cell in range(box.z.cells * source.y.halo * source.x.halo):
-                put(table, cell, copy + cell * pixel_bytes)
-            return 0
-        steps, columns = source.steps, scratch + source.columns
+            return put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
+        steps, step, edges = source.steps, source.x.cell_step, scratch + source.edges
         image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
-        fill, fill_row, pixel_bytes = source.fill + first_channel * steps.channel, source.fill_row, steps.x
-        for x in range(width):
-            put(columns, x, _look_up(source.x, box.x.position + x * source.x.cell_step))
+        fill = source.fill + first_channel * steps.channel
+        box.zero = fill + ~ZERO * source.fill_row
+        # Rows are listed as if they had no border, and then the cells of the border are put right.
+        count = x = 0
+        while x < width:
+            position = box.x.position + x * step
+            if 0 <= position < source.x.inside:
+                x += quotient(source.x.inside - position + step - 1, step)
+            else:
+                edge = item(_Edge, edges, count)
+                edge.cell, edge.column = x, _look_up(source.x, position)
+                count, x = count + 1, x + 1
         for z in range(box.z.cells):
             plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
             for y in range(box.y.cells):
                 row = _look_up(source.y, box.y.position + y * source.y.cell_step)
-                start, entry = image + plane * steps.z + row * steps.y, (z * source.y.halo + y) * source.x.halo
-                for x in range(width):
-                    column = get(columns, x)
-                    marker = min(plane, row, column)
-                    put(table, entry + x, start + column * pixel_bytes if marker >= 0 else fill + ~marker * fill_row)
+                table, start = box.sources + (z * source.y.halo + y) * pitch, image + plane * steps.z + row * steps.y
+                if min(plane, row) < 0:
+                    put_sequence(table, width, fill + ~min(plane, row) * source.fill_row, 0)
+                else:
+                    put_sequence(table, width, start + box.x.position * steps.x, step * steps.x)
+                for number in range(count):
+                    edge = item(_Edge, edges, number)
+                    marker = min(plane, row, edge.column)
+                    put(
+                        table,
+                        edge.cell,
+                        start + edge.column * steps.x if marker >= 0 else fill + ~marker * source.fill_row,
+                    )
         return 0
 
     return stage_pixels
@@ -274,10 +294,9 @@ def _stage_rows_routine() -> Callable[..., int]:
     def stage_rows(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
         source, box = record(Source, at), record(Box, box_at)
         call(source.gather, at, run, box_at, first_channel, channels, copy)
-        table, rows, row_bytes = box.sources, source.z.halo * source.y.halo, source.copy.y
+        rows = source.z.halo * source.y.halo
         for channel in range(channels):
-            for row in range(rows):
-                put(table, channel * rows + row, copy + channel * source.copy.channel + row * row_bytes)
+            put_sequence(box.sources + channel * rows * WORD, rows, copy + channel * source.copy.channel, source.copy.y)
         return 0
 
     return stage_rows

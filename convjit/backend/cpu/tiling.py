@@ -42,6 +42,11 @@ class Cut(NamedTuple):
         cell_stride = axis.stride // common
         return cls(axis.outputs, phases, 1, unit, unit, axis.stride, axis.before, step, cell_stride, axis.kernel)
 
+    @classmethod
+    def whole(cls, axis: Axis) -> "Cut":
+        """The axis as it is, with taps `dilation` cells apart."""
+        return cls(axis.outputs, 1, 1, 1, 1, axis.stride, axis.before, 1, axis.stride, axis.span)
+
     @property
     def units(self) -> int:
         return ceil_div(ceil_div(self.outputs, self.phases), self.unit)
@@ -102,6 +107,7 @@ class Box(NamedTuple):
     target: int  # where the core writes the first output, in the result itself or in scratch memory
     steps: Steps  # of the target
     in_place: bool
+    zero: int  # what the table holds for a cell of zero padding, if the input is read in place
     next_input: Upcoming
     result: Upcoming
 

@@ -12,7 +12,7 @@ from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, REGISTERS, VECTOR_BYTES, ceil_div, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, record
-from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
+from convjit.backend.cpu.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import (
@@ -22,7 +22,6 @@ from convjit.backend.cpu.tiling import (
     Cut,
     Tiling,
     blocks_across_groups,
-    covered,
     deal,
     fit_box,
     split_taps,
@@ -64,18 +63,26 @@ def declines(problem: Problem) -> str | None:
     return "it needs a whole kernel of weights" if problem.factors else groups_fit_vectors(problem)
 
 
+def _width(problem: Problem) -> int:
+    """Narrower vectors, if that lets fewer channels than a whole one holds be used in place."""
+    width = lanes(problem.sum_dtype)
+    while width > max(problem.y.shape[4], 4):
+        width //= 2
+    return width
+
+
 def _staging(problem: Problem) -> Staging:
     # Many taps repay a compact copy, whose vectors are aligned and spread over all cache sets.
-    copies = problem.y.shape[4] < lanes(problem.sum_dtype) or problem.taps > _MANY_TAPS
+    copies = problem.y.shape[4] < _width(problem) or problem.taps > _MANY_TAPS
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
 
 
 def cost(problem: Problem) -> float:
-    channels, width = problem.y.shape[4], lanes(problem.sum_dtype)
+    channels, width = problem.y.shape[4], _width(problem)
     per_vector = problem.taps * problem.group_inputs * (0.55 if problem.group_outputs == 1 else 0.65) + 2
     edges = _staging(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
-    edges += finish_cycles(problem, False, max(width - channels, 0)) + 2
-    return problem.pixels * (channels * covered(channels, width) / width * per_vector + edges)
+    edges += finish_cycles(problem, False, max(width - channels, 0)) + 1
+    return problem.pixels * (ceil_div(channels, width) * per_vector + edges) + packing_cycles(problem, problem.taps)
 
 
 def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float) -> Tiling:
@@ -100,7 +107,7 @@ def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float
 
 def plan(problem: Problem) -> Program:
     dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
-    width, size = lanes(dtype), dtype.itemsize
+    width, size = _width(problem), dtype.itemsize
     blocks, layout = blocks_across_groups(problem, width), Format.of(problem, width, order=(3, 0, 1, 2))
     tiling = _tile(problem, staging, blocks, cycles)
     z, y, x = tiling.cuts
@@ -120,7 +127,7 @@ def plan(problem: Problem) -> Program:
         )
     ]
     group = problem.group_inputs, problem.group_outputs
-    slider = Slider(dtype, problem.reduction, problem.skip_zeros, _SHORT, 1, 1, x.cell_stride, group)
+    slider = Slider(dtype, problem.reduction, problem.skip_zeros, _SHORT, 1, 1, x.cell_stride, group, width)
     slider, edges = plan_terms(slider, terms, tables)
     data = _Depthwise(
         slide_long=slide_routine(slider._replace(positions=2 * _SHORT)),

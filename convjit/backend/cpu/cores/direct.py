@@ -5,19 +5,24 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from convjit.backend import Kernel
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import L2_BYTES, ceil_div, round_up
-from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, record
-from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, record
+from convjit.backend.cpu.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, deal, fit_box, within
+from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 
+_WIDEST_HALO = 128
 _SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
 
 
@@ -50,15 +55,29 @@ def staging_for(problem: Problem) -> Staging:
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=merges, dense=merges)
 
 
+def _skips_padding(problem: Problem) -> bool:
+    """Much of a dilated window can lie on zero padding, which a tile of neighbouring pixels then need not multiply."""
+    dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
+    return (
+        dilated
+        and max(axis.span for axis in problem.axes) <= _WIDEST_HALO
+        and staging_for(problem).reads_in_place(problem)
+    )
+
+
+def _share_off_padding(axis: Axis, tile_extent: int) -> float:
+    """Roughly, of all the taps of all the tiles."""
+    if axis.mode != "zeros" or axis.kernel == 1:
+        return 1
+    starts = np.arange(axis.kernel) * axis.dilation - axis.before
+    outside = np.maximum(-starts, 0) + np.maximum(starts + (axis.outputs - 1) * axis.stride + 1 - axis.size, 0)
+    return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
+
+
 def edge_cycles(problem: Problem, tile: Tile) -> float:
     """What stage and finish cost for each output pixel."""
     staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
     return staging + finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0)) + 3
-
-
-def packing_cycles(problem: Problem, rows: int) -> float:
-    """For `rows` packed rows for each input channel."""
-    return rows * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize / 16
 
 
 def cost(problem: Problem) -> float:
@@ -66,6 +85,8 @@ def cost(problem: Problem) -> float:
     runs = problem.taps // (problem.axes[2].kernel if staging_for(problem).dense else 1)
     overhead = (runs + tile.vectors) * ceil_div(problem.group_outputs, tile.width)
     per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
+    if _skips_padding(problem):
+        per_group *= prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows)))
     per_pixel = problem.groups * per_group + edge_cycles(problem, tile)
     return round_up(problem.pixels, tile.rows) * per_pixel + packing_cycles(problem, problem.taps)
 
@@ -75,8 +96,12 @@ def plan(problem: Problem) -> Program:
     blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
     cycles = cost(problem)
     staging = staging_for(problem)
-    tiling = tile_pixels(problem, staging, blocks, (1, 1, 1), 64 * tile.rows, 8 * tile.rows, cycles)
-    core = Core(_core_routine(), tables.add(plan_direct(problem, staging, tiling, tile, blocks, tables)))
+    cuts = list(map(Cut.whole if _skips_padding(problem) else Cut.along, problem.axes))
+    tiling = tile_pixels(problem, staging, blocks, cuts, 64 * tile.rows, 8 * tile.rows, cycles)
+    core = Core(
+        _core_routine(),
+        tables.add(plan_direct(problem, staging, tiling, tile, blocks, tables, _skips_padding(problem))),
+    )
     packing = plan_packing(problem, blocks, layout, tables)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
 
@@ -85,18 +110,17 @@ def tile_pixels(
     problem: Problem,
     staging: Staging,
     blocks: Sequence[Block],
-    patch: Sequence[int],
+    cuts: Sequence[Cut],
     pixels: float,
     least_pixels: int,
     cycles: float,
 ) -> Tiling:
-    """Jobs of about `pixels` outputs in whole patches, or fewer if their inputs and sums would crowd the cache."""
-    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, patch, strict=True)]
+    """Jobs of about `pixels` outputs, or fewer if their inputs and sums would crowd the cache."""
     size = problem.sum_dtype.itemsize
     bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, 4096), len(blocks))
     cell_bytes = problem.x.shape[4] * size // bands + WORD
     pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
-    pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels))
+    pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels * (4 if cuts[2].unit == 1 else 1)))
     if staging.reads_in_place(problem):  # small boxes cost nothing, and deal out evenly
         cells = L2_BYTES / WORD
         fitted = fit_box(cuts, pixels / 4, cells / 8, widest=pixels, flat=True)
@@ -113,15 +137,24 @@ def tile_pixels(
 
 
 def plan_direct(
-    problem: Problem, staging: Staging, tiling: Tiling, tile: Tile, blocks: Sequence[Block], tables: Tables
+    problem: Problem,
+    staging: Staging,
+    tiling: Tiling,
+    tile: Tile,
+    blocks: Sequence[Block],
+    tables: Tables,
+    skips: bool = False,
 ) -> Direct:
     z, y, x = tiling.cuts
     size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
-    taps = product(range(z.window), range(y.window), range(0, x.window, merged))
+    depth, rows, columns = (
+        range(0, c.window, max(a.dilation // c.cell_step, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
+    )
+    taps = product(depth, rows, columns[::merged])
     runs = [Run((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
     list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
     return Direct(
-        multiply=product_routine(tile),
+        multiply=product_routine(tile, skips),
         panels=plan_panels(tile, [(0, runs)], tables),
         rows=tile.rows,
         item_size=size,
@@ -143,18 +176,15 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
     entries, targets, pixels = scratch + plan.entries, scratch + plan.targets, 0
     for number in range(count):
         box = item(Box, boxes, number)
-        entry_step, target_step = plan.x_entries, box.steps.x
         for z in range(box.z.length):
             for y in range(box.y.length):
                 entry = box.sources + z * plan.z_entries + y * plan.y_entries
                 target = box.target + z * box.steps.z + y * box.steps.y
-                for x in range(box.x.length):
-                    put(entries, pixels + x, entry + x * entry_step)
-                    put(targets, pixels + x, target + x * target_step)
+                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.x_entries)
+                put_sequence(targets + pixels * WORD, box.x.length, target, box.steps.x)
                 pixels += box.x.length
-    for spare in range(pixels, pixels + plan.rows):
-        put(entries, spare, get(entries, 0))
-        put(targets, spare, scratch + plan.discard)
+    put_sequence(entries + pixels * WORD, plan.rows, get(entries, 0), 0)
+    put_sequence(targets + pixels * WORD, plan.rows, scratch + plan.discard, 0)
     return pixels
 
 
@@ -170,7 +200,7 @@ def _core_routine() -> Callable[..., int]:
                 scratch + plan.entries, scratch + plan.targets, pixels,
                 shared_memory(run) + plan.weights + number * plan.block_bytes,
                 (block.first_input - band.channels.first_input) * plan.item_size,
-                (block.first_output - band.channels.first_output) * plan.item_size,
+                (block.first_output - band.channels.first_output) * plan.item_size, record(Box, boxes).zero,
             )  # fmt: skip
         return 0
 

@@ -14,7 +14,7 @@ from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import L2_BYTES, REGISTERS, VECTOR_BYTES, ceil_div, lanes, round_up
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, record
 from convjit.backend.cpu.move import MOST_WAYS
-from convjit.backend.cpu.pack import Format, bias_bytes, plan_packing
+from convjit.backend.cpu.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import (
@@ -146,10 +146,11 @@ def edge_cycles(problem: Problem) -> float:
 def cost(problem: Problem) -> float:
     shape = shape_for(problem)
     vectors = problem.y.shape[4] / lanes(problem.sum_dtype)
-    # Rows are often short where channels are many, and then much of a tile is idle.
-    idle = 1 + min(problem.x.shape[4], 32) / 64
+    # Rows are often short where channels are many, and then much of a tile is idle. The real width is left out of this,
+    # so that a new image size does not bring in another kernel.
+    idle = 1 + min(problem.groups, 64) / 64 + min(problem.group_inputs * problem.group_outputs, 2048) / 1024
     per_vector = (shape.cycles * problem.taps * problem.group_inputs + 2) * idle
-    return problem.pixels * (vectors * per_vector + edge_cycles(problem))
+    return problem.pixels * (vectors * per_vector + edge_cycles(problem)) + 8 * packing_cycles(problem, problem.taps)
 
 
 def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float) -> Tiling:
@@ -197,7 +198,14 @@ def plan_sweep(
         for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces or [(0, 0, 1)])
     ]
     slider = Slider(
-        problem.sum_dtype, problem.reduction, problem.skip_zeros, *shape[1:4], stride, None, shape.along_row
+        problem.sum_dtype,
+        problem.reduction,
+        problem.skip_zeros,
+        *shape[1:4],
+        stride,
+        None,
+        lanes(problem.sum_dtype),
+        shape.along_row,
     )
     slider, edges = plan_terms(slider, terms, tables)
     return Sweep(slide_routine(slider), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)

@@ -5,6 +5,8 @@ and a `Panel` is the spans whose weights are used on all the pixels before the n
 """
 
 from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +21,14 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     multiply_add,
+    select,
     splat,
     store,
     unrolled,
     when,
     word,
 )
+from convjit.backend.cpu.simd.value import BOOL
 from convjit.backend.cpu.tiling import covered
 
 _PANEL_BYTES = 64 << 10
@@ -100,21 +104,26 @@ def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[Run]]], tables: T
 
 
 @routine
-def product_routine(tile: Tile) -> Callable[..., int]:
+def product_routine(tile: Tile, skips_padding: bool) -> Callable[..., int]:
     dtype, rows, vectors = tile
     width = lanes(dtype)
 
     @unrolled
     def multiply_tile(
         entries: Value, targets: Value, first_span: Value, stop_span: Value, weights: Value,
-        input_offset: Value, target_offset: Value, accumulates: Value,
+        input_offset: Value, target_offset: Value, accumulates: Value, zero: Value,
     ) -> None:  # fmt: skip
         sums = [[Register(constant(0, dtype, width)) for _ in range(vectors)] for _ in range(rows)]
         weight_row = Register(weights)
         for span in loop(first_span, stop_span, size_of(Span)):
             pixels = [word(word(entries, row) + word(span, 0)) for row in range(rows)]
             start = word(span, 1) + input_offset
-            for offset in loop(start, start + word(span, 2), dtype.itemsize):
+            nbytes = word(span, 2)
+            if skips_padding:
+                skipped = select(reduce(and_, (pixel.equals(zero) for pixel in pixels)), nbytes, nbytes.like(0))
+                weight_row.value += skipped * tile.width
+                nbytes -= skipped
+            for offset in loop(start, start + nbytes, dtype.itemsize):
                 w = [load(weight_row.value + vector * VECTOR_BYTES, dtype, width) for vector in range(vectors)]
                 for pixel, row in zip(pixels, sums, strict=True):
                     x = splat(load(pixel + offset, dtype), width)
@@ -129,16 +138,34 @@ def product_routine(tile: Tile) -> Callable[..., int]:
         for address, total in places:
             store(address, total.value)
 
+    @unrolled
+    def all_finite(weights: Value, nbytes: Value) -> Value:
+        flaws = Register(constant(0, BOOL, width))
+        for address in loop(weights, weights + nbytes, VECTOR_BYTES):
+            vector = load(address, dtype, width)
+            flaws.value |= (vector - vector).is_nan()
+        return select(flaws.value.any() > 0, 0, weights.like(1))
+
     def multiply(
-        panels: int, count: int, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int
+        panels: int,
+        count: int,
+        entries: int,
+        targets: int,
+        pixels: int,
+        weights: int,
+        inputs: int,
+        outputs: int,
+        zero: int,
     ) -> int:
         """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
         for number in range(count):
             panel = item(Panel, panels, number)
+            # Zero times an infinite weight is NaN, so that product cannot be skipped.
+            skippable = zero if skips_padding and all_finite(weights, panel.weight_bytes) else 0
             for first in range(0, pixels * WORD, rows * WORD):
                 multiply_tile(
                     entries + first, targets + first, panel.first_span, panel.stop_span, weights,
-                    inputs, outputs + panel.target, panel.accumulates,
+                    inputs, outputs + panel.target, panel.accumulates, skippable,
                 )  # fmt: skip
             weights += panel.weight_bytes
         return 0

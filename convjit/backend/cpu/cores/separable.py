@@ -8,9 +8,10 @@ from convjit.backend.cpu.cores.planar import Row, Sweep, edge_cycles, plan_sweep
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import lanes, skewed
-from convjit.backend.cpu.memory import WORD, List, Tables, get, item, put, record
+from convjit.backend.cpu.memory import WORD, List, Tables, get, item, record
 from convjit.backend.cpu.pack import plan_vectors
 from convjit.backend.cpu.schedule import Program, shared_memory
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging, copy_steps
 from convjit.backend.cpu.tiling import Band, Box, Cut, blocks_in_groups
 from convjit.geometry import UNIT_AXIS
@@ -85,8 +86,7 @@ def _core_routine() -> Callable[..., int]:
                     target, z_step, y_step = scratch + factor.buffer, plan.halo_rows * plan.pitch, plan.pitch
                     rows = box.y.cells if factor.keeps_halo else box.y.length
                     row_bytes = plan.earlier_segments + box.x.cells * plan.item_size
-                    for row in range(box.z.length * plan.halo_rows):
-                        put(scratch + factor.table, row, target + row * plan.pitch)
+                    put_sequence(scratch + factor.table, box.z.length * plan.halo_rows, target, plan.pitch)
                 else:
                     target, z_step, y_step = box.target + channel * box.steps.channel, box.steps.z, box.steps.y
                     rows, row_bytes = box.y.length, box.x.length * plan.item_size

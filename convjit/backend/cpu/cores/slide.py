@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import LINE, LONGEST_SUM, VECTOR_BYTES, lanes
+from convjit.backend.cpu.machine import LINE, LONGEST_SUM
 from convjit.backend.cpu.memory import WORD, List, Tables, size_of
 from convjit.backend.cpu.simd import (
     Register,
@@ -59,6 +59,7 @@ class Slider(NamedTuple):
     outputs: int  # output channels, when pixels are in the lanes
     stride: int
     group: tuple[int, int] | None  # the inputs and outputs of a group, when channels are in the lanes
+    width: int  # lanes
     along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
     sections: tuple[Section, ...] = ()
     in_blocks: bool = False
@@ -80,9 +81,9 @@ def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Ta
     return slider._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
 
 
-def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int) -> Value:
+def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int) -> Value:
     """For each output channel of a vector, one of the input channels of its group."""
-    (inputs, outputs), width = group, lanes(dtype)
+    inputs, outputs = group
     vector = load(address, dtype, width // outputs * inputs)
     return vector if group == (1, 1) else shuffle([vector], [n // outputs * inputs + group_input for n in range(width)])
 
@@ -92,7 +93,8 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
     # What is left of a row of pixels gets narrow tiles, if those do less work than a last whole one.
     narrow = slider._replace(positions=1) if slider.along_row else slider._replace(vectors=1)
     whole_tile, narrow_tile = _tile(slider), _tile(narrow)
-    tile_bytes = slider.vectors * VECTOR_BYTES * (slider.positions if slider.along_row else 1)
+    vector_bytes = slider.width * slider.dtype.itemsize
+    tile_bytes = slider.vectors * vector_bytes * (slider.positions if slider.along_row else 1)
     has_narrow, outputs = narrow != slider, slider.outputs
     group_inputs, group_outputs = slider.group or (1, 1)
     prefetched_rows = 0 if slider.group else 1 if slider.along_row else slider.positions
@@ -120,17 +122,19 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
             whole_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
             first, weights = first + tile_bytes, weights + weights_step
         while has_narrow and first < lane_bytes:
-            offset = max(min(first, lane_bytes - VECTOR_BYTES), 0)
+            offset = max(min(first, lane_bytes - vector_bytes), 0)
             narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_step, output_step, count)
-            first += VECTOR_BYTES
+            first += vector_bytes
         return 0
 
     return slide
 
 
 def _tile(slider: Slider) -> Callable[..., int]:
-    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, along_row, sections, in_blocks = slider
-    width = lanes(dtype)
+    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, width, along_row, sections, in_blocks = (
+        slider
+    )
+    vector_bytes = width * dtype.itemsize
     cells = list(product(range(positions), range(vectors), range(outputs)))
     tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
 
@@ -150,10 +154,14 @@ def _tile(slider: Slider) -> Callable[..., int]:
     def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
         weight = cache(partial(load_weight, weights))
         for cell in range(positions + section.taps - 1):
-            row = start + (word(entries) + cell * VECTOR_BYTES if along_row else word(entries, cell * stride))
+            row = start + (word(entries) + cell * vector_bytes if along_row else word(entries, cell * stride))
             for vector in range(vectors):
-                address = row + vector * VECTOR_BYTES
-                x = load_grouped(address, dtype, group, section.group_input) if group else load(address, dtype, width)
+                address = row + vector * vector_bytes
+                x = (
+                    load_grouped(address, dtype, group, section.group_input, width)
+                    if group
+                    else load(address, dtype, width)
+                )
                 for position in range(max(cell - section.taps + 1, 0), min(cell + 1, positions)):
                     for output in range(outputs):
                         total = sums[position, vector, output]
@@ -168,8 +176,8 @@ def _tile(slider: Slider) -> Callable[..., int]:
         return {cell: total.value for cell, total in sums.items()}
 
     def sum_blocks(edges: Value, blocks: Value, *arguments: Value) -> dict[tuple[int, int, int], Value]:
-        memory = stack_memory(len(cells) * VECTOR_BYTES)
-        totals = {cell: memory + number * VECTOR_BYTES for number, cell in enumerate(cells)}
+        memory = stack_memory(len(cells) * vector_bytes)
+        totals = {cell: memory + number * vector_bytes for number, cell in enumerate(cells)}
         for address in totals.values():
             store(address, constant(0, dtype, width))
         for block in loop(0, blocks):
@@ -185,9 +193,9 @@ def _tile(slider: Slider) -> Callable[..., int]:
         arguments = entries, start, weights
         sums = sum_blocks(edges, blocks, *arguments) if in_blocks else sum_block(edges, *arguments)
         for position in range(positions):
-            row = target + (position * VECTOR_BYTES if along_row else position_step * position)
+            row = target + (position * vector_bytes if along_row else position_step * position)
             with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
-                    store(row + output_step * output + vector * VECTOR_BYTES, sums[position, vector, output])
+                    store(row + output_step * output + vector * vector_bytes, sums[position, vector, output])
 
     return slide_tile

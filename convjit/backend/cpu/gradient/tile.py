@@ -57,7 +57,9 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
         if form == "planar":
             return [lambda at=x + offset: load(at, dtype, width, count) for offset in offsets]  # type: ignore[misc]
         return [
-            lambda at=x + offset, i=i: load_grouped(at, dtype, group, i) for offset in offsets for i in range(group[0])
+            lambda at=x + offset, i=i: load_grouped(at, dtype, group, i, width)
+            for offset in offsets
+            for i in range(group[0])
         ]  # type: ignore[misc]
 
     def across_lanes(vector: Value) -> Value:

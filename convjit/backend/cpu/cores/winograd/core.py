@@ -16,8 +16,10 @@ from convjit.backend.cpu.cores.winograd.weights import PackedBlocks, plan_weight
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, ceil_div, lanes, round_up, skewed
-from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, quotient, record
+from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, record
+from convjit.backend.cpu.pack import packing_cycles
 from convjit.backend.cpu.schedule import Program, shared_memory
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling import Band, Block, Box, Cut, blocks_in_groups
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOATS
@@ -86,7 +88,7 @@ def cost(size: int, problem: Problem) -> float:
     cuts = map(Cut.along, problem.axes, patch)
     patches = round_up(problem.batch * prod(cut.phases * cut.units for cut in cuts), tile.rows)
     edges = problem.pixels * direct.edge_cycles(problem, tile)
-    return patches * per_patch + edges + direct.packing_cycles(problem, slots + problem.taps / 2)
+    return patches * per_patch + edges + packing_cycles(problem, slots + problem.taps / 2)
 
 
 def plan(size: int, problem: Problem) -> Program:
@@ -102,12 +104,13 @@ def plan(size: int, problem: Problem) -> Program:
     batch = tile.rows * int(np.clip(room // (tile.rows * (input_pitch + product_pitch)), 1 if resident else 8, 12))
     outputs = prod(scheme.patch)
     most, least = max(batch, 16 * tile.rows if resident else 0), tile.rows * (3 if resident else 8)
-    tiling = direct.tile_pixels(problem, staging, blocks, scheme.patch, most * outputs, least * outputs, cycles)
+    cuts = list(map(Cut.along, problem.axes, scheme.patch))
+    tiling = direct.tile_pixels(problem, staging, blocks, cuts, most * outputs, least * outputs, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights
         batch = round_up(ceil_div(patches, max(round(patches / batch), 1)), tile.rows)
 
-    z, y, x = tiling.cuts
+    _, y, x = tiling.cuts
     entry_steps = y.halo * x.halo * WORD, x.halo * WORD, WORD
     pieces = [
         _Piece(
@@ -127,7 +130,7 @@ def plan(size: int, problem: Problem) -> Program:
         y=along[1],
         x=along[2],
         pieces=tables.list(pieces),
-        multiply=product_routine(tile),
+        multiply=product_routine(tile, False),
         panels=plan_panels(tile, sums, tables),
         transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
         repair=Core(*plan_repair(problem, staging, tiling, tile, blocks, tables)),
@@ -184,13 +187,12 @@ def _core_routine() -> Callable[..., int]:
         total = _list_patches(plan, scratch + plan.patches, boxes, count)
         inputs, products, size = scratch + plan.inputs, scratch + plan.products, plan.item_size
         weights, poisoned = shared_memory(run) + plan.packed.start, 0
-        for row in range(plan.batch):
-            put(scratch + plan.entry_list, row, scratch + plan.input_list + row * WORD)
-            put(scratch + plan.product_list, row, products + row * plan.product_pitch)
+        put_sequence(scratch + plan.entry_list, plan.batch, scratch + plan.input_list, WORD)
+        put_sequence(scratch + plan.product_list, plan.batch, products, plan.product_pitch)
         for first in range(0, total, plan.batch):
             patches, length = scratch + plan.patches + first * PATCH_BYTES, min(plan.batch, total - first)
-            for row in range(quotient(length + plan.rows - 1, plan.rows) * plan.rows):
-                put(scratch + plan.input_list, row, inputs + min(row, length - 1) * plan.input_pitch)
+            put_sequence(scratch + plan.input_list, length, inputs, plan.input_pitch)
+            put_sequence(scratch + plan.input_list + length * WORD, plan.batch - length, inputs, 0)
             transformed = -1
             for number in range(band.first_block, band.stop_block):
                 block, packed = item(Block, plan.blocks, number), weights + number * plan.packed.block_bytes
@@ -206,7 +208,7 @@ def _core_routine() -> Callable[..., int]:
                 transformed = block.first_input
                 call(
                     plan.multiply, plan.panels.address, plan.panels.length, scratch + plan.entry_list,
-                    scratch + plan.product_list, length, packed + plan.packed.flag_bytes, 0, 0,
+                    scratch + plan.product_list, length, packed + plan.packed.flag_bytes, 0, 0, 0,
                 )  # fmt: skip
                 poisoned |= call(
                     plan.transform_outputs, patches, length, products, plan.product_pitch,

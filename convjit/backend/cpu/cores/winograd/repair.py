@@ -12,9 +12,10 @@ from convjit.backend.cpu.cores.direct import Direct, list_pixels, plan_direct
 from convjit.backend.cpu.cores.product import Tile
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.memory import WORD, Tables, call, clear, get, item, put, record
+from convjit.backend.cpu.memory import WORD, Tables, call, clear, get, item, record
 from convjit.backend.cpu.pack import Format, Transfer, block_offset, plan_block, transfer
 from convjit.backend.cpu.simd import Value, load, loop, select, store, unrolled, when
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import Band, Block, Tiling
 from convjit.problem import Problem
@@ -69,11 +70,10 @@ def _repair_routine(dtype: np.dtype) -> Callable[..., int]:
         if block.outputs * size < plan.row_bytes:
             clear(weights, direct.block_bytes)
         transfer(plan.copy, run, get(plan.raw_offsets, number), weights)
-        for pixel in range(pixels + direct.rows):
-            put(sum_list, pixel, scratch + plan.sums + pixel * plan.row_bytes)
+        put_sequence(sum_list, pixels + direct.rows, scratch + plan.sums, plan.row_bytes)
         call(
             direct.multiply, direct.panels.address, direct.panels.length, scratch + direct.entries, sum_list, pixels,
-            weights, (block.first_input - channels.first_input) * size, 0,
+            weights, (block.first_input - channels.first_input) * size, 0, 0,
         )  # fmt: skip
         for pixel in range(pixels):
             target = get(scratch + direct.targets, pixel) + (block.first_output - channels.first_output) * size
