@@ -268,12 +268,19 @@ def _fit(target, count, space, limits):
     return math.ceil(count), replace(space, **limits)
 
 
-def samples(target, operation, count, space=SMALL, **limits):
-    """Up to `count` seeded cases that reach the target's kernel. Hypothesis would start with the simplest instead."""
+def search(target, operation, count, space=SMALL, tries=80, **limits):
+    """Up to `count` seeded cases that reach the target's kernel."""
     count, space = _fit(target, count, space, limits)
     pick = random.Random(f"{target} {operation}").choice
-    cases = (make_case(pick, operation, space) for _ in range(80 * count))
+    cases = (make_case(pick, operation, space) for _ in range(tries * count))
     return list(islice((case for case in cases if accepted(target, case)), count))
+
+
+def samples(target, operation, count, **limits):
+    """`count` such cases, for tests with so few that Hypothesis, which starts with the simplest, would learn little."""
+    cases = search(target, operation, count, tries=1000, **limits)
+    assert cases, f"no {operation} reaches {target}"
+    return cases
 
 
 def pairings(targets, operations, space=SMALL, **limits):
@@ -284,7 +291,7 @@ def pairings(targets, operations, space=SMALL, **limits):
 @cache
 def _reaches(target, operation, space, **limits):
     # A kernel that takes no convolution meets a transpose only in the pass that clears the result.
-    return bool(samples(target, "conv" if operation in TRANSPOSES else operation, 1, space, **limits))
+    return bool(search(target, "conv" if operation in TRANSPOSES else operation, 1, space, **limits))
 
 
 def for_cases(target, operation, count, space=SMALL, **limits):

@@ -1,5 +1,7 @@
 """Seeded Hypothesis settings, the `target` fixture and the suite's command-line options."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,8 +9,12 @@ from tests.targets import TARGETS
 
 # A forced kernel declines most problems, and a first call compiles, so neither rejections nor time are faults.
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Test processes run side by side, and idle threads that spin would take the cores from each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):

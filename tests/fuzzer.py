@@ -54,7 +54,7 @@ OTHERS = (
     np.int8(2),
     np.array(2),
     np.ones((2, 2), int),
-    np.float32,
+    np.int64,
     len,
 )
 OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode", "padding_value", "layout", "activation", "axes")

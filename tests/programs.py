@@ -132,10 +132,14 @@ def settings_are_left_alone():
     assert settings() == before
 
 
-def print_busy_threads(cores=None):
+def print_busy_threads(cores=None, lowered_to=None):
     """How many threads take a real share of large calls."""
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    if lowered_to:
+        import numba
+
+        numba.set_num_threads(lowered_to)
 
     def ticks():
         stats = {task.name: (task / "stat").read_text() for task in Path("/proc/self/task").iterdir()}
@@ -146,17 +150,18 @@ def print_busy_threads(cores=None):
     while time.process_time() < end:
         layer(x, out=out)
     spent = [count - before.get(task, 0) for task, count in ticks().items()]
+    assert threading.active_count() == 1, "Python's threads did the work, rather than prange's"
     print(sum(count > sum(spent) / 20 for count in spent))
 
 
 def print_digests():
     """A hash of each CPU kernel's results on large problems."""
-    from tests.cases import LARGE, LINEAR, pairings, samples
+    from tests.cases import LARGE, LINEAR, pairings, search
     from tests.checks import CPU
 
-    for target, operation in pairings(CPU, (*LINEAR[::3], "conv_grad_input", "separable_filter", "avg_pool")):
+    for target, operation in pairings(CPU, (*LINEAR, "separable_filter", "avg_pool")):
         for space in LARGE["deep"], LARGE["wide"]:
-            for case in samples(target, operation, 1, space, dtypes=("float32",)):
+            for case in search(target, operation, 1, space, dtypes=("float32",)):
                 result = target.run(case.function, **case.arguments())
                 print(target, case.name, hashlib.sha256(result.tobytes()).hexdigest())
 

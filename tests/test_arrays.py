@@ -107,6 +107,14 @@ def test_a_plan_keeps_nothing_of_the_values(target, effort):
         assert_matches_reference(results[1], case, arguments)
 
 
+@pytest.mark.parametrize("hold", [lambda y: y[5:], lambda y: y.view(np.int8).T, memoryview, np.from_dlpack])
+def test_a_large_result_is_not_reused_while_anything_refers_to_it(hold):
+    ones, twos = (np.broadcast_to(np.uint8(level), (6000, 6000)) for level in (1, 2))
+    held = hold(convjit.pad(ones, 0))
+    assert all((convjit.pad(twos, 0) == 2).all() for _ in range(2))
+    assert (np.asarray(held) == 1).all()
+
+
 def test_options_that_compare_equal_are_told_apart():
     x, padding = np.ones(4), [1, 1]
     assert convjit.conv1d(x, [1], padding=padding, stride=1).shape == (6,)

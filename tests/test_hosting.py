@@ -47,9 +47,9 @@ def test_the_hosts_settings_are_left_alone(layer):
 
 
 @linux_only
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_large_call_uses_as_many_threads_as_numba_is_given(threads):
-    assert int(run(programs.print_busy_threads, NUMBA_NUM_THREADS=threads)) == threads
+@pytest.mark.parametrize(("threads", "lowered_to"), [(1, None), (3, None), (3, 2)])
+def test_a_large_call_runs_under_prange_on_as_many_threads_as_numba_is_given(threads, lowered_to):
+    assert int(run(programs.print_busy_threads, None, lowered_to, NUMBA_NUM_THREADS=threads)) == (lowered_to or threads)
 
 
 @linux_only

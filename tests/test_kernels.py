@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convjit
-from tests.cases import LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples
+from tests.cases import LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples, search
 from tests.checks import COMPILED, QUICK, assert_matches_reference, check
 from tests.memory import WRITEABLE_ORDERS, guards_intact, place
 from tests.targets import REFERENCE, TARGETS
@@ -25,7 +25,7 @@ def test_small_problems(target, operation, effort):
 
 @pytest.mark.parametrize(("target", "operation"), pairings(QUICK, OPERATIONS), ids=str)
 def test_large_problems(target, operation, effort):
-    cases = [case for space in LARGE.values() for case in samples(target, operation, effort, space)]
+    cases = [case for space in LARGE.values() for case in search(target, operation, effort, space)]
     assert cases
     for case in cases:
         check(target, case)

@@ -115,7 +115,15 @@ def test_small_whole_numbers_are_exact_in_every_operation(target, operation, eff
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ("conv", "filter"), **CAREFUL), ids=str)
 @pytest.mark.parametrize("mask", ["none", "one tap", "one tap of one output", "all but one tap"])
 def test_a_pixel_that_an_output_does_not_weigh_changes_no_bit_of_it(target, operation, mask, effort):
-    for case in samples(target, operation, 4 * effort, **LINEAR_PART | {"modes": ("zeros", "reflect", "circular")}):
+    # Shortcuts share work between overlapping windows, so most of these overlap.
+    limits = LINEAR_PART | {
+        "ranks": (1, 2),
+        "kernels": (2, 3, 3, 5),
+        "strides": (1, 1, 1, 2),
+        "dilations": (1, 1, 1, 2),
+    }
+    limits |= {"paddings": ("SAME", "FULL", "CAUSAL"), "modes": ("zeros", "reflect", "circular")}
+    for case in samples(target, operation, 4 * effort, **limits):
         arguments, rng = case.arguments(), np.random.default_rng(1)
         name = list(case.operands)[1]
         x, w = arguments["x"], by_output(case, arguments[name])
@@ -124,11 +132,13 @@ def test_a_pixel_that_an_output_does_not_weigh_changes_no_bit_of_it(target, oper
             w[...], w[tap] = 0, w[tap].copy()
         elif mask != "none":
             w[*tap, :, slice(None) if mask == "one tap" else -1] = 0
-        pixel = np.zeros_like(x)
-        pixel.flat[rng.integers(x.size)] = 1
-        weighed = REFERENCE.run(case.function, **arguments | {"x": pixel, name: np.abs(arguments[name])}) > 0
-        calm, loud = (target.run(case.function, **arguments | {"x": x + pixel * size}) for size in (0, 1e30))
-        assert_same(loud[~weighed], calm[~weighed], case)
+        calm = target.run(case.function, **arguments)
+        for place in rng.integers(x.size, size=1 if target.tiny else 8):
+            pixel = np.zeros_like(x)
+            pixel.flat[place] = 1
+            weighed = REFERENCE.run(case.function, **arguments | {"x": pixel, name: np.abs(arguments[name])}) > 0
+            loud = target.run(case.function, **arguments | {"x": x + pixel * 1e30})
+            assert_same(loud[~weighed], calm[~weighed], case)
 
 
 def identity_case(*channels):
