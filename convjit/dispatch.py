@@ -1,7 +1,7 @@
 """From a call to its kernels: validate, lower, choose, and remember the plan."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     result: Spec
     nbytes: int
     steps: tuple[Step, ...]
+    new_result: Callable[[], np.ndarray]  # on the host
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: Options, packs: Packs | None = None) -> Any:
@@ -37,7 +38,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     arrays = [device.download(array) if isinstance(array, DeviceArray) else array for array in arrays]
     plan = find_plan(operation, options, arrays)
     if out is None:
-        arrays[OUT] = results.empty(plan.result, plan.nbytes)
+        arrays[OUT] = plan.new_result()
     else:
         host.check_overlap(arrays, operation.operand_names)
     for step in plan.steps:
@@ -54,7 +55,7 @@ def plain_spec(array: Any) -> Any:
 
 def run_plain(plan: Plan, first: np.ndarray, second: Any, bias: Any, packs: Packs | None) -> np.ndarray:
     """The short cut past `execute` for plain operands and a new result, whose cost decides small calls."""
-    result = results.empty(plan.result, plan.nbytes)
+    result = plan.new_result()
     for step in plan.steps:
         step((first, second, bias, None, result), packs)
     return result
@@ -109,7 +110,7 @@ def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu
             steps = [partial(_with_temporary, temporary, steps)]
     else:
         steps = [partial(_visit_gpu if gpu is None else _visit_host, operation, options)] if call.problems else []
-    return Plan(call.result, call.result.nbytes, tuple(steps))
+    return Plan(call.result, call.result.nbytes, tuple(steps), results.maker(call.result))
 
 
 def _with_temporary(spec: Spec, steps: Sequence[Step], arrays: Sequence[Any], packs: Packs | None) -> None:

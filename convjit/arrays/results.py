@@ -2,6 +2,8 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +16,13 @@ _ALIGN_FROM = 1 << 16  # bytes; a smaller result gains less from whole-line stor
 # filter takes to fill them. So the last such block that the caller let go of is kept for the next call.
 _RECYCLED = range(30 << 20, (128 << 20) + 1)
 _spare: deque[np.ndarray] = deque(maxlen=1)
+
+
+def maker(spec: Spec) -> Callable[[], np.ndarray]:
+    """`empty` for this spec, with the choices made beforehand."""
+    if spec.nbytes < _ALIGN_FROM and spec == Spec.dense(spec.shape, spec.dtype):
+        return partial(np.empty, spec.shape, spec.dtype)
+    return partial(empty, spec, spec.nbytes)
 
 
 def empty(spec: Spec, nbytes: int) -> np.ndarray:

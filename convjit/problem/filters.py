@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.geometry import UNIT_AXIS, Axis
-from convjit.problem.dtypes import BFLOAT16, FLOAT32, FLOATS, check_dtype, filter_types, integer_range, parse_dtype
+from convjit.problem.dtypes import FLOATS, filter_types, integer_range, parse_dtype
 from convjit.problem.layout import result_spec
 from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Spec, View
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
@@ -85,13 +85,14 @@ def join_factors(kernels: Any, as_array: Callable[[Any, str], np.ndarray]) -> tu
     wanted = "kernels must be a sequence of one to three 1-D kernels, one per axis, such as [k, k]"
     if not hasattr(kernels, "__len__") or getattr(kernels, "ndim", 1) == 0:
         raise TypeError(f"{wanted}, not {kernels!r}.")
-    factors = [as_array(kernel, "kernels") for kernel in kernels]
-    if not 1 <= len(factors) <= 3 or any(factor.size not in factor.shape for factor in factors):
+    factors = [kernel if type(kernel) is np.ndarray else as_array(kernel, "kernels") for kernel in kernels]
+    lengths = tuple([factor.size for factor in factors if factor.size in factor.shape])
+    if not 1 <= len(lengths) == len(factors) <= 3:
         raise ValueError(f"{wanted}; the shapes given are {[factor.shape for factor in factors]}.")
-    for factor in factors:
-        check_dtype("kernels", factor.dtype)
-    flat = [factor.ravel().astype(FLOAT32) if factor.dtype == BFLOAT16 else factor.ravel() for factor in factors]
-    return np.concatenate(flat), tuple(map(len, flat))
+    try:
+        return np.concatenate(factors, axis=None), lengths
+    except np.exceptions.DTypePromotionError:
+        raise TypeError(f"kernels have no common type: {[str(factor.dtype) for factor in factors]}.") from None
 
 
 def parse_axes(value: Any, rank: int, shape: Sequence[int]) -> list[int]:

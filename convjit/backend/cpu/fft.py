@@ -19,7 +19,7 @@ from convjit.problem.dtypes import FLOAT32, FLOATS
 from convjit.reference import resolve
 
 _CELLS_PER_JOB = 1 << 17
-_CYCLES_PER_BUTTERFLY = 0.9  # for each cell and each doubling of the length, there and back
+_CYCLES_PER_BUTTERFLY = 0.6  # for each cell and each doubling of the length, there and back
 
 
 def declines(problem: Problem) -> str | None:
@@ -82,9 +82,10 @@ def plan(problem: Problem) -> Step:
             tiles = sliding_window_view(gather(x[image, ..., channel], channel, corner), lengths[2], 2)[
                 :, :, :: hops[2]
             ]
-            spectra = np.fft.rfftn(tiles, sizes, transformed)
+            # With its default norm, NumPy transforms float32 in float64.
+            spectra = np.fft.rfftn(tiles, sizes, transformed, "ortho")
             spectra *= spectrum
-            sums = np.fft.irfftn(spectra, sizes, transformed)[: hops[0], : hops[1], :, : hops[2]]
+            sums = np.fft.irfftn(spectra, sizes, transformed, "ortho")[: hops[0], : hops[1], :, : hops[2]]
             target = y[image, *(slice(at, at + n) for at, n in zip(corner, extents, strict=True)), channel]
             target[...] = sums.reshape(extents)[tuple(map(slice, target.shape))]
             return bool(np.isfinite(sums).all())
@@ -92,7 +93,7 @@ def plan(problem: Problem) -> Step:
         for channel in range(problem.groups):
             with np.errstate(all="ignore"):
                 kernel = w[:, :, None, :, channel, 0, 0].astype(problem.operand_dtype).astype(FLOAT32)
-                spectrum = np.fft.rfftn(kernel, sizes, transformed).conj()
+                spectrum = np.fft.rfftn(kernel, sizes, transformed, "ortho").conj() * prod(sizes) ** 0.5
             if not all(threads.map_in_python(filter_tiles, product(range(problem.batch), *corners))):
                 # One NaN would spread over its whole tile.
                 return direct()(operands, None)

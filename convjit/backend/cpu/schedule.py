@@ -119,7 +119,9 @@ class Program:
         self._tables, self._pack_key, self._shared_bytes = tables, pack_key, shared_bytes + LINE
         self._threads = useful_threads(cycles)
         # Packing a few weights again costs a thread less than waiting for them and fetching them from another core.
-        self._private = bool(pack_key) and shared_bytes <= min(_PRIVATE_BYTES, 8192 + cycles) / self._threads
+        self._private = (
+            bool(pack_key or not shared_bytes) and shared_bytes <= min(_PRIVATE_BYTES, 8192 + cycles) / self._threads
+        )
         private_memory = tables.scratch(shared_bytes if self._private else 0)
         run = tables.scratch(LINE)
         cycles_per_job = max(cycles, 1) / jobs

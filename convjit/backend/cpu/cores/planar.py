@@ -179,6 +179,8 @@ def plan_sweep(
     starts: Sequence[int],
     steps: Sequence[int],
     tables: Tables,
+    first: bool = True,
+    last: bool = True,
 ) -> Sweep:
     """A sweep over planes of `rows` table entries. `steps` are the weights', along (KD, KH, KW, input)."""
     if shape.along_row:
@@ -197,16 +199,11 @@ def plan_sweep(
         )
         for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces or [(0, 0, 1)])
     ]
-    slider = Slider(
-        problem.sum_dtype,
-        problem.reduction,
-        problem.skip_zeros,
-        *shape[1:4],
-        stride,
-        None,
-        lanes(problem.sum_dtype),
-        shape.along_row,
-    )
+    dtype, pixels = problem.sum_dtype, shape.row_vectors * lanes(problem.sum_dtype) * shape.outputs
+    reads = min(problem.group_inputs * problem.axes[2].stride / shape.outputs, 2)
+    prefetch = int(pixels * reads) * problem.x.dtype.itemsize * first, pixels * problem.y.dtype.itemsize * last
+    tile = *shape[1:4], stride, None, lanes(dtype), prefetch, shape.along_row
+    slider = Slider(dtype, problem.reduction, problem.skip_zeros, *tile)
     slider, edges = plan_terms(slider, terms, tables)
     return Sweep(slide_routine(slider), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
 

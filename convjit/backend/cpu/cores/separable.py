@@ -62,7 +62,8 @@ def plan(problem: Problem) -> Program:
     factors, vectors, nbytes = [], [], 0
     for number, (view, (tile, depth, rows, starts, steps)) in enumerate(zip(problem.factors, sweeps, strict=True)):
         if view is not None:
-            sweep = plan_sweep(problem, tile, depth, rows, y.halo, starts, steps, tables)
+            first, last = not any(problem.factors[:number]), not any(problem.factors[number + 1 :])
+            sweep = plan_sweep(problem, tile, depth, rows, y.halo, starts, steps, tables, first, last)
             scratch = tables.scratch(buffer_rows * pitch), tables.scratch(buffer_rows * WORD)
             factors.append(tables.add(_Factor(sweep, nbytes, number == 0, *scratch)))
             vectors.append((view, nbytes))

@@ -60,6 +60,7 @@ class Slider(NamedTuple):
     stride: int
     group: tuple[int, int] | None  # the inputs and outputs of a group, when channels are in the lanes
     width: int  # lanes
+    prefetch: tuple[int, int] = (0, 0)  # the bytes of the coming input and of the result to fetch, per row of a tile
     along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
     sections: tuple[Section, ...] = ()
     in_blocks: bool = False
@@ -95,15 +96,16 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
     whole_tile, narrow_tile = _tile(slider), _tile(narrow)
     vector_bytes = slider.width * slider.dtype.itemsize
     tile_bytes = slider.vectors * vector_bytes * (slider.positions if slider.along_row else 1)
-    has_narrow, outputs = narrow != slider, slider.outputs
+    has_narrow, (input_bytes, result_bytes) = narrow != slider, slider.prefetch
     group_inputs, group_outputs = slider.group or (1, 1)
-    prefetched_rows = 0 if slider.group else 1 if slider.along_row else slider.positions
 
     @unrolled
     def prefetch_rows(inputs: Value, input_step: Value, results: Value, result_step: Value) -> None:
-        for row, line in product(range(prefetched_rows), range(0, tile_bytes * outputs, LINE)):
-            prefetch(inputs + input_step * row + line)
-            prefetch(results + result_step * row + line + tile_bytes * 2, to_write=True)
+        for row in range(1 if slider.along_row else slider.positions):
+            for line in range(0, input_bytes, LINE):
+                prefetch(inputs + input_step * row + line)
+            for line in range(0, result_bytes, LINE):
+                prefetch(results + result_step * row + line + 2 * result_bytes, to_write=True)
 
     def slide(
         edges: int, blocks: int, entries: int, weights: int, weights_step: int,
@@ -118,7 +120,8 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
         while first < stop:
             offset = max(min(first, lane_bytes - tile_bytes), 0)
             start = offset * group_inputs // group_outputs
-            prefetch_rows(inputs + first * outputs, input_step, results + first * outputs, result_step)
+            prefetch_rows(inputs, input_step, results, result_step)
+            inputs, results = inputs + input_bytes, results + result_bytes
             whole_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
             first, weights = first + tile_bytes, weights + weights_step
         while has_narrow and first < lane_bytes:
@@ -131,9 +134,21 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
 
 
 def _tile(slider: Slider) -> Callable[..., int]:
-    dtype, reduction, skip_zeros, positions, vectors, outputs, stride, group, width, along_row, sections, in_blocks = (
-        slider
-    )
+    (
+        dtype,
+        reduction,
+        skip_zeros,
+        positions,
+        vectors,
+        outputs,
+        stride,
+        group,
+        width,
+        _,
+        along_row,
+        sections,
+        in_blocks,
+    ) = slider
     vector_bytes = width * dtype.itemsize
     cells = list(product(range(positions), range(vectors), range(outputs)))
     tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
