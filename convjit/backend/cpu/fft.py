@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convjit.backend import Kernel, Packs, Step
 from convjit.backend.cpu import threads
 from convjit.backend.cpu.cores import planar
-from convjit.backend.cpu.machine import ceil_div
+from convjit.backend.cpu.counts import ceil_div
 from convjit.geometry import Axis, source_index
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOATS
@@ -86,7 +86,7 @@ def plan(problem: Problem) -> Step:
             spectra = np.fft.rfftn(tiles, sizes, transformed, "ortho")
             spectra *= spectrum
             sums = np.fft.irfftn(spectra, sizes, transformed, "ortho")[: hops[0], : hops[1], :, : hops[2]]
-            target = y[image, *(slice(at, at + n) for at, n in zip(corner, extents, strict=True)), channel]
+            target = y[image, ..., channel][tuple(slice(at, at + n) for at, n in zip(corner, extents, strict=True))]
             target[...] = sums.reshape(extents)[tuple(map(slice, target.shape))]
             return bool(np.isfinite(sums).all())
 

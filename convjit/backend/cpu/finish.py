@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu.boxes import Box, Steps, Strip
+from convjit.backend.cpu.counts import round_up
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import VECTOR_BYTES, lanes, round_up, skewed
+from convjit.backend.cpu.machine import VECTOR_BYTES, lanes, skewed
 from convjit.backend.cpu.memory import WORD, Tables, call, put, quotient, record
 from convjit.backend.cpu.move import MOST_WAYS, Side, find_pattern, mover
 from convjit.backend.cpu.schedule import Place, locate, place, shared_memory
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import ACTIVATIONS
-from convjit.backend.cpu.tiling import Box, Steps, Strip, Tiling
+from convjit.backend.cpu.tiling import Tiling
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
 from convjit.problem.dtypes import INT64
@@ -59,10 +61,10 @@ def _scratch_side(dtype: np.dtype, planar: bool) -> Side:
     return Side(dtype, (dtype.itemsize, None) if planar else (None, dtype.itemsize))
 
 
-def writes_in_place(problem: Problem, planar: bool, width: int) -> bool:
-    """`width` is the fewest channels that the core can write; a residual may be the result, so it must be read first."""
+def writes_in_place(problem: Problem, planar: bool, short_by: int) -> bool:
+    """Never with a residual, which may be the result itself."""
     y = problem.y
-    whole = y.strides[3 if planar else 4] == y.dtype.itemsize and (planar or width == 0)
+    whole = y.strides[3 if planar else 4] == y.dtype.itemsize and short_by == 0
     return whole and y.dtype == problem.sum_dtype and problem.residual is None
 
 
@@ -71,7 +73,9 @@ def finish_cycles(problem: Problem, planar: bool, short_by: int) -> float:
     y = problem.y
     if writes_in_place(problem, planar, short_by):
         return 0
-    pattern = find_pattern(Side(y.dtype, y.strides[3:]), _scratch_side(problem.sum_dtype, planar), y.shape[4])
+    pattern = find_pattern(
+        Side(y.dtype, (y.strides[3], y.strides[4])), _scratch_side(problem.sum_dtype, planar), y.shape[4]
+    )
     vectors = y.shape[4] / lanes(problem.sum_dtype)
     return pattern.cycles * (max(vectors, 1) if pattern.name == "across" or not planar else vectors)
 

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from convjit.backend.cpu.blocks import Band
+from convjit.backend.cpu.boxes import Box, Cuts, announce, find_box
 from convjit.backend.cpu.finish import Finish, address_of, finish_routine, plan_finish
+from convjit.backend.cpu.gather import Source, new_rows
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.memory import WORD, List, Tables, call, item, quotient, record, size_of
 from convjit.backend.cpu.pack import Packing
 from convjit.backend.cpu.schedule import Phase, Program
-from convjit.backend.cpu.stage import Source, Staging, new_rows, plan_source, stage_routine, table_entries
-from convjit.backend.cpu.tiling import Band, Box, Cuts, Tiling, announce, find_box
+from convjit.backend.cpu.stage import Staging, plan_source, stage_routine, table_entries
+from convjit.backend.cpu.tiling import Tiling
 from convjit.problem import Problem
 
 BOX_BYTES, BAND_BYTES = size_of(Box), size_of(Band)

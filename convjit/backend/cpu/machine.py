@@ -5,6 +5,8 @@ import platform
 import numpy as np
 from numba.core.registry import cpu_target
 
+from convjit.backend.cpu.counts import ceil_div
+
 CODEGEN = cpu_target.target_context.codegen()
 TRIPLE, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
 
@@ -27,14 +29,6 @@ LONGEST_SUM = 1024
 
 def lanes(dtype: np.dtype) -> int:
     return VECTOR_BYTES // dtype.itemsize
-
-
-def ceil_div(count: int, by: int) -> int:
-    return -(-count // by)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 def skewed(nbytes: int) -> int:

@@ -14,10 +14,13 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from convjit.backend.cpu.machine import LINE, round_up
+from convjit.backend.cpu.counts import round_up
+from convjit.backend.cpu.machine import LINE
 
 WORD = 8
 _WORD = ir.IntType(64)
+
+Record = Any  # one that a routine writes to, which a NamedTuple's type would forbid
 
 
 class List(NamedTuple):

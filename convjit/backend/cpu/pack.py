@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu.blocks import Block
+from convjit.backend.cpu.counts import round_up, starts
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import LINE, round_up
+from convjit.backend.cpu.machine import LINE
 from convjit.backend.cpu.memory import List, Tables, call, clear, item, record
 from convjit.backend.cpu.move import Side, mover
 from convjit.backend.cpu.schedule import Phase, Place, locate, place, shared_memory
-from convjit.backend.cpu.tiling import Block, starts
 from convjit.problem import Problem, View
 
 _ROWS_PER_JOB = 576
@@ -92,7 +93,8 @@ def plan_transfer(
     raw: View, dimensions: Sequence[Dimension], dtype: np.dtype, via: np.dtype, tables: Tables, unpack: bool = False
 ) -> Transfer:
     """The last dimension is the packed memory's innermost."""
-    start, merged = Offsets(0, 0), []
+    start = Offsets(0, 0)
+    merged: list[Dimension] = []
     for length, packed_step, raw_step in dimensions:
         if raw_step < 0:
             start = Offsets(start.packed + (length - 1) * packed_step, start.raw + (length - 1) * raw_step)

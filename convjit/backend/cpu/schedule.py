@@ -105,7 +105,10 @@ def useful_threads(cycles: float) -> int:
 
 
 class Program:
-    """A planned pass, whose `cycles` are spent in `jobs` jobs. With a `pack_key`, all phases but the last only fill the shared memory."""
+    """A planned pass, whose `cycles` are spent in `jobs` jobs.
+
+    With a `pack_key`, all phases but the last only fill the shared memory, which a `Conv` then keeps under that key.
+    """
 
     def __init__(
         self,
@@ -142,7 +145,9 @@ class Program:
         self._whole = tables.add(schedule)
         self._packed = tables.add(schedule._replace(phases=tables.list(phases[-1:])))
         self._packing_privately = tables.add(schedule._replace(private_phases=len(phases) - 1))
-        self._write_head = Struct(f"{len(_Head._fields)}q{self._head_bytes - size_of(_Head)}x").pack_into
+        self._write_head: Callable[..., None] = Struct(
+            f"{len(_Head._fields)}q{self._head_bytes - size_of(_Head)}x"
+        ).pack_into
         self._work = _work_routine()
         self._work_here = threads.callable_at(self._work, 2)
 

@@ -1,6 +1,7 @@
 """Rearranges a pass's axes, without changing what it computes, so that cores see long rows."""
 
 from dataclasses import replace
+from typing import Any
 
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Problem, View
@@ -38,5 +39,5 @@ def _merge(problem: Problem, outer: int) -> Problem:
         return view._replace(shape=(*shape,), strides=(*strides,))
 
     axes = (*problem.axes[:outer], UNIT_AXIS, merged, *problem.axes[outer + 2 :])
-    changes = {name: folded(view, 1) for name, view in views.items()}
-    return replace(problem, axes=axes, w=problem.w and folded(problem.w, 0), **changes)  # type: ignore[arg-type]
+    changes: dict[str, Any] = {name: folded(view, 1) for name, view in views.items()}
+    return replace(problem, axes=axes, w=problem.w and folded(problem.w, 0), **changes)

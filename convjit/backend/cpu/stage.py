@@ -11,52 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import VECTOR_BYTES, round_up, skewed
-from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, put, quotient, record, size_of
+from convjit.backend.cpu.boxes import Box, Steps
+from convjit.backend.cpu.counts import round_up
+from convjit.backend.cpu.gather import Source, gather_routine, look_up, plan_border
+from convjit.backend.cpu.jit import routine
+from convjit.backend.cpu.machine import VECTOR_BYTES, skewed
+from convjit.backend.cpu.memory import WORD, Tables, call, item, put, quotient, record, size_of
 from convjit.backend.cpu.move import Side, find_pattern, mover
-from convjit.backend.cpu.schedule import Place, locate, place
+from convjit.backend.cpu.schedule import locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
-from convjit.backend.cpu.tiling import Box, Steps, Tiling
-from convjit.geometry import ZERO, Axis, border_table
+from convjit.backend.cpu.tiling import Tiling
+from convjit.geometry import ZERO
 from convjit.problem import Problem, View
-
-
-class Border(NamedTuple):
-    """An axis's `border_table`, and the spacing and most cells of a halo along it."""
-
-    inside: int
-    lead: int
-    table: List
-    cell_step: int
-    halo: int
 
 
 class _Edge(NamedTuple):
     cell: int
     column: int
-
-
-class Source(NamedTuple):
-    """The input as stage sees it."""
-
-    start: Place
-    steps: Steps
-    z: Border
-    y: Border
-    x: Border
-    fill: int
-    fill_row: int
-    item_size: int
-    move_inside: int
-    move_border: int
-    move_fill: int
-    copy: Steps  # of the halo's copy; `image` is from one box's to the next
-    segments: List  # a copied row holds these runs of halo cells, given as position offsets
-    segment_bytes: int
-    readable: bool  # in place
-    gather: int
-    edges: int  # scratch
 
 
 class Staging(NamedTuple):
@@ -121,10 +92,10 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
         movers, gather = (
             [mover(to, Side(x.dtype, steps), channels, staging.via) for steps in sources],
-            _gather_routine(),
+            gather_routine(),
         )
     z, y, columns = (
-        _border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
+        plan_border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
     )
     move_inside, move_border, move_fill = movers
     return Source(
@@ -153,93 +124,6 @@ def table_entries(planar: bool, tiling: Tiling) -> int:
     return z.halo * y.halo * (tiling.inputs_per_job if planar else x.halo)
 
 
-def _border(axis: Axis, cell_step: int, halo: int, tables: Tables) -> Border:
-    inside, table = border_table(axis)
-    return Border(inside, axis.lead, tables.list(table), cell_step, halo)
-
-
-@helper
-def new_rows(source: Source, run: int, box: Box, channel: int) -> int:
-    """Where the input rows start that earlier boxes have not read. Only a hint: it may lie outside the input."""
-    steps, z, y = source.steps, box.z.position + box.z.cells - box.z.length, box.y.position + box.y.cells - box.y.length
-    offset = z * steps.z + y * steps.y + box.x.position * steps.x + channel * steps.channel
-    return locate(run, source.start) + box.image * steps.image + offset
-
-
-@helper
-def _look_up(border: Border, position: int) -> int:
-    """The index that a position reads. A tile's overhang repeats the table's last entry, and is never stored."""
-    if position < 0:
-        return get(border.table.address, border.lead + position)
-    if position < border.inside:
-        return position
-    return get(border.table.address, min(border.lead + position - border.inside, border.table.length - 1))
-
-
-@helper
-def _next_run(border: Border, position: int, most: int) -> tuple[int, int, int]:
-    """The index, its change from cell to cell, and the length of the longest even run of cells from `position`."""
-    index, step = _look_up(border, position), border.cell_step
-    if 0 <= position < border.inside:
-        return index, step, min(most, quotient(border.inside - position + step - 1, step))
-    change = _look_up(border, position + step) - index if index >= 0 else 0
-    length = 1
-    while length < most and not 0 <= position + length * step < border.inside:
-        following = _look_up(border, position + length * step)
-        if following != index + length * change or (following < 0) != (index < 0):
-            break
-        length += 1
-    return index, change, length
-
-
-@routine
-def _gather_routine() -> Callable[..., int]:
-    def gather(source_at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int) -> int:
-        """Copy a box's halo, as few blocks as its border allows."""
-        source, box = record(Source, source_at), record(Box, box_at)
-        steps, to = source.steps, source.copy
-        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
-        for z in range(box.z.cells):
-            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
-            y = 0
-            while y < box.y.cells:
-                row, row_change, rows = _next_run(source.y, box.y.position + y * source.y.cell_step, box.y.cells - y)
-                x = segment = 0
-                while segment < source.segments.length:
-                    position = box.x.position + get(source.segments.address, segment) + x * source.x.cell_step
-                    column, change, columns = _next_run(source.x, position, box.x.cells - x)
-                    marker = min(plane, row, column)
-                    if marker < 0:
-                        move, row_step, step, channel_step = source.move_fill, 0, 0, source.item_size
-                        start = source.fill + ~marker * source.fill_row + first_channel * source.item_size
-                    else:
-                        move = source.move_inside if change == source.x.cell_step else source.move_border
-                        row_step, step, channel_step = row_change * steps.y, change * steps.x, steps.channel
-                        start = image + plane * steps.z + row * steps.y + column * steps.x
-                    target = copy + z * to.z + y * to.y + x * to.x + segment * source.segment_bytes
-                    call(
-                        move,
-                        target,
-                        to.y,
-                        to.x,
-                        to.channel,
-                        start,
-                        row_step,
-                        step,
-                        channel_step,
-                        rows,
-                        columns,
-                        channels,
-                    )
-                    x += columns
-                    if x == box.x.cells:
-                        x, segment = 0, segment + 1
-                y += rows
-        return 0
-
-    return gather
-
-
 def stage_routine(planar: bool) -> int:
     """`stage(source, run, box, first_channel, channels, copy, scratch)` fills the table at `box.sources`."""
     return _stage_rows_routine() if planar else _stage_pixels_routine()
@@ -265,12 +149,12 @@ def _stage_pixels_routine() -> Callable[..., int]:
                 x += quotient(source.x.inside - position + step - 1, step)
             else:
                 edge = item(_Edge, edges, count)
-                edge.cell, edge.column = x, _look_up(source.x, position)
+                edge.cell, edge.column = x, look_up(source.x, position)
                 count, x = count + 1, x + 1
         for z in range(box.z.cells):
-            plane = _look_up(source.z, box.z.position + z * source.z.cell_step)
+            plane = look_up(source.z, box.z.position + z * source.z.cell_step)
             for y in range(box.y.cells):
-                row = _look_up(source.y, box.y.position + y * source.y.cell_step)
+                row = look_up(source.y, box.y.position + y * source.y.cell_step)
                 table, start = box.sources + (z * source.y.halo + y) * pitch, image + plane * steps.z + row * steps.y
                 if min(plane, row) < 0:
                     put_sequence(table, width, fill + ~min(plane, row) * source.fill_row, 0)

@@ -8,21 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend import Kernel
+from convjit.backend.cpu.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.boxes import Box, Cut
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
+from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import L2_BYTES, ceil_div, round_up
+from convjit.backend.cpu.machine import L2_BYTES
 from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, record
 from convjit.backend.cpu.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging
-from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Tiling, blocks_in_groups, deal, fit_box, within
+from convjit.backend.cpu.tiling import Tiling, deal, fit_box, within
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 
-_WIDEST_HALO = 128
+_WIDEST_HALO = 128  # cells; beyond this, a dilated window is cheaper on its sub-grids
 _SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
 
 
@@ -94,14 +97,11 @@ def cost(problem: Problem) -> float:
 def plan(problem: Problem) -> Program:
     tile, tables = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
     blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
-    cycles = cost(problem)
-    staging = staging_for(problem)
-    cuts = list(map(Cut.whole if _skips_padding(problem) else Cut.along, problem.axes))
+    cycles, staging, skips = cost(problem), staging_for(problem), _skips_padding(problem)
+    cuts = list(map(Cut.whole if skips else Cut.along, problem.axes))
     tiling = tile_pixels(problem, staging, blocks, cuts, 64 * tile.rows, 8 * tile.rows, cycles)
-    core = Core(
-        _core_routine(),
-        tables.add(plan_direct(problem, staging, tiling, tile, blocks, tables, _skips_padding(problem))),
-    )
+    data = plan_direct(problem, staging, tiling, tile, blocks, tables, skips)
+    core = Core(_core_routine(), tables.add(data))
     packing = plan_packing(problem, blocks, layout, tables)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
 
@@ -120,6 +120,7 @@ def tile_pixels(
     bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, 4096), len(blocks))
     cell_bytes = problem.x.shape[4] * size // bands + WORD
     pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
+    # A direct panel reads only some of a pixel's channels at a time, so more pixels fit.
     pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels * (4 if cuts[2].unit == 1 else 1)))
     if staging.reads_in_place(problem):  # small boxes cost nothing, and deal out evenly
         cells = L2_BYTES / WORD

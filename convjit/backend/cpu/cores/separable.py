@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.cores.planar import Row, Sweep, edge_cycles, plan_sweep, run_sweep, shape_for, tile_rows
+from convjit.backend.cpu.blocks import Band, blocks_in_groups
+from convjit.backend.cpu.boxes import Box, Cut
+from convjit.backend.cpu.cores.rows import Row, edge_cycles, tile_rows
+from convjit.backend.cpu.cores.sweep import Sweep, plan_sweep, run_sweep, shape_for
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import lanes, skewed
@@ -13,7 +16,6 @@ from convjit.backend.cpu.pack import plan_vectors
 from convjit.backend.cpu.schedule import Program, shared_memory
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging, copy_steps
-from convjit.backend.cpu.tiling import Band, Box, Cut, blocks_in_groups
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 

@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu.blocks import Band, Block, bands_of
+from convjit.backend.cpu.boxes import Box, Cut, Cuts, find_box
+from convjit.backend.cpu.counts import ceil_div, round_up
+from convjit.backend.cpu.gather import Source
 from convjit.backend.cpu.gradient.forms import Form, cost, terms
 from convjit.backend.cpu.gradient.tile import PixelRow, tile_routine
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import L2_BYTES, LINE, LONGEST_SUM, VECTOR_BYTES, ceil_div, lanes, round_up
+from convjit.backend.cpu.machine import L2_BYTES, LINE, LONGEST_SUM, VECTOR_BYTES, lanes
 from convjit.backend.cpu.memory import List, Tables, call, clear, item, quotient, record, size_of
 from convjit.backend.cpu.pack import Format, plan_unpacking
 from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, Phase, Program, shared_memory
 from convjit.backend.cpu.simd import Register, Value, load, loop, store, unrolled
-from convjit.backend.cpu.stage import Source, plan_source
-from convjit.backend.cpu.tiling import Band, Block, Box, Cut, Cuts, Tiling, bands_of, find_box, fit_box
+from convjit.backend.cpu.stage import plan_source
+from convjit.backend.cpu.tiling import Tiling, fit_box
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64
@@ -68,8 +72,8 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Program:
     layout = Format.of(replace(problem, sum_dtype=total_dtype), form.width)
     block_bytes = round_up(layout.nbytes + layout.steps[3], LINE)  # with a spare row
 
-    def operand(problem: Problem, tiling: Tiling, **staging: object) -> tuple[_Operand, Source]:
-        source = plan_source(problem, form.staging._replace(**staging), tiling, tables)  # type: ignore[arg-type]
+    def operand(problem: Problem, tiling: Tiling, **staging: Any) -> tuple[_Operand, Source]:
+        source = plan_source(problem, form.staging._replace(**staging), tiling, tables)
         z, y, x = (step * cut.cell_stride for step, cut in zip(source.copy[1:4], tiling.cuts, strict=True))
         scratch = tables.scratch(size_of(Box)), tables.scratch(at_once * source.copy.image + form.width * 8)
         return _Operand(tiling.cuts, tables.add(source), z, y, VECTOR_BYTES if planar else x, *scratch), source

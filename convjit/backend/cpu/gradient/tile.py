@@ -1,6 +1,6 @@
-"""The register tile of a weight gradient: some taps or inputs of x, by some vectors of dy, summed over rows of pixels."""
+"""The register tile of a weight gradient: taps or inputs of x, by vectors of dy, summed over rows of pixels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -51,16 +51,15 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
     form, dtype, reads, columns, group = tile
     width, size, term_bytes = lanes(dtype), dtype.itemsize, (reads + tile.sums) * WORD
 
-    def operands(x: Value, offsets: list[Value], count: Value | None) -> list[Callable[[], Value]]:
-        if form == "direct":
-            return [lambda at=x + read * size: splat(load(at, dtype), width) for read in range(reads)]  # type: ignore[misc]
-        if form == "planar":
-            return [lambda at=x + offset: load(at, dtype, width, count) for offset in offsets]  # type: ignore[misc]
-        return [
-            lambda at=x + offset, i=i: load_grouped(at, dtype, group, i, width)
-            for offset in offsets
-            for i in range(group[0])
-        ]  # type: ignore[misc]
+    def operands(x: Value, offsets: list[Value], count: Value | None) -> Iterator[Value]:
+        """One at a time, so that each is used before the next is loaded."""
+        for read, offset in enumerate(offsets):
+            if form == "direct":
+                yield splat(load(x + read * size, dtype), width)
+            elif form == "planar":
+                yield load(x + offset, dtype, width, count)
+            else:
+                yield from (load_grouped(x + offset, dtype, group, number, width) for number in range(group[0]))
 
     def across_lanes(vector: Value) -> Value:
         half = width
@@ -79,8 +78,7 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
         def add_pixels(x: Value, dy: Value, count: Value | None) -> None:
             step = column_step if form == "planar" else dy.like(VECTOR_BYTES)
             gradients = [load(dy + step * column, dtype, width, count) for column in range(columns)]
-            for operand, row in zip(operands(x, offsets, count), sums, strict=True):
-                value = operand()
+            for value, row in zip(operands(x, offsets, count), sums, strict=True):
                 for gradient, total in zip(gradients, row, strict=True):
                     total.value = multiply_add(value, gradient, total.value)
 

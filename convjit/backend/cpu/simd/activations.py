@@ -62,7 +62,7 @@ def _gelu(x: Value) -> Value:
     fit = Chebyshev.interpolate(np.vectorize(smooth_part), 22 if x.dtype == FLOAT64 else 10, domain)
     a = minimum(x.apply("fabs") * math.sqrt(0.5), _ERFC_LIMIT)
     t = (a - _ERFC_PIVOT) / (a + _ERFC_PIVOT)
-    tail = _exp(x * x * -0.5) * _polynomial(t, fit.convert(kind=Polynomial).coef.tolist())
+    tail = _exp(x * x * -0.5) * _polynomial(t, list(map(float, fit.convert(kind=Polynomial).coef)))
     return x * select(x > 0, -tail + 1, tail)
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.tiling import Cut, split_taps
+from convjit.backend.cpu.boxes import Cut
+from convjit.backend.cpu.counts import split_taps
 from convjit.problem import Problem
 
 _FINITE_POINTS = (0, 1, -1, 2, -2)
@@ -82,5 +83,6 @@ def make_scheme(problem: Problem, size: int) -> Scheme:
     free = {
         point: iter(range(stop - counts[point], stop)) for point, stop in zip(order, np.cumsum(depths), strict=True)
     }
-    pieces = [Piece(*box, [next(free[point]) for point in each]) for box, each in zip(boxes, used, strict=True)]  # type: ignore[call-arg]
+    slots = ([int(next(free[point])) for point in each] for each in used)
+    pieces = [Piece(first, taps, places) for (first, taps), places in zip(boxes, slots, strict=True)]
     return Scheme(patch, longest, tuple(Cut.along(axis).cell_stride for axis in problem.axes), pieces, depths)

@@ -7,20 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.boxes import Box, Cut
 from convjit.backend.cpu.cores import direct
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
 from convjit.backend.cpu.cores.winograd.algebra import make_scheme, patch_of, split_axes
 from convjit.backend.cpu.cores.winograd.repair import plan_repair
 from convjit.backend.cpu.cores.winograd.transforms import PATCH_BYTES, Patch, input_routine, output_routine
 from convjit.backend.cpu.cores.winograd.weights import PackedBlocks, plan_weights
+from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, ceil_div, lanes, round_up, skewed
+from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, lanes, skewed
 from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, record
 from convjit.backend.cpu.pack import packing_cycles
 from convjit.backend.cpu.schedule import Program, shared_memory
 from convjit.backend.cpu.simd.sequence import put_sequence
-from convjit.backend.cpu.tiling import Band, Block, Box, Cut, blocks_in_groups
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOATS
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu.blocks import Band, Block
 from convjit.backend.cpu.cores.direct import Direct, list_pixels, plan_direct
 from convjit.backend.cpu.cores.product import Tile
 from convjit.backend.cpu.jit import routine
@@ -17,7 +18,7 @@ from convjit.backend.cpu.pack import Format, Transfer, block_offset, plan_block,
 from convjit.backend.cpu.simd import Value, load, loop, select, store, unrolled, when
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging
-from convjit.backend.cpu.tiling import Band, Block, Tiling
+from convjit.backend.cpu.tiling import Tiling
 from convjit.problem import Problem
 
 
