@@ -31,14 +31,13 @@ def only(number: int, axes: Sequence[Axis]) -> list[Axis]:
 
 def sliding(name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
     """The operation `name` on planes, with its window placed by `axes`."""
+    ignored = None if "pool" in name else "zeros"  # a sum ignores a cell by adding zero
     window = {
         "layout": "channels_first",
         "stride": [axis.stride for axis in axes],
         "dilation": [axis.dilation for axis in axes],
         "padding": [(axis.before, max(axis.after, axis.end - axis.size)) for axis in axes],  # with a pool's overhang
-        "padding_mode": [
-            axis.mode if axis.mode != "ignore" else None if "window" in options else "zeros" for axis in axes
-        ],
+        "padding_mode": [ignored if axis.mode == "ignore" else axis.mode for axis in axes],
     }
     return decode(encode(name, window | options, len(axes)))
 
