@@ -10,14 +10,16 @@ from convjit.backend.cpu.counts import ceil_div
 CODEGEN = cpu_target.target_context.codegen()
 TRIPLE, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
 
-if "+avx512f" in FEATURES.split(","):
+# REGISTERS is how many a tile may fill.
+if platform.machine().lower() in ("aarch64", "arm64"):
+    ISA, VECTOR_BYTES, REGISTERS = "NEON", 16, 30  # of 32: LLVM loads a few operands ahead
+elif "+avx512f" in FEATURES.split(","):
     ISA, VECTOR_BYTES, REGISTERS = "AVX-512", 64, 32
-elif platform.machine().lower() in ("aarch64", "arm64"):
-    ISA, VECTOR_BYTES, REGISTERS = "NEON", 16, 32
-elif "+avx" in FEATURES.split(",") or (not FEATURES and CPU_NAME not in ("generic", "x86-64")):
+elif "+f16c" in FEATURES.split(",") or (not FEATURES and CPU_NAME not in ("generic", "x86-64")):
     ISA, VECTOR_BYTES, REGISTERS = "AVX2", 32, 16
 else:
     ISA, VECTOR_BYTES, REGISTERS = "128-bit vectors", 16, 16
+CONVERTS_FLOAT16 = ISA != "128-bit vectors"
 
 LINE = 64
 L1_BYTES = 32 << 10

@@ -23,7 +23,7 @@ from convjit.problem import Direction, Problem
 
 _MOST_GROUP_INPUTS = 8
 _MANY_TAPS = 100
-_SHORT = 7 if REGISTERS >= 32 else 4  # the positions of the short tile; the long one has twice as many
+_SHORT = 7 if REGISTERS > 16 else 4  # the positions of the short tile; the long one has twice as many
 _MOST_TAPS = REGISTERS - 2 * _SHORT - 1
 
 

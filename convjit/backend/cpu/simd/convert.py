@@ -1,8 +1,10 @@
 """Conversions between all supported types. Floats round to nearest even; integers saturate, with NaN as 0."""
 
 import numpy as np
+from llvmlite import ir
 
-from convjit.backend.cpu.simd.value import Value, maximum, minimum, select
+from convjit.backend.cpu.machine import CONVERTS_FLOAT16
+from convjit.backend.cpu.simd.value import Value, builder, maximum, minimum, select
 from convjit.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, integer_range
 
 _BITS = np.dtype("uint32")
@@ -15,11 +17,11 @@ def convert(value: Value, dtype: np.dtype) -> Value:
     if source == BFLOAT16:
         return convert((value.cast("zext", _BITS) << 16).cast("bitcast", FLOAT32), dtype)
     if source == FLOAT16:
-        return convert(value.cast("fpext", FLOAT32), dtype)
+        return convert(_from_float16(value), dtype)
     if dtype == BFLOAT16:
         return _to_bfloat16(convert(value, FLOAT32))
     if dtype == FLOAT16:
-        return (_round_to_odd(value) if source == FLOAT64 else convert(value, FLOAT32)).cast("fptrunc", FLOAT16)
+        return _to_float16(_round_to_odd(value) if source == FLOAT64 else convert(value, FLOAT32))
     if source in FLOATS:
         return (
             value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if dtype in FLOATS else _round(value, dtype)
@@ -33,6 +35,31 @@ def _to_bfloat16(value: Value) -> Value:
     bits = value.cast("bitcast", _BITS)
     rounded = bits + ((bits >> 16) & 1) + 0x7FFF
     return (select(value.is_nan(), bits | 0x400000, rounded) >> 16).cast("trunc", BFLOAT16)
+
+
+def _half_type(value: Value) -> ir.Type:
+    return ir.HalfType() if value.lanes is None else ir.VectorType(ir.HalfType(), value.lanes)
+
+
+def _from_float16(value: Value) -> Value:
+    if CONVERTS_FLOAT16:
+        return Value(builder.get().bitcast(value.code, _half_type(value)), FLOAT16).cast("fpext", FLOAT32)
+    bits = value.cast("zext", _BITS)
+    shifted = (bits & 0x7FFF) << 13
+    rebiased = (shifted.cast("bitcast", FLOAT32) * 2.0**112).cast("bitcast", _BITS)
+    magnitude = select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, rebiased)
+    return (magnitude | (bits & 0x8000) << 16).cast("bitcast", FLOAT32)
+
+
+def _to_float16(value: Value) -> Value:
+    if CONVERTS_FLOAT16:
+        return Value(builder.get().fptrunc(value.code, _half_type(value)), FLOAT16).cast("bitcast", FLOAT16)
+    size = minimum(value.apply("fabs"), 65536)
+    bits = size.cast("bitcast", _BITS)
+    normal = (bits + ((bits >> 13) & 1) + 0xFFF - (112 << 23)) >> 13
+    subnormal = (size + 0.5).cast("bitcast", _BITS) & 0xFFFF  # adding a half leaves it in the low bits, rounded
+    magnitude = select(value.is_nan(), 0x7E00, select(size < 2.0**-14, subnormal, normal))
+    return (magnitude | (value.cast("bitcast", _BITS) >> 16) & 0x8000).cast("trunc", FLOAT16)
 
 
 def _round_to_odd(value: Value) -> Value:

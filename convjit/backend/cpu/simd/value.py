@@ -11,11 +11,11 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from convjit.backend.cpu.memory import WORD, on_words
-from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
+from convjit.problem.dtypes import FLOAT32, FLOAT64, INT64
 
 BOOL = np.dtype(bool)
 _INDEX = ir.IntType(32)
-_FLOAT_TYPES = {FLOAT16: ir.HalfType(), FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
+_FLOAT_TYPES = {FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
 
 builder: ContextVar[Any] = ContextVar("builder")
 
@@ -35,7 +35,7 @@ def unrolled(emit: Callable[..., "Value | None"]) -> Any:
 
 
 def llvm_type(dtype: np.dtype, lanes: int | None) -> Any:
-    """bfloat16 is held as its bits, and bool as a mask."""
+    """16-bit floats are held as their bits, and bool as a mask."""
     element = _FLOAT_TYPES.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return element if lanes is None else ir.VectorType(element, lanes)
 

@@ -1,0 +1,87 @@
+"""The CPU kernels as other processors would get them."""
+
+import os
+import re
+import subprocess
+import sys
+from unittest.mock import patch
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import convjit
+
+LAYERS = [  # inputs, outputs, groups, kernel, precision
+    (64, 64, 1, 3, "high"),
+    (32, 24, 1, 5, "highest"),
+    (3, 32, 1, 7, "high"),
+    (32, 32, 32, 3, "high"),
+    (32, 32, 32, 7, "high"),
+    (32, 32, 8, 3, "high"),
+    (1, 1, 1, 15, "high"),
+    (3, 3, 1, 3, "high"),
+]
+
+
+def in_child(function, **environment):
+    command = [sys.executable, "-c", f"import {__name__} as tests; tests.{function.__name__}()"]
+    child = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+
+
+def test_kernels_compile_for_aarch64_without_spills_in_their_inner_loops(tmp_path):
+    in_child(run_and_compile_as_neon, CONVJIT_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize("environment", [{}, {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}], ids=str)
+def test_float16_converts_exactly_with_or_without_instructions_for_it(environment):
+    in_child(convert_float16, **environment)
+
+
+@np.errstate(all="ignore")
+def convert_float16():
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    wide = convjit.filter1d(every, [1.0], dtype="float32")
+    np.testing.assert_array_equal(wide, every.astype(np.float32))
+    ties = (wide[1:].astype(np.float64) + wide[:-1]) / 2
+    for dtype in np.float32, np.float64:
+        values = np.r_[ties, 65520, 1e30].astype(dtype)
+        values = np.r_[values, np.nextafter(values, np.inf), np.nextafter(values, -np.inf)]
+        np.testing.assert_array_equal(convjit.filter1d(values, [1.0], dtype="float16"), values.astype(np.float16))
+
+
+def run_layers():
+    random = np.random.default_rng(0)
+    for inputs, outputs, groups, kernel, precision in LAYERS:
+        x = random.standard_normal((2, 19, 37, inputs), np.float32)
+        w = random.standard_normal((kernel, kernel, inputs // groups, outputs), np.float32)
+        options = {"padding": "SAME", "padding_mode": "reflect", "groups": groups, "precision": precision}
+        y = convjit.conv2d(x, w, **options)
+        for function, arguments in (convjit.conv2d, (x, w)), (convjit.conv_grad_weight, (x, y, w.shape)):
+            got, expected = (function(*arguments, **options, backend=name) for name in ("cpu", "numpy"))
+            assert np.linalg.norm(got - expected) < 2e-6 * np.linalg.norm(expected)
+
+
+def multiplying_loops(library):
+    """The AArch64 loops that hold multiply-adds and no other loop."""
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
+    machine.set_asm_verbosity(True)
+    module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", library.get_llvm_str()))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    blocks = re.split(r"(?m)^(?=\.LBB|// %bb)", machine.emit_assembly(module))
+    return [block for block in blocks if "This Inner Loop Header" in block and "fmla" in block]
+
+
+def run_and_compile_as_neon():
+    with patch("platform.machine", return_value="aarch64"):
+        from convjit.backend.cpu import jit, machine
+    assert machine.ISA == "NEON"
+    run_layers()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for name, library in jit.libraries.items():
+        loops = multiplying_loops(library)
+        assert loops or not re.search("product|slide|gradient.tile", name), name
+        for loop in loops:
+            assert not re.search(r"\bq\d+.*(Spill|Reload)", loop), f"{name}\n{loop}"
