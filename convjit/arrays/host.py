@@ -23,7 +23,7 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
         torch = sys.modules["torch"]
         if array.dtype == torch.bfloat16:
             return array.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
-        return array.detach().resolve_conj().resolve_neg().numpy()
+        return array.numpy(force=array.is_cpu)
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
