@@ -65,7 +65,7 @@ def deal(
 
     def balanced(stacks: int) -> bool:
         jobs = stacks * len(dealt)
-        return jobs % threads == 0 or jobs >= 16 * threads
+        return jobs % threads == 0 or jobs >= 64 * threads
 
     def count_boxes() -> int:
         return batch * prod(cut.phases * cut.strips for cut in cuts)

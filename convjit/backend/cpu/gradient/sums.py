@@ -116,11 +116,11 @@ def _share_out(problem: Problem, form: Form, blocks: list[Block]) -> tuple[Tilin
     size, planar = problem.sum_dtype.itemsize, form.staging.planar
     room = _MOST_PARTIAL_BYTES // (len(blocks) * problem.taps * problem.group_inputs * form.width * size)
     shares = 1 << int(np.clip(min(problem.pixels // _LEAST_SHARE, room), 1, _JOBS)).bit_length() - 1
-    wanted = max(_JOBS // shares // 4, ceil_div(problem.y.shape[4], 16 if planar else 128), 4 // shares)
+    wanted = max(_JOBS // shares // 4, ceil_div(problem.y.shape[4], 16 if planar else 512), 4 // shares)
     bands = bands_of(blocks, min(wanted, len(blocks)))
     shares = min(shares, 1 << max(_JOBS // len(bands), 1).bit_length() - 1)
     cell_bytes = max(band.channels.inputs for band in bands) * size * len(form.staging.segments)
-    pixels = 4096 if planar else 384
+    pixels = 4096 if planar else 768
     cuts = [*map(Cut.along, problem.axes[:2]), form.x]
     widest = pixels if cuts[1].window == 1 else pixels / 8
     fitted = fit_box(cuts, pixels / (1 if planar else 2), 2 * L2_BYTES / cell_bytes, widest)
