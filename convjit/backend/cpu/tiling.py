@@ -71,7 +71,7 @@ def deal(
         return batch * prod(cut.phases * cut.strips for cut in cuts)
 
     stacks = max(round(total / max(pixels, prod(cut.extent for cut in cuts))), 1)
-    while not balanced(stacks) and total / (stacks + 1) >= least_pixels:
+    while not balanced(stacks) and (stacks > 4 * threads or total / (stacks + 1) >= least_pixels):
         stacks += 1
     # Reuse of weights rules out smaller jobs, so split the channels, and only failing that, give it up.
     while not balanced(stacks) and bands < len(blocks):

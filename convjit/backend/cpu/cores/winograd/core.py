@@ -105,12 +105,12 @@ def plan(size: int, problem: Problem) -> Program:
     room = L1_BYTES if resident else L2_BYTES
     batch = tile.rows * int(np.clip(room // (tile.rows * (input_pitch + product_pitch)), 1 if resident else 8, 12))
     outputs = prod(scheme.patch)
-    most, least = max(batch, 16 * tile.rows if resident else 0), tile.rows * (3 if resident else 8)
+    most, least = 24 * tile.rows, tile.rows * (3 if resident else 8)
     cuts = list(map(Cut.along, problem.axes, scheme.patch))
     tiling = direct.tile_pixels(problem, staging, blocks, cuts, most * outputs, least * outputs, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights
-        batch = round_up(ceil_div(patches, max(round(patches / batch), 1)), tile.rows)
+        batch = round_up(ceil_div(patches, ceil_div(patches, batch)), tile.rows)
 
     _, y, x = tiling.cuts
     entry_steps = y.halo * x.halo * WORD, x.halo * WORD, WORD
