@@ -11,7 +11,7 @@ import pytest
 import convjit
 from convjit import dispatch
 from convjit.arrays import device, driver, libraries
-from convjit.backend import cupy
+from convjit.backend import cupy, numba_cuda
 from convjit.backend.cupy import runtime
 from convjit.backend.gpu import arguments
 from tests.gpu import hardware
@@ -185,6 +185,13 @@ def test_a_divisor_divides_up_to_the_limit(value):
 def test_without_a_gpu_the_error_has_the_install_command(backend, extra):
     with pytest.raises(convjit.BackendUnavailableError, match=rf"pip install 'convjit\[{extra}13\]'"):
         convjit.conv2d(X, W, backend=backend)
+
+
+def test_a_broken_back_end_leaves_cuda_the_other(log):
+    with patch.object(numba_cuda, "_check_packages"), patch.object(cupy, "_check_packages", side_effect=OSError("no")):
+        assert "back end: numba-cuda" in convjit.explain(X, W, backend="cuda")
+        with pytest.raises(convjit.BackendUnavailableError, match=r"missing or broken \(no\)"):
+            convjit.conv2d(X, W, backend="cupy")
 
 
 def test_importing_convjit_imports_no_gpu_library():

@@ -43,6 +43,7 @@ def describe() -> str:
 
 
 def _check_packages() -> None:
-    import cupy  # noqa: F401
+    import cupy
 
+    cupy.cuda.runtime.getDeviceCount()  # fails if the driver is older than CuPy's CUDA
     compiler.version()

@@ -55,7 +55,7 @@ def load(kernel: str, source: str, variant: str, _device: int) -> Callable[..., 
         path = Path(folder, f"{kernel}.cubin")
         path.write_bytes(compiler.cubin(source, variant, gpu.capability))
         raw_kernel = cupy.RawModule(path=str(path)).get_function(kernel)
-    raw_kernel.max_dynamic_shared_size_bytes = gpu.shared_bytes
+    raw_kernel.max_dynamic_shared_size_bytes = gpu.shared_bytes - raw_kernel.shared_size_bytes
     return raw_kernel.kernel
 
 

@@ -11,13 +11,13 @@ _OLDEST = 75
 def describe(name: str, extra: str, check: Callable[[], None]) -> str:
     """The GPU that back end `name` would use, if there is one and `check` finds its packages in order."""
     try:
+        gpu = driver.current_gpu()
+        if gpu.capability < _OLDEST:
+            raise BackendUnavailableError(f"the {gpu.name} is sm_{gpu.capability}, older than sm_{_OLDEST}")
         try:
             check()
         except Exception as error:  # a broken install can raise anything
             raise BackendUnavailableError(f"a package is missing or broken ({error})") from error
-        gpu = driver.current_gpu()
-        if gpu.capability < _OLDEST:
-            raise BackendUnavailableError(f"the {gpu.name} is sm_{gpu.capability}, older than sm_{_OLDEST}")
     except BackendUnavailableError as error:
         raise BackendUnavailableError(
             f"backend={name!r} cannot run: {error}. It needs an NVIDIA GPU with its driver, and "

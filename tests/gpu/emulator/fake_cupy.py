@@ -33,7 +33,7 @@ def _alloc(nbytes):
     return MemoryPointer(memory.pointer, driver.current_device(), memory)
 
 
-cuda = SimpleNamespace(alloc=_alloc, get_current_stream=lambda _device=-1: SimpleNamespace(ptr=0))
+cuda = SimpleNamespace(alloc=_alloc, runtime=SimpleNamespace(getDeviceCount=lambda: 2), get_current_stream=lambda _device=-1: SimpleNamespace(ptr=0))
 
 
 class RawModule:
@@ -46,6 +46,7 @@ class RawModule:
 
 class RawKernel:
     max_dynamic_shared_size_bytes = 48 * 1024
+    shared_size_bytes = 0
 
     def __init__(self, name, library):
         self._name, self._library, self._device = name, library, driver.current_device()

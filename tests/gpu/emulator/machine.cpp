@@ -22,8 +22,17 @@ constexpr size_t STACK_BYTES = 1 << 18, SHARED_ROOM = 1 << 18, GUARD_BYTES = 1 <
 constexpr Word SHARED_BASE = 1024;  // the driver keeps the first addresses
 constexpr int MOST_THREADS = 1024;
 
-struct Copy { void* to; char bytes[16]; };
-struct Product { Format format; float* sums; const Word* a; unsigned long long b; bool keep; };
+struct Copy {
+  void* to;
+  char bytes[16];
+};
+struct Product {
+  Format format;
+  float* sums;
+  const Word* a;
+  unsigned long long b;
+  bool keep;
+};
 
 struct Thread {
   ucontext_t context;
@@ -93,8 +102,8 @@ double word_product(Format format, Word a, Word b) {
   return double(from_half(a)) * from_half(b) + double(from_half(a >> 16)) * from_half(b >> 16);
 }
 
-// Adds to a lane's four sums of one 16 by 8 tile. Lane 4g + t holds, of A, words t and t + 4 of rows g and g + 8 (in the
-// order row, row, word, word), and of the sums, columns 2t and 2t + 1 of those rows.
+// Adds to a lane's four sums of one 16 by 8 tile. Lane 4g + t holds, of A, words t and t + 4 of rows g and g + 8 (in
+// the order row, row, word, word), and of the sums, columns 2t and 2t + 1 of those rows.
 template <class WordOfB>
 void add_tile(Format format, float* sums, WordOfB word_of_b) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -150,7 +159,8 @@ void load_matrices(Word (&words)[4], Word row) {
 void warp_multiply(Format format, float* sums, const Word* a, const Word* b) {
   self().offered[0] = a, self().offered[1] = b;
   meet_warp();
-  add_tile(format, sums, [](int column, int word) { return ((const Word*)lane(4 * column + word % 4).offered[1])[word / 4]; });
+  add_tile(format, sums,
+           [](int column, int word) { return ((const Word*)lane(4 * column + word % 4).offered[1])[word / 4]; });
   meet_warp();
 }
 
@@ -165,8 +175,8 @@ void start_product(Format format, float* sums, const Word* a, unsigned long long
   self().products.push_back({format, sums, a, b, keep != 0});
 }
 
-// B is made of core matrices of 8 columns by 16 bytes. The descriptor has, in units of 16 bytes, the first one's address
-// in bits 0-13, the step to the next along K in bits 16-29, and the step to the next along N in bits 32-45.
+// B is made of core matrices of 8 columns by 16 bytes. The descriptor has, in units of 16 bytes, the first one's
+// address in bits 0-13, the step to the next along K in bits 16-29, and the step to the next along N in bits 32-45.
 void await_products() {
   for (const Product& product : self().products) {
     self().offered[0] = product.a;
@@ -187,7 +197,8 @@ void await_products() {
 extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { require(false, "a misaligned access"); }
 
 // Returns what went wrong, or null.
-extern "C" const char* launch(void (*kernel)(const void*), const void* values, unsigned blocks, unsigned count, size_t bytes) {
+extern "C" const char* launch(void (*kernel)(const void*), const void* values, unsigned blocks, unsigned count,
+                              size_t bytes) {
   static char *const stacks = reserve(MOST_THREADS * STACK_BYTES), *const room = reserve(SHARED_ROOM);
   body = kernel, arguments = values, fault = nullptr, shared_bytes = bytes;
   shared = room + (SHARED_ROOM - bytes) / 16 * 16;  // so that an overrun meets the guard pages

@@ -8,7 +8,8 @@ struct Arguments {
   Index team, shares, weights;
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) add_partials(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED)
+    add_partials(const __grid_constant__ Arguments a) {
   const Problem& p = a.problem;
   Total* totals = (Total*)shared_memory() + threadIdx.x;
   int member = threadIdx.x;
@@ -16,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) add_par
   Total total = 0;
   if (weight < a.weights) {
 #pragma unroll 4
-    for (Index share = member; share < a.shares; share += a.team) total += ((const Sum*)p.scratch)[share * a.weights + weight];
+    for (Index share = member; share < a.shares; share += a.team)
+      total += ((const Sum*)p.scratch)[share * a.weights + weight];
   }
   *totals = total;
   for (int half = a.team / 2; half > 0; half /= 2) {

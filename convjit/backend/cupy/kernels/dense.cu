@@ -28,7 +28,7 @@ struct Arguments {
   Pixel box;
   Divisor cells;
   Index chunks, steps;
-  Index pixels_table, offsets_table, slices_table;  // in `Problem::tables`, after the cells
+  Index pixels_table, offsets_table, slices_table;           // in `Problem::tables`, after the cells
   Index cells_start, weights_start, halo_start, piece_step;  // bytes of shared memory
 };
 
@@ -55,7 +55,10 @@ __device__ __forceinline__ void stage_halo(const Arguments& a, Index group, Inde
       else *place = convert_each<Stored>(read_channels<PIECE>(p, cell, channel, PIECE));
     }
   } else {
-    struct Held { Pack<X, PIECE> cells; int place; };
+    struct Held {
+      Pack<X, PIECE> cells;
+      int place;
+    };
     move_items<LOADS_IN_FLIGHT>(
         items,
         [&](int item) -> Held {
@@ -87,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) dense(const 
   first.d = take(rest, a.depth_tiles) * a.box.d;
   first.n = rest * a.box.n;
 
-  const Piece* packed = (const Piece*)p.scratch + (group * a.output_tiles.value + output_tile) * a.chunks * a.steps * STEP_PIECES;
+  const Piece* packed =
+      (const Piece*)p.scratch + (group * a.output_tiles.value + output_tile) * a.chunks * a.steps * STEP_PIECES;
   stage_weights(packed, shared + a.weights_start);
   if (threadIdx.x == 0) *(Piece*)shared = {};
   const Pixel corner = {first.n, position(p.d, first.d, 0), position(p.h, first.h, 0), position(p.w, first.w, 0)};
@@ -113,7 +117,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) dense(const 
       packed += STEP_PIECES;
       if (more_steps || more_chunks) stage_weights(packed, shared + a.weights_start + (buffer ^ 1) * STEP_PIECES * 16);
       if (step == 0 && more_chunks) stage_halo(a, group, chunk + 1, shared + halo_of(chunk + 1));
-      engine.add({p.tables + a.slices_table + step * SLICES, halo_of(chunk), int(a.weights_start) + buffer * STEP_PIECES * 16});
+      engine.add({p.tables + a.slices_table + step * SLICES, halo_of(chunk),
+                  int(a.weights_start) + buffer * STEP_PIECES * 16});
     }
   }
   __syncthreads();

@@ -10,7 +10,9 @@ constexpr int OUTPUT_LANES = TILE_OUTPUTS / OUTPUTS, SLICE_LANES = SLICES / 2;
 static_assert(OUTPUT_LANES * SLICE_LANES == THREADS);
 
 using Quad = Pack<Sum, 4>;
-struct Slice { Index d, h, w, input; };  // the tap's distance from the window's corner
+struct Slice {
+  Index d, h, w, input;
+};  // the tap's distance from the window's corner
 
 struct Shared {
   Quad x[2][STEP][SLICES + 1], dy[2][STEP][TILE_OUTPUTS / 4 + 1];
@@ -26,7 +28,8 @@ struct Arguments {
   Index slices, pixels, share, weights;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) dense_gradient(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED)
+    dense_gradient(const __grid_constant__ Arguments a) {
   const Problem& p = a.problem;
   Shared& shared = *(Shared*)shared_memory();
   int rest = blockIdx.x;

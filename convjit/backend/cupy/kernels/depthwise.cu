@@ -1,8 +1,8 @@
 // One input and one output to a group, with the channels innermost: depthwise layers, pools and pad.
 //
 // Adjacent lanes take adjacent channels, so every access is coalesced without shared memory. A thread keeps the weights
-// of WIDTH channels in registers, and walks down a strip RUN pixels wide. It reads each input row once, and adds it to all
-// the output rows that are still open.
+// of WIDTH channels in registers, and walks down a strip RUN pixels wide. It reads each input row once, and adds it to
+// all the output rows that are still open.
 #include "finish.cuh"
 #include "reduce.cuh"
 
@@ -30,14 +30,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) depthwise(co
 #pragma unroll
     for (int tap = 0; tap < FILTER_ROWS * FILTER_COLUMNS; tap++) {
       const int row = tap / FILTER_COLUMNS, column = tap % FILTER_COLUMNS;
-      const Pack<W, WIDTH> raw = line<WIDTH>(p.weight_steps.group, channels).read(&weight_at(p, 0, row, column, channel, 0, 0));
+      const Pack<W, WIDTH> raw =
+          line<WIDTH>(p.weight_steps.group, channels).read(&weight_at(p, 0, row, column, channel, 0, 0));
       weights[row][column] = convert_each<Sum>(convert_each<Operand>(raw));
     }
   }
 
   // Away from the borders, and where memory is in order, a row is read with no more thought.
   const X* corner = p.x + (offset(p.x_steps, {n, depth, 0, left}) + channel * p.x_steps.channel);
-  const bool in_order = WIDTH == 1 || (line<WIDTH>(p.x_steps.channel, channels).is_pack(corner) && (p.x_steps.h | p.x_steps.w) % WIDTH == 0);
+  const bool in_order = WIDTH == 1 || (line<WIDTH>(p.x_steps.channel, channels).is_pack(corner) &&
+                                       (p.x_steps.h | p.x_steps.w) % WIDTH == 0);
   const bool plain = in_order && depth >= 0 && left >= 0 && left + WINDOW <= p.w.inside;
 
   Pack<Sum, WIDTH> sums[OPEN_ROWS][RUN] = {};  // the newest row first
@@ -52,7 +54,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) depthwise(co
         for (int i = 0; i < WINDOW; i++) window[r][i] = pack_at<WIDTH>(corner + (row * p.x_steps.h + i * p.x_steps.w));
       } else {
 #pragma unroll
-        for (int i = 0; i < WINDOW; i++) window[r][i] = read_in_row<WIDTH>(p, {n, depth, row, left + i}, channel, channels);
+        for (int i = 0; i < WINDOW; i++)
+          window[r][i] = read_in_row<WIDTH>(p, {n, depth, row, left + i}, channel, channels);
       }
     }
 #pragma unroll

@@ -50,12 +50,13 @@ struct Engine {
 #pragma unroll
     for (int band = 0; band < BANDS; band += TOGETHER) {
       float part[TOGETHER][SUMS];
-      float(*target)[SUMS] = SPLIT ? part : sums + band;
+      float (*target)[SUMS] = SPLIT ? part : sums + band;
       if constexpr (WARPGROUPS) by_warpgroup(*target, base + step.weights, [&](int pair) { return row(band, pair); });
       else by_warp(target, base + step.weights, row);
       if constexpr (SPLIT) {
 #pragma unroll
-        for (int i = 0; i < TOGETHER * SUMS; i++) sums[band + i / SUMS][i % SUMS] += part[i / SUMS][i % SUMS] / SPLIT_SCALE;
+        for (int i = 0; i < TOGETHER * SUMS; i++)
+          sums[band + i / SUMS][i % SUMS] += part[i / SUMS][i % SUMS] / SPLIT_SCALE;
       }
     }
   }
@@ -118,9 +119,9 @@ struct Engine {
         pin(pixels[i / 4].words[i % 4]);
         if constexpr (SPLIT) pin(pixels[i / 4].corrections[i % 4]);
       }
-      fence_registers();
 #pragma unroll
-      for (int part = PARTS - 1; part >= 0; part--)
+      for (int part = PARTS - 1; part >= 0; part--) {  // the small terms first
+        fence_registers();
 #pragma unroll
         for (int i = 0; i < BATCH && first + i < PAIRS; i++)
 #pragma unroll
@@ -129,6 +130,7 @@ struct Engine {
             if (part) start_product<Format::bfloat>(target + output / 2, pixels[i].corrections, b, first + i > 0);
             else start_product<FORMAT>(target + output / 2, pixels[i].words, b, true);
           }
+      }
       await_products();
 #pragma unroll
       for (float& sum : target) pin(sum);

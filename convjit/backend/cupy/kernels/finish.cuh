@@ -11,7 +11,9 @@ struct Target {
   __device__ Index offset_in(const Steps& steps) const { return offset(steps, at) + channel * steps.channel; }
 
   template <int COLUMNS, int CHANNELS>
-  __device__ Block<COLUMNS, CHANNELS> block(const Steps& steps) const { return {steps.w, steps.channel, columns, channels}; }
+  __device__ Block<COLUMNS, CHANNELS> block(const Steps& steps) const {
+    return {steps.w, steps.channel, columns, channels};
+  }
 };
 
 template <class T>
@@ -57,7 +59,8 @@ __device__ inline void finish(const Problem& p, const Target& target, Pack<Sum, 
     }
   }
   Pack<Bias, CHANNELS> bias;
-  if constexpr (HAS_BIAS) bias = line<CHANNELS>(p.bias_step, target.channels).read(p.bias + target.channel * p.bias_step);
+  if constexpr (HAS_BIAS)
+    bias = line<CHANNELS>(p.bias_step, target.channels).read(p.bias + target.channel * p.bias_step);
   Pack<Y, V> results;
 #pragma unroll
   for (int i = 0; i < V; i++) {

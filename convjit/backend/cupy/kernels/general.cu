@@ -10,7 +10,8 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) general(const __grid_constant__ Arguments a) {
   const Problem& p = a.problem;
-  for (Index item = Index(blockIdx.x) * blockDim.x + threadIdx.x; item < a.items; item += Index(gridDim.x) * blockDim.x) {
+  for (Index item = Index(blockIdx.x) * blockDim.x + threadIdx.x; item < a.items;
+       item += Index(gridDim.x) * blockDim.x) {
     Index rest = item, channel = take(rest, a.inner_channels);
     const Index w = take(rest, a.columns), h = take(rest, a.rows), d = take(rest, a.depths);
     channel += take(rest, a.outer_channels);

@@ -14,7 +14,8 @@ struct Arguments {
   Index shares, all_runs, weights;
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) narrow_gradient(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED)
+    narrow_gradient(const __grid_constant__ Arguments a) {
   const Problem& p = a.problem;
   Index rest = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   if (rest >= a.items) return;
@@ -50,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) narrow_
       if (r >= pixels) continue;
 #pragma unroll
       for (int i = 0; i < TAPS * OUTPUTS; i++)
-        sums[i] += convert<Sum>(window[r * COLUMN_STRIDE + i / OUTPUTS * COLUMN_DILATION]) * rounded(gradients[r][i % OUTPUTS]);
+        sums[i] += convert<Sum>(window[r * COLUMN_STRIDE + i / OUTPUTS * COLUMN_DILATION]) *
+                   rounded(gradients[r][i % OUTPUTS]);
     }
     long_sums.carry(sums, RUN);
   }

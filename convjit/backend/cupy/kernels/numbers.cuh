@@ -2,15 +2,24 @@
 #pragma once
 #include "ptx.cuh"
 
-struct Half { unsigned short bits; };
-struct BFloat { unsigned short bits; };
+struct Half {
+  unsigned short bits;
+};
+struct BFloat {
+  unsigned short bits;
+};
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-template <class T> constexpr bool is_whole = !(same<T, float> || same<T, double> || same<T, Half> || same<T, BFloat>);
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+template <class T>
+constexpr bool is_whole = !(same<T, float> || same<T, double> || same<T, Half> || same<T, BFloat>);
 
-template <class T> constexpr long long highest = ~0ull >> (64 - 8 * sizeof(T) + (T(-1) < T(0)));
-template <class T> constexpr long long lowest = T(-1) < T(0) ? -highest<T> - 1 : 0;
+template <class T>
+constexpr long long highest = ~0ull >> (64 - 8 * sizeof(T) + (T(-1) < T(0)));
+template <class T>
+constexpr long long lowest = T(-1) < T(0) ? -highest<T> - 1 : 0;
 
 // Rounds half to even. An integer result saturates, with NaN as 0.
 template <class To, class From>
@@ -40,7 +49,8 @@ __device__ inline To convert(From value) {
   }
 }
 
-template <int BYTES> constexpr int widest_access = (BYTES | 16) & -(BYTES | 16);
+template <int BYTES>
+constexpr int widest_access = (BYTES | 16) & -(BYTES | 16);
 
 // V cells that move in as few instructions as their alignment allows.
 template <class T, int V>
@@ -50,11 +60,19 @@ struct alignas(widest_access<sizeof(T) * V>) Pack {
   __device__ const T& operator[](int i) const { return cells[i]; }
 };
 
-template <int V, class T> __device__ inline Pack<T, V>& pack_at(T* first) { return *(Pack<T, V>*)first; }
-template <int V, class T> __device__ inline const Pack<T, V>& pack_at(const T* first) { return *(const Pack<T, V>*)first; }
+template <int V, class T>
+__device__ inline Pack<T, V>& pack_at(T* first) {
+  return *(Pack<T, V>*)first;
+}
+template <int V, class T>
+__device__ inline const Pack<T, V>& pack_at(const T* first) {
+  return *(const Pack<T, V>*)first;
+}
 
 template <int V, class T>
-__device__ inline bool is_aligned(const T* first) { return (unsigned long long)first % alignof(Pack<T, V>) == 0; }
+__device__ inline bool is_aligned(const T* first) {
+  return (unsigned long long)first % alignof(Pack<T, V>) == 0;
+}
 
 template <class To, class From, int V>
 __device__ inline Pack<To, V> convert_each(const Pack<From, V>& from) {

@@ -12,7 +12,9 @@ enum class Activation { none, relu, relu6, leaky_relu, gelu, silu, sigmoid, tanh
 constexpr int BLOCKS_ASKED = RESIDENT > RELAXED ? RESIDENT - RELAXED : 1;
 
 // Division by `value` as a multiplication, for numbers under 2^31.
-struct Divisor { Index value, negative, magic, shift; };
+struct Divisor {
+  Index value, negative, magic, shift;
+};
 
 // Takes the lowest digit, in base `divisor`, off `number`.
 template <class T>
@@ -25,17 +27,23 @@ __device__ inline T take(T& number, const Divisor& divisor) {
 
 struct Axis {
   Index kernel, stride, dilation, before, outputs;
-  Index inside;                          // positions from 0 up to here read themselves
+  Index inside;                           // positions from 0 up to here read themselves
   Index before_entry, after_entry, last;  // what others add to find their entry of `Problem::borders`; its last one
-  Index counted_from, counted_to;        // the positions that an average counts
-  Index separable, factor, factor_step;  // whether it has a 1-D kernel of its own, and where in the weights
+  Index counted_from, counted_to;         // the positions that an average counts
+  Index separable, factor, factor_step;   // whether it has a 1-D kernel of its own, and where in the weights
 };
 
 // Strides, in cells.
-struct Steps { Index n, d, h, w, channel; };
-struct WeightSteps { Index d, h, w, group, input, output; };
+struct Steps {
+  Index n, d, h, w, channel;
+};
+struct WeightSteps {
+  Index d, h, w, group, input, output;
+};
 
-struct Pixel { Index n, d, h, w; };
+struct Pixel {
+  Index n, d, h, w;
+};
 
 struct Problem {
   const X* x;
@@ -44,9 +52,9 @@ struct Problem {
   const Residual* residual;
   Y* y;
   void* scratch;
-  const X* fill;         // a row of channels each for ZERO, CONSTANT and IGNORED cells
-  const Index* borders;  // the source index, or the marker, of each position outside the input
-  const Index* tables;   // the kernel's own
+  const X* fill;                         // a row of channels each for ZERO, CONSTANT and IGNORED cells
+  const Index* borders;                  // the source index, or the marker, of each position outside the input
+  const Index* tables;                   // the kernel's own
   Index batch, groups, inputs, outputs;  // inputs and outputs of one group
   Axis d, h, w;
   Steps x_steps, y_steps, residual_steps;
@@ -104,14 +112,18 @@ struct Block {
 
 // The first `count` of V cells that lie `step` apart.
 template <int V>
-__device__ inline Block<1, V> line(Index step, int count) { return {0, step, 1, count}; }
+__device__ inline Block<1, V> line(Index step, int count) {
+  return {0, step, 1, count};
+}
 
 // How many of the next `most` cells exist, when `left` do.
 __device__ inline int at_most(int most, Index left) { return left < most ? left : most; }
 
 // Weights, bias and residual pass through the operand type on their way into a sum.
 template <class T>
-__device__ inline Sum rounded(T value) { return convert<Sum>(convert<Operand>(value)); }
+__device__ inline Sum rounded(T value) {
+  return convert<Sum>(convert<Operand>(value));
+}
 
 __device__ inline W& weight_at(const Problem& p, Index d, Index h, Index w, Index group, Index input, Index output) {
   const WeightSteps& s = p.weight_steps;

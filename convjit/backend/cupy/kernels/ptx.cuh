@@ -71,10 +71,10 @@ __device__ inline void load_matrices(Word (&words)[4], Word row) {
 // A warp adds the product of 16 rows and 8 columns, each 32 bytes long, to `sums`.
 template <Format FORMAT>
 __device__ inline void warp_multiply(float* sums, const Word (&a)[4], const Word* b) {
-#define MMA(shape)                                                                                      \
-  asm("mma.sync.aligned." shape ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                      \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define MMA(shape)                                                                                              \
+  asm volatile("mma.sync.aligned." shape ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (FORMAT == Format::half) MMA("m16n8k16.row.col.f32.f16.f16");
   if constexpr (FORMAT == Format::bfloat) MMA("m16n8k16.row.col.f32.bf16.bf16");
   if constexpr (FORMAT == Format::tf32) MMA("m16n8k8.row.col.f32.tf32.tf32");
@@ -102,7 +102,7 @@ __device__ inline void start_product(float* sums, const Word (&a)[4], unsigned l
 #undef EIGHT
 }
 
-// Comes between writing registers and starting products that use them.
+// Comes between writing registers and starting products that use them, and between products of two shapes.
 __device__ inline void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Comes between writing shared memory and the barrier after which `start_product` reads it.

@@ -17,8 +17,8 @@ __device__ inline void add_term(Sum& sum, Sum cell, Sum weight) {
   else sum = cell > sum || cell != cell ? cell : sum;
 }
 
-// Keeps the error of N long sums down, by moving them into doubles every BLOCK terms. That is so seldom that the doubles
-// belong in local memory, where loops that are not unrolled keep them.
+// Keeps the error of N long sums down, by moving them into doubles every BLOCK terms. That is so seldom that the
+// doubles belong in local memory, where loops that are not unrolled keep them.
 template <int N>
 struct LongSums {
   static constexpr int BLOCK = 1024;
@@ -68,7 +68,8 @@ __device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group,
         for (Index input = 0; input < p.inputs; input++) {
           Sum weight = 1;
           if constexpr (SEPARABLE) weight = factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
-          else if constexpr (REDUCTION == Reduction::multiply) weight = rounded(weight_at(p, d, h, w, group, input, output));
+          else if constexpr (REDUCTION == Reduction::multiply)
+            weight = rounded(weight_at(p, d, h, w, group, input, output));
           const Sum value = convert<Sum>(read_channels<1>(p, cell, group * p.inputs + input, 1)[0]);
           if (counts(weight)) add_term(sum, value, weight);
           long_sum.carry(&sum, 1);

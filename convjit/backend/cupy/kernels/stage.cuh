@@ -48,7 +48,8 @@ __device__ inline Pack<X, V> read_channels(const Problem& p, Index cell, Index c
 // COLUMNS adjacent cells that all lie inside their row, which may itself be padding. `at` holds source indices.
 template <int COLUMNS, int CHANNELS>
 __device__ inline Pack<X, COLUMNS * CHANNELS> read_inside(const Problem& p, const Pixel& at, Index channel, int count) {
-  if (const Index marker = min(at.d, at.h); marker < 0) return Block<COLUMNS, CHANNELS>{0, 1, COLUMNS, count}.read(fill_of(p, marker, channel));
+  if (const Index marker = min(at.d, at.h); marker < 0)
+    return Block<COLUMNS, CHANNELS>{0, 1, COLUMNS, count}.read(fill_of(p, marker, channel));
   const Block<COLUMNS, CHANNELS> block = {p.x_steps.w, p.x_steps.channel, COLUMNS, count};
   return block.read(p.x + (offset(p.x_steps, at) + channel * p.x_steps.channel));
 }

@@ -6,7 +6,9 @@
 #include "finish.cuh"
 #include "reduce.cuh"
 
-struct Spot { int channel, row, column; };
+struct Spot {
+  int channel, row, column;
+};
 
 __device__ inline Sum* shared_cells() { return (Sum*)shared_memory(); }
 
@@ -34,7 +36,7 @@ struct Arguments {
   Problem problem;
   Divisor output_tiles, group_tiles, column_tiles, row_tiles, depths;  // the digits of a block's number
   Divisor near_groups, rows, runs, slots;                              // of a thread's; what is left is a group too
-  Divisor inputs, filters;  // staged at a time. A block with several groups holds all their inputs and outputs.
+  Divisor inputs, filters;         // staged at a time. A block with several groups holds all their inputs and outputs.
   Divisor halo_blocks, halo_rows;  // of one column
   Index groups;
   Index weights_start, slot_step;
@@ -53,10 +55,12 @@ struct Tile {
 // Weights lie as [group][slot][input][row][column][output], with rows WEIGHT_PITCH apart. A separable filter has its
 // row kernel first, and then its column kernel.
 __device__ inline int weights_of(const Arguments& a, int group, int slot, int input) {
-  return int(a.weights_start) + (group * int(a.slots.value) + slot) * int(a.slot_step) + input * FILTER_ROWS * WEIGHT_PITCH;
+  return int(a.weights_start) + (group * int(a.slots.value) + slot) * int(a.slot_step) +
+         input * FILTER_ROWS * WEIGHT_PITCH;
 }
 
-__device__ __forceinline__ void stage_weights(const Arguments& a, const Tile& tile, Index depth_tap, Index first_input) {
+__device__ __forceinline__ void stage_weights(const Arguments& a, const Tile& tile, Index depth_tap,
+                                              Index first_input) {
   const Problem& p = a.problem;
   if constexpr (SEPARABLE) {
     Sum* weights = shared_cells() + weights_of(a, 0, 0, 0);
@@ -64,7 +68,10 @@ __device__ __forceinline__ void stage_weights(const Arguments& a, const Tile& ti
     for (int tap = threadIdx.x; tap < FILTER_ROWS; tap += blockDim.x)
       weights[WEIGHT_PITCH + tap] = factor(p, p.d, depth_tap) * factor(p, p.h, tap);
   } else if constexpr (REDUCTION == Reduction::multiply) {
-    struct Weight { W weight; int place; };
+    struct Weight {
+      W weight;
+      int place;
+    };
     move_items<LOADS_IN_FLIGHT>(
         TAPS * int(a.filters.value),
         [&](int item) -> Weight {
@@ -102,7 +109,8 @@ __device__ __forceinline__ void put_block(const Planes& halo, const Held<COLUMNS
 
 // The halo starts LEAD columns early, where that aligns its blocks. Those inside the input's rows come first, and then
 // the few columns beside them, so that a warp does not pay for both.
-__device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile, Index depth_tap, Index first_input, int inputs) {
+__device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile, Index depth_tap, Index first_input,
+                                           int inputs) {
   const Problem& p = a.problem;
   const Index depth = source(p, p.d, position(p.d, tile.first.d, depth_tap));
   const Index top = position(p.h, tile.first.h, 0), left = position(p.w, tile.first.w, 0) - LEAD;
@@ -168,7 +176,8 @@ __device__ __forceinline__ void add_row(Sum* sums, const Sum* cells, const Sum* 
   constexpr int WHOLE = FILTER_COLUMNS / SEGMENT * SEGMENT;
 #pragma unroll 1
   for (int tap = 0; tap < WHOLE; tap += SEGMENT)
-    add_taps<SEGMENT, LEAD, COLUMN_STRIDE, COLUMN_DILATION>(sums, cells + tap * COLUMN_DILATION, weights + tap * OUTPUTS);
+    add_taps<SEGMENT, LEAD, COLUMN_STRIDE, COLUMN_DILATION>(sums, cells + tap * COLUMN_DILATION,
+                                                            weights + tap * OUTPUTS);
   if constexpr (WHOLE < FILTER_COLUMNS)
     add_taps<FILTER_COLUMNS - WHOLE, LEAD, COLUMN_STRIDE, COLUMN_DILATION>(sums, cells + WHOLE * COLUMN_DILATION,
                                                                            weights + WHOLE * OUTPUTS);
@@ -176,7 +185,8 @@ __device__ __forceinline__ void add_row(Sum* sums, const Sum* cells, const Sum* 
 
 __device__ __forceinline__ void put_run(int place, const Sum* sums) {
 #pragma unroll
-  for (int r = 0; r < RUN; r += 4) pack_at<4>(shared_cells() + place + r) = {sums[r], sums[r + 1], sums[r + 2], sums[r + 3]};
+  for (int r = 0; r < RUN; r += 4)
+    pack_at<4>(shared_cells() + place + r) = {sums[r], sums[r + 1], sums[r + 2], sums[r + 3]};
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil(const __grid_constant__ Arguments a) {
@@ -226,7 +236,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
       } else {
 #pragma unroll 1
         for (int input = 0; input < inputs; input++) {
-          const Sum* cells = shared_cells() + a.halo.at(group * inputs + input, row * row_stride, column * COLUMN_STRIDE);
+          const Sum* cells =
+              shared_cells() + a.halo.at(group * inputs + input, row * row_stride, column * COLUMN_STRIDE);
           const Sum* weights = shared_cells() + weights_of(a, group, slot, input);
 #pragma unroll(TAPS * OUTPUTS * RUN <= 256 ? FILTER_ROWS : 1)
           for (int tap = 0; tap < FILTER_ROWS; tap++) {
@@ -252,7 +263,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
         const Spot spot = a.result.spot<Y_COLUMNS, Y_CHANNELS>(item);
         const Pixel at = {tile.first.n, tile.first.d, tile.first.h + spot.row, tile.first.w + spot.column};
         const bool exists = at.h < p.h.outputs && at.w < p.w.outputs;
-        return {at, first_channel + spot.channel, at_most(Y_COLUMNS, p.w.outputs - at.w), exists ? channels - spot.channel : 0};
+        return {at, first_channel + spot.channel, at_most(Y_COLUMNS, p.w.outputs - at.w),
+                exists ? channels - spot.channel : 0};
       },
       [&](int item, const Target&) {
         const Spot spot = a.result.spot<Y_COLUMNS, Y_CHANNELS>(item);
