@@ -71,6 +71,8 @@ class Target:
 
         def choose(kernels, problem):
             forced = [kernel for kernel in kernels if kernel.name == self.kernel and not kernel.declines(problem)]
+            if dry and self.kernel and not forced:  # pricing the others would take most of the suite's collection
+                return backend.Kernel("", None, None, lambda _: lambda *_: None)
             kernel = cheapest(forced or kernels, problem)
             chosen.append(kernel.name)
             return kernel._replace(plan=lambda _: lambda *_: None) if dry else kernel
