@@ -91,7 +91,7 @@ def cached_plan(operation: Operation, pickled_options: bytes, *specs: Any, gpu: 
 
 def backend_name(requested: Any, on_gpu: bool = False) -> str:
     """One of `backend.NAMES`, or "cuda", which `backend.resolve` settles."""
-    name = parse_name("backend", requested, ("auto", "cuda", *backend.NAMES))
+    name = parse_name("backend", requested, ("auto", "cuda", *backend.NAMES), {"gpu": "A GPU is 'cuda'."})
     return ("cuda" if on_gpu else "cpu") if name == "auto" else name
 
 

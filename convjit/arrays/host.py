@@ -38,7 +38,10 @@ def as_input(array: Any, name: str) -> np.ndarray:
     array = as_numpy(array, name)
     if not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
-    return array.view(np.uint8) if array.dtype == bool else array
+    if array.dtype != bool:
+        return array
+    # Any byte but 0 is True, and PIL writes 255.
+    return array.view(np.uint8) if array.view(np.uint8).max(initial=0) <= 1 else array.astype(np.uint8)
 
 
 def as_output(out: Any) -> np.ndarray:
@@ -74,5 +77,8 @@ def like(result: np.ndarray, x: Any) -> Any:
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray):
-        return x.__array_namespace__().asarray(result)
+        converted = x.__array_namespace__().asarray(result)
+        if result.dtype.kind == "i" and not np.array_equal(converted, result):
+            raise TypeError(f"The result needs {result.dtype}, which x's library narrows; in JAX, set jax_enable_x64.")
+        return converted
     return result

@@ -174,7 +174,8 @@ def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -
     fields: dict[str, Any] = {"activation": activation}
     channels = layer.layout.channels(shape)
     if bias is not None:
-        if bias.shape not in ((), (channels,)):
+        # A lone number is more likely another library's third argument, a stride or `bias=True`.
+        if bias.shape != (channels,) and (bias.shape, channels) != ((), 1):
             raise ValueError(f"bias has shape {bias.shape}; give one number per output channel, ({channels},).")
         fields["bias"] = View(BIAS, 0, (channels,), bias.strides or (0,), bias.dtype)
     if residual is not None:

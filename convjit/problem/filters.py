@@ -85,6 +85,8 @@ def join_factors(kernels: Any, as_array: Callable[[Any, str], np.ndarray]) -> tu
     wanted = "kernels must be a sequence of one to three 1-D kernels, one per axis, such as [k, k]"
     if not hasattr(kernels, "__len__") or getattr(kernels, "ndim", 1) == 0:
         raise TypeError(f"{wanted}, not {kernels!r}.")
+    if getattr(kernels, "shape", ()) in ((2, 2), (3, 3)):
+        raise ValueError(f"{wanted}. A square array may be one 2-D kernel: pass it to filter2d, or pass list(kernels).")
     factors = [kernel if type(kernel) is np.ndarray else as_array(kernel, "kernels") for kernel in kernels]
     lengths = tuple([factor.size for factor in factors if factor.size in factor.shape])
     if not 1 <= len(lengths) == len(factors) <= 3:

@@ -1,6 +1,7 @@
 """Reading names, counts and per-axis numbers in all their spellings."""
 
-from collections.abc import Iterable, Sequence
+import reprlib
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,6 +14,18 @@ ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh")
 PRECISIONS = ("highest", "high", "fast")
 _CHANNELS_LAST = ("channels_last", "NWC", "NHWC", "NDHWC")
 _CHANNELS_FIRST = ("channels_first", "NCW", "NCHW", "NCDHW")
+_FOREIGN_OPTIONS = {
+    "boundary": "padding_mode",
+    "borderType": "padding_mode",
+    "cval": "padding_value",
+    "data_format": "layout",
+    "ddepth": "dtype",
+    "dilation_rate": "dilation",
+    "mode": "padding_mode",
+    "output_padding": "output_size",
+    "output_shape": "output_size",
+    "value": "padding_value",
+}
 
 
 def plain(value: Any) -> Any:
@@ -26,16 +39,16 @@ def is_sequence(value: Any) -> bool:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.lower(): choice for choice in choices}
-    close = get_close_matches(word.lower(), by_folded, n=1)
+    close = get_close_matches(word.lower(), by_folded, n=1, cutoff=0.75)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
 
 
-def check_option_names(taker: str, given: Iterable[str], known: Iterable[str]) -> None:
+def check_option_names(taker: str, given: Iterable[str], known: Collection[str]) -> None:
     for option in given:
         if option not in known:
-            raise TypeError(
-                f"{taker} has no option {option!r}; it takes {', '.join(known)}.{suggestion(str(option), known)}"
-            )
+            ours = _FOREIGN_OPTIONS.get(option)
+            advice = f" Here that is {ours!r}." if ours in known else suggestion(str(option), known)
+            raise TypeError(f"{taker} has no option {option!r}; it takes {', '.join(known)}.{advice}")
 
 
 def parse_name(argument: str, value: Any, choices: Sequence[str], hints: dict[str, str] | None = None) -> str:
@@ -54,7 +67,7 @@ def parse_name(argument: str, value: Any, choices: Sequence[str], hints: dict[st
 def parse_int(argument: str, value: Any, least: int = 1, most: int = LARGEST_OPTION) -> int:
     value = plain(value)
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):  # which a compiler's symbolic sizes have too
-        raise TypeError(f"{argument} takes whole numbers, not {value!r}.")
+        raise TypeError(f"{argument} takes whole numbers, not {reprlib.repr(value)}.")
     if value < least:
         raise ValueError(f"{argument} must be at least {least:,}, not {value:,}.")
     if value > most:
@@ -69,6 +82,10 @@ def parse_flag(argument: str, value: Any) -> bool:
 
 
 def parse_shape(argument: str, value: Any) -> tuple[int, ...]:
+    if getattr(value, "ndim", 0) > 1:
+        raise TypeError(
+            f"{argument} takes sizes, not an array of shape {(*value.shape,)}; pass its shape."
+        )
     value = plain(value)
     if not is_sequence(value):
         raise TypeError(f"{argument} must be a sequence of sizes, not {value!r}.")

@@ -30,6 +30,10 @@ _FOREIGN_MODES = {
     "symm": "SciPy's 'symm' (ba|abcd|dc) is 'symmetric' here.",
     "fill": "SciPy's 'fill' is 'constant' here, with padding_value.",
     "periodic": "Dask's 'periodic' (cd|abcd|ab) is 'circular' here.",
+    **{
+        f"border_{theirs}": f"OpenCV's BORDER_{theirs.upper()} is {ours!r} here."
+        for theirs, ours in (("reflect", "symmetric"), ("reflect_101", "reflect"), ("default", "reflect"))
+    },
     **{name.lower(): f"{name!r} says how much to pad: pass it as `padding`." for name in PADDING_NAMES},
 }
 _MISPLACED_MODES = {

@@ -1,9 +1,12 @@
 """The "cpu" back end. `docs/architecture.md` shows how its parts fit together."""
 
+import numba
+
 from convjit import lowering
 from convjit.backend.cpu import fft, gradient, machine, pad, threads
 from convjit.backend.cpu.cores import depthwise, direct, planar, separable, winograd
 from convjit.backend.cpu.simplify import simplify
+from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
 
 KERNELS = [
@@ -23,4 +26,6 @@ def lower(problem: Problem) -> list[Problem]:
 
 
 def describe() -> str:
+    if numba.config.DISABLE_JIT:
+        raise BackendUnavailableError("The 'cpu' back end needs Numba's JIT: unset NUMBA_DISABLE_JIT, or use 'numpy'.")
     return f"{machine.CPU_NAME}, {machine.ISA}, {threads.MOST_THREADS} threads"

@@ -42,6 +42,11 @@ class Cut(NamedTuple):
         return cls(axis.outputs, 1, 1, 1, 1, axis.stride, axis.before, 1, axis.stride, axis.span)
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether a tile of neighbouring outputs would mostly cover cells that no output reads."""
+        return self.cell_stride > 4 or (self.outputs == 1 and self.window > 4)
+
+    @property
     def units(self) -> int:
         return ceil_div(ceil_div(self.outputs, self.phases), self.unit)
 

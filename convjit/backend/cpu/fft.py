@@ -1,5 +1,6 @@
 """Overlap-save FFT for large kernels on single channels, under `precision="fast"`."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from itertools import product
@@ -90,11 +91,20 @@ def plan(problem: Problem) -> Step:
             target[...] = sums.reshape(extents)[tuple(map(slice, target.shape))]
             return bool(np.isfinite(sums).all())
 
+        def take_jobs(_thread: int) -> None:
+            try:
+                finished.extend(map(filter_tiles, jobs))
+            finally:
+                deque(jobs, maxlen=0)  # after Ctrl-C, leave the other threads nothing to do
+
         for channel in range(problem.groups):
             with np.errstate(all="ignore"):
                 kernel = w[:, :, None, :, channel, 0, 0].astype(problem.operand_dtype).astype(FLOAT32)
                 spectrum = np.fft.rfftn(kernel, sizes, transformed, "ortho").conj() * prod(sizes) ** 0.5
-            if not all(threads.map_in_python(filter_tiles, product(range(problem.batch), *corners))):
+            jobs, total = product(range(problem.batch), *corners), problem.batch * prod(map(len, corners))
+            finished: list[bool] = []
+            threads.in_python(take_jobs, min(threads.available(), total))
+            if sum(finished) < total:
                 # One NaN would spread over its whole tile.
                 return direct()(operands, None)
         return None

@@ -120,7 +120,7 @@ class Program:
         pack_key: Hashable = None,
     ) -> None:
         self._tables, self._pack_key, self._shared_bytes = tables, pack_key, shared_bytes + LINE
-        self._threads = useful_threads(cycles)
+        self._cycles, self._threads = cycles, useful_threads(cycles)
         # Packing a few weights again costs a thread less than waiting for them and fetching them from another core.
         self._private = (
             bool(pack_key or not shared_bytes) and shared_bytes <= min(_PRIVATE_BYTES, 8192 + cycles) / self._threads
@@ -168,7 +168,7 @@ class Program:
             if count == 1:
                 self._work_here(id(workspace), 0)
             else:
-                threads.run(self._work, id(workspace), count)
+                threads.run(self._work, id(workspace), count, self._cycles, (self, workspace, shared, operands))
             if self._one_launch or workspace[_DONE]:
                 break
         if schedule == self._whole and packs is not None and self._pack_key:

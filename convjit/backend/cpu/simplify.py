@@ -8,6 +8,10 @@ from convjit.problem import Problem, View
 
 
 def simplify(problem: Problem) -> Problem:
+    # A tile reads a stride beyond its last output, which for a single output can be far more than the input.
+    problem = replace(
+        problem, axes=tuple(axis._replace(stride=1) if axis.outputs == 1 else axis for axis in problem.axes)
+    )
     if problem.factors:
         return problem
     for outer in 1, 0, 1:

@@ -9,24 +9,20 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numba
 
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.memory import call
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
 
+_CYCLES_PER_PYTHON_THREAD = 500_000
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags field of /proc/self/stat
 
 _single_threaded = ContextVar("single_threaded", default=False)
@@ -38,7 +34,6 @@ class _Process:
     def __init__(self, forked: bool) -> None:
         self.forked = forked
         self.busy = threading.Lock()
-        self.pool = ThreadPoolExecutor(MOST_THREADS, "convjit")
 
 
 def _forked_before_import() -> bool:
@@ -76,43 +71,31 @@ def available() -> int:
     return numba.get_num_threads() if _start_numba.cache_info().currsize else MOST_THREADS
 
 
-def run(work: int, argument: int, count: int) -> None:
-    """Call `work(argument, thread)` for each thread below `count`. Any one of them must be able to do all the work."""
+def run(work: int, argument: int, count: int, cycles: float, memory: object) -> None:
+    """Call `work(argument, thread)` for each thread below `count`. Any one of them must be able to do all the work.
+
+    `memory` holds all that the work touches, which must outlive any thread that Ctrl-C leaves running.
+    """
     process = _process
     if process.busy.locked():  # another call has the cores
         callable_at(work, 2)(argument, 0)
         return
     with process.busy:
         if process.forked or (_start_numba() == "workqueue" and threading.active_count() > 1):
-            others = [process.pool.submit(callable_at(work, 2), argument, thread) for thread in range(1, count)]
-            try:
-                callable_at(work, 2)(argument, 0)
-            finally:  # the caller frees their memory, so not even Ctrl-C may leave them running
-                _outwait(others)
+            worthwhile = min(count, int(cycles // _CYCLES_PER_PYTHON_THREAD) + 1)
+            in_python(lambda thread: (callable_at(work, 2)(argument, thread), memory), worthwhile)
         else:
             _driver()(work, argument, count)
 
 
-def map_in_python(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
-    """For NumPy calls that release the GIL."""
-    count = available()
-    if count == 1:
-        return list(map(function, jobs))
-    pool = ThreadPoolExecutor(count)
-    try:
-        return list(pool.map(function, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _outwait(futures: list) -> None:
-    try:
-        for future in futures:
-            if not future.cancel():
-                future.result()
-    except KeyboardInterrupt:
-        _outwait(futures)
-        raise
+def in_python(function: Callable[[int], object], count: int) -> None:
+    """Call `function(thread)` on `count` Python threads, this one included. An executor refuses once `main` ends."""
+    others = [threading.Thread(target=function, args=(thread,)) for thread in range(1, count)]
+    for thread in others:
+        thread.start()
+    function(0)
+    for thread in others:
+        thread.join()
 
 
 @cache
@@ -120,8 +103,8 @@ def _start_numba() -> str:
     """Start Numba's threading layer without its side effects, and return its name."""
     start_method = multiprocessing.get_start_method(allow_none=True)
     # It sets OpenMP's thread count, which PyTorch shares, for the thread that starts it.
-    with ThreadPoolExecutor(1) as disposable:
-        disposable.submit(numba.get_num_threads).result()
+    in_python(lambda thread: thread and numba.get_num_threads(), 2)
+    numba.get_num_threads()  # raises here, if the layer could not start
     multiprocessing.set_start_method(start_method, force=True)
     return numba.threading_layer()
 

@@ -30,6 +30,8 @@ _MOST_TAPS = REGISTERS - 2 * _SHORT - 1
 class _Depthwise(NamedTuple):
     slide_long: int
     slide_short: int
+    long: int
+    short: int
     edges: List
     item_size: int
     weights: int  # in shared memory
@@ -63,24 +65,29 @@ def _width(problem: Problem) -> int:
     return width
 
 
+def _short_tile(problem: Problem) -> int:
+    return 1 if Cut.along(problem.axes[2]).is_sparse else _SHORT
+
+
 def _staging(problem: Problem) -> Staging:
     # Many taps repay a compact copy, whose vectors are aligned and spread over all cache sets.
-    copies = problem.y.shape[4] < _width(problem) or problem.taps > _MANY_TAPS
+    copies = problem.y.shape[4] < _width(problem) or (problem.taps > _MANY_TAPS and _short_tile(problem) > 1)
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
 
 
 def cost(problem: Problem) -> float:
     channels, width = problem.y.shape[4], _width(problem)
     per_vector = problem.taps * problem.group_inputs * (0.55 if problem.group_outputs == 1 else 0.65) + 2
+    per_vector *= 3 if _short_tile(problem) == 1 else 1
     edges = _staging(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
     edges += finish_cycles(problem, False, max(width - channels, 0)) + 1
     return problem.pixels * (ceil_div(channels, width) * per_vector + edges) + packing_cycles(problem, problem.taps)
 
 
 def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float) -> Tiling:
-    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _SHORT), strict=True)]
+    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _short_tile(problem)), strict=True)]
     in_place, x = staging.reads_in_place(problem), problem.x
-    if problem.taps > _MANY_TAPS:
+    if problem.taps > _MANY_TAPS and not in_place:
         band_blocks = 1
     elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
         band_blocks = ceil_div(L1_BYTES, prod(x.shape[1:4]) * VECTOR_BYTES)
@@ -90,7 +97,7 @@ def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float
     cell_bytes = ceil_div(len(blocks), bands) * VECTOR_BYTES
     room = L2_BYTES if in_place else L2_BYTES // 2
     rows = 4 * cuts[1].window - 3
-    pixels = max(room / cell_bytes / prod(cut.cell_stride for cut in cuts), min(rows, 64) * 2 * _SHORT)
+    pixels = max(room / cell_bytes / prod(cut.cell_stride for cut in cuts), min(rows, 64) * 2 * cuts[2].unit)
     fitted = fit_box(cuts, pixels, 8 * room / cell_bytes, widest=max(pixels / rows, 8 * _SHORT))
     return deal(
         problem.batch, fitted, blocks, useful_threads(cycles), within(fitted, pixels, room / cell_bytes), 1, bands
@@ -104,7 +111,9 @@ def plan(problem: Problem) -> Program:
     tiling = _tile(problem, staging, blocks, cycles)
     z, y, x = tiling.cuts
     z_step, y_step, x_step, input_step = layout.steps
-    pieces = split_taps(x.window, x.cell_stride, _MOST_TAPS)
+    short = x.unit
+    long, stride = (1, 1) if short == 1 else (2 * short, x.cell_stride)
+    pieces = split_taps(x.window, stride, _MOST_TAPS)
     terms = [
         (
             Section(taps, group_input),
@@ -119,11 +128,13 @@ def plan(problem: Problem) -> Program:
         )
     ]
     group = problem.group_inputs, problem.group_outputs
-    slider = Slider(dtype, problem.reduction, problem.skip_zeros, _SHORT, 1, 1, x.cell_stride, group, width)
+    slider = Slider(dtype, problem.reduction, problem.skip_zeros, short, 1, 1, stride, group, width)
     slider, edges = plan_terms(slider, terms, tables)
     data = _Depthwise(
-        slide_long=slide_routine(slider._replace(positions=2 * _SHORT)),
+        slide_long=slide_routine(slider._replace(positions=long)),
         slide_short=slide_routine(slider),
+        long=long,
+        short=short,
         edges=edges,
         item_size=size,
         weights=bias_bytes(problem),
@@ -145,9 +156,9 @@ def _core_routine() -> Callable[..., int]:
             box = item(Box, boxes, number)
             for z in range(box.z.length):
                 for y in range(box.y.length):
-                    for x in range(0, box.x.length, 2 * _SHORT):
+                    for x in range(0, box.x.length, plan.long):
                         call(
-                            plan.slide_long if box.x.length - x > _SHORT else plan.slide_short,
+                            plan.slide_long if box.x.length - x > plan.short else plan.slide_short,
                             plan.edges.address, plan.edges.length,
                             box.sources + z * plan.z_entries + y * plan.y_entries + x * plan.x_entries,
                             weights, plan.block_bytes,

@@ -25,7 +25,7 @@ from convjit.backend.cpu.tiling import Tiling, deal, fit_box, within
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 
-_WIDEST_HALO = 128  # cells; beyond this, a dilated window is cheaper on its sub-grids
+_LARGEST_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
 _SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
 
 
@@ -63,7 +63,7 @@ def _skips_padding(problem: Problem) -> bool:
     dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
     return (
         dilated
-        and max(axis.span for axis in problem.axes) <= _WIDEST_HALO
+        and prod(axis.span for axis in problem.axes) <= _LARGEST_WINDOW
         and staging_for(problem).reads_in_place(problem)
     )
 

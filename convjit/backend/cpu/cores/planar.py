@@ -39,6 +39,8 @@ def cost(problem: Problem) -> float:
     # Rows are often short where channels are many, and then much of a tile is idle. The real width is left out of this,
     # so that a new image size does not bring in another kernel.
     idle = 1 + min(problem.groups, 64) / 64 + min(problem.group_inputs * problem.group_outputs, 2048) / 1024
+    if problem.axes[2].outputs <= 4 and problem.axes[2].kernel > 4:  # a window over nearly the whole row
+        idle *= lanes(problem.sum_dtype) / problem.axes[2].outputs
     per_vector = (shape.cycles * problem.taps * problem.group_inputs + 2) * idle
     return problem.pixels * (vectors * per_vector + edge_cycles(problem)) + 8 * packing_cycles(problem, problem.taps)
 

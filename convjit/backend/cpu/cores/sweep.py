@@ -46,10 +46,9 @@ class Sweep(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _fastest_shape(outputs: int, taps: int, along_row: bool) -> Shape:
+def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> Shape:
     """For groups of `outputs` channels, under terms of `taps` taps."""
-    # More rows would be more streams than memory serves well.
-    tiles = product(range(2, 15), [1]) if along_row else product(range(1, 5), (4, 2))
+    tiles = product(range(2, 15), [1]) if along_row else product(range(1, most_rows + 1), (4, 2))
     shapes = []
     for (positions, vectors), together in product(tiles, range(1, min(outputs, 8) + 1)):
         sums, weights = positions * vectors * together, min(taps, positions) * together
@@ -72,7 +71,8 @@ def _row_pieces(problem: Problem) -> list[tuple[int, int]]:
 def shape_for(problem: Problem) -> Shape:
     y, along_row = Cut.along(problem.axes[1]), problem.axes[1] == UNIT_AXIS
     pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, _MOST_TAPS)
-    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row)
+    # More rows would be more streams than memory serves well.
+    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else 4)
 
 
 def plan_sweep(
