@@ -12,12 +12,12 @@ from convjit.arrays import device, driver, host, libraries, results
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.backend import Kernel, Packs, Step
 from convjit.problem import BIAS, FIRST, OUT, SECOND, Operation, Problem, Spec
-from convjit.problem.dtypes import FLOATS, INTEGERS
+from convjit.problem.dtypes import INTEGERS, NUMPY_FLOATS
 from convjit.problem.options import parse_name
 
 Options = Mapping[str, Any]
 
-_PLAIN_DTYPES = frozenset(dtype for dtype in FLOATS + INTEGERS if dtype.kind != "b")
+_PLAIN_DTYPES = frozenset(dtype for dtype in NUMPY_FLOATS + INTEGERS if dtype.kind != "b")
 
 
 class Plan(NamedTuple):

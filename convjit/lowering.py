@@ -40,6 +40,7 @@ class _Phase(NamedTuple):
     taps: tuple[int, int, int]
     cells: tuple[int, int, int]
     adds: bool
+    joined: int = 1  # how many neighbouring phases it stands for, as output channels
 
 
 def lower(problem: Problem) -> list[Problem]:
@@ -55,6 +56,8 @@ def lower(problem: Problem) -> list[Problem]:
     finishes = bool(problem.bias or problem.activation)
     if problem.x.dtype != problem.sum_dtype and (folds or (finishes and not covered)):
         return _through_temporary(problem)
+    if _cells_continue_channels(problem):
+        phases[2] = _join(phases[2])
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
     if covered and not folds:
         return [_forward_pass(problem, parts, final=True) for parts in combinations]
@@ -99,6 +102,11 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
     w, result = problem.w.permute(0, 1, 2, 3, 5, 4), problem.x
     for number, part in enumerate(parts):
         w, result = w.take(number, *part.taps), result.take(number + 1, *part.cells)
+    channels, bias = result.shape[4] * parts[2].joined, problem.bias if final else None
+    if parts[2].joined > 1:
+        w = _widen(w, channels, problem.w.strides[2] // result.shape[4])
+        result = _widen(result, channels, problem.x.strides[3] // result.shape[4])
+        bias = bias and _widen(bias, channels, 0)
     return replace(
         problem,
         direction=Direction.FORWARD,
@@ -108,9 +116,34 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
         axes=tuple(part.axis for part in parts),
         padding_value=(0,),
         residual=result if any(part.adds for part in parts) else None,
-        bias=problem.bias if final else None,
+        bias=bias,
         activation=problem.activation if final else None,
     )
+
+
+def _cells_continue_channels(problem: Problem) -> bool:
+    """Whether the next cell along x lies where further channels would, in both the result and the weights."""
+    x, w, channels = problem.x, problem.w, problem.x.shape[4]
+    assert w is not None
+    adjacent = x.strides[3] == channels * x.strides[4] and w.strides[2] == channels * w.strides[4]
+    return problem.groups == 1 and (channels == 1 or (adjacent and not problem.bias))
+
+
+def _join(phases: list[_Phase]) -> list[_Phase]:
+    """Phases that read the same window of dy become one pass, so that a long stride needs few."""
+    joined = phases[:1]
+    for phase in phases[1:]:
+        last = joined[-1]
+        follows = (phase.taps[0], phase.cells[0]) == (last.taps[0] + last.joined, last.cells[0] + last.joined)
+        if follows and phase.axis == last.axis and not phase.adds:
+            joined[-1] = last._replace(joined=last.joined + 1)
+        else:
+            joined.append(phase)
+    return joined
+
+
+def _widen(view: View, channels: int, step: int) -> View:
+    return view._replace(shape=(*view.shape[:-1], channels), strides=(*view.strides[:-1], step))
 
 
 def _copy(problem: Problem, source: View, target: View) -> Problem:

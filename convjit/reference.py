@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction, View
-from convjit.problem.dtypes import FLOATS, integer_range, lowest
+from convjit.problem.dtypes import integer_range, is_float, lowest
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 
 @np.errstate(all="ignore")
 def solve(problem: Problem, operands: Sequence[Any]) -> None:
-    wide = np.float64 if problem.sum_dtype in FLOATS else np.int64
+    wide = np.float64 if is_float(problem.sum_dtype) else np.int64
 
     def rounded(view: View | None) -> np.ndarray:
         assert view is not None
@@ -145,7 +145,7 @@ def _input_gradient(problem: Problem, dy: np.ndarray, w: np.ndarray) -> np.ndarr
 
 def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """To an integer type: half to even, saturating, with NaN as 0."""
-    if dtype in FLOATS:
+    if is_float(dtype):
         return total.astype(dtype)
     low, high = integer_range(dtype)
     if total.dtype.kind == "f":

@@ -59,6 +59,10 @@ def pad_a_row():
     assert convjit.pad(np.float32([1, 2]), 1).tolist() == [0, 1, 2, 0]
 
 
+def call_after_main_has_ended():
+    threading.Thread(target=lambda: (threading.main_thread().join(), convolve(), print("done"))).start()
+
+
 def eight_threads():
     """They start together, before anything is compiled or packed, and each has its own values and sizes."""
     (layer, x), barrier = ones(), threading.Barrier(8)

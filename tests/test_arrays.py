@@ -21,6 +21,11 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
 
 
+def test_any_byte_but_zero_is_true():
+    mask = np.uint8([255, 0, 2, 1]).view(bool)
+    assert convjit.conv1d(mask, mask[:2]).tolist() == [1, 0, 1]
+
+
 @pytest.mark.parametrize(
     "convert",
     [list, tuple, memoryview, OnlyDLPack, lambda values: array.array("d", values), lambda v: v.view(np.recarray)],

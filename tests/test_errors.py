@@ -26,6 +26,10 @@ coverage = partial(convjit.coverage, size=5, kernel=3)
 field = partial(convjit.receptive_field, layers=[{"kernel": 3}] * 3)
 
 BAD_VALUES = [
+    *((conv, {"bias": number}, r"bias has shape \(\).*\(6,\)") for number in (2, True)),
+    (conv, {"padding_mode": "BORDER_REFLECT"}, "is 'symmetric' here"),
+    (conv, {"backend": "gpu"}, "A GPU is 'cuda'"),
+    (separable, {"kernels": np.ones((3, 3))}, "filter2d"),
     (conv, {"padding": "SAM"}, "padding='SAM'.*'VALID'.*Did you mean 'SAME'"),
     (conv, {"padding": "reflect"}, "padding_mode='reflect'"),
     (conv, {"padding": [1, 2, 3, 4]}, r"ambiguous.*\(top, bottom\), \(left, right\)"),
@@ -102,6 +106,8 @@ BAD_VALUES = [
     (field, {"input_size": 6}, r"layers\[2\]"),
 ]
 BAD_TYPES = [
+    (shape, {"x_shape": X}, r"x_shape.*array of shape \(2, 6, 8, 4\)"),
+    (transpose, {"output_padding": 1}, "Here that is 'output_size'"),
     *((conv, {"x": X.astype(dtype)}, f"x has type {np.dtype(dtype)}.*float32") for dtype in ("u8", "c8", "O", "U1")),
     (conv, {"w": W.astype(complex)}, "w has type complex128.*real and imaginary"),
     (conv, {"x": np.ma.masked_array(X)}, "x is a masked array"),

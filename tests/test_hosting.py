@@ -37,6 +37,14 @@ def test_a_fork_while_another_thread_computes(layer):
     run(programs.fork_while_another_thread_computes, **layer)
 
 
+def test_a_thread_calls_after_the_main_one_has_ended(layer):
+    assert run(programs.call_after_main_has_ended, **layer) == "done\n"
+
+
+def test_without_numbas_jit_the_cpu_says_why_it_cannot_run():
+    assert "NUMBA_DISABLE_JIT" in run("-c", "import convjit; print(convjit.backends()['cpu'])", NUMBA_DISABLE_JIT=1)
+
+
 def test_spawned_workers():
     run(programs.workers, "spawn")
 
@@ -86,7 +94,7 @@ def test_memory_stays_flat_over_ever_new_shapes(effort):
 def test_a_cpu_call_imports_no_optional_package():
     imported = set(run(programs.print_imported_packages).split())
     assert "numba" in imported
-    assert not imported & {"torch", "cupy", "cuda", "numba.cuda", "numba_cuda", "dask"}
+    assert not imported & {"torch", "cupy", "cuda", "numba.cuda", "numba_cuda", "dask", "ml_dtypes"}
 
 
 def test_the_self_check_runs():

@@ -1,5 +1,7 @@
 """Sizes at which an index, a grid or a table could overflow."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,39 @@ def test_options_far_larger_than_the_input(target, mode):
 
 def test_the_gradient_of_a_wide_replicated_border():
     check(CPU[0], layer((4, 4), (3, 3), 1, 1, 1, "conv_grad_input", "float64", padding=300, padding_mode="replicate"))
+
+
+@pytest.mark.parametrize("channels", [1, 16, 32])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [((8, 8), {"stride": 2**26}), ((3000, 40), {"stride": 999}), ((8, 8, 8), {"dilation": 60, "padding": "SAME"})],
+    ids=str,
+)
+def test_scratch_does_not_grow_with_stride_or_dilation(channels, size, options):
+    x = np.ones((*size, channels), np.float32)
+    for groups in {1, channels}:
+        w = np.ones((*[3] * len(size), channels // groups, channels), np.float32)
+        conv, taps = convjit.Conv(w, groups=groups, **options), 1 if "dilation" in options else 9
+        assert (conv(x) == taps * channels // groups).all()
+        tracemalloc.start()
+        conv(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 16 << 20
+
+
+@pytest.mark.parametrize("weight", [1, np.inf])
+def test_a_dilated_window_that_lies_mostly_on_zero_padding(weight):
+    case = layer((9, 13), (3, 3), 1, 20, 24, dilation=12, padding="SAME", precision="highest")
+    arguments = case.arguments()
+    arguments["w"][0, 0, 3, 5] *= weight
+    assert_matches_reference(case.function(**arguments), case, arguments)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("padding", [0, 5, "SAME"])
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_a_transpose_with_a_long_stride(channels, padding, layout):
+    case = layer((203,), (40,), 1, channels, 20, "conv_transpose", stride=16, padding=padding, layout=layout)
+    arguments = case.arguments() | {"bias": np.arange(channels, dtype=np.float32) + 1} if padding else case.arguments()
+    assert_matches_reference(case.function(**arguments), case, arguments)

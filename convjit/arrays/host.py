@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convjit.problem import OUT, RESIDUAL
-from convjit.problem.dtypes import BFLOAT16
+from convjit.problem.dtypes import is_bfloat16, named
 
 
 def is_tensor(array: Any) -> bool:
@@ -22,7 +22,7 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     if is_tensor(array):
         torch = sys.modules["torch"]
         if array.dtype == torch.bfloat16:
-            return array.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+            return array.detach().resolve_neg().view(torch.int16).numpy().view(named("bfloat16"))
         return array.numpy(force=array.is_cpu)
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
@@ -73,7 +73,7 @@ def like(result: np.ndarray, x: Any) -> Any:
     """`result` as the same kind of array as x."""
     if is_tensor(x):
         torch = sys.modules["torch"]
-        if result.dtype == BFLOAT16:
+        if is_bfloat16(result.dtype):
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray):

@@ -9,6 +9,7 @@ import numpy as np
 
 from convjit.arrays import driver, host
 from convjit.problem import Spec
+from convjit.problem.dtypes import named
 
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
@@ -147,7 +148,7 @@ def like(result: DeviceArray, x: Any) -> Any:
 
 @cache
 def _from_torch(dtype: Any) -> np.dtype:
-    return np.dtype(str(dtype).removeprefix("torch."))
+    return named(str(dtype).removeprefix("torch."))
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convjit.geometry import Axis, most_reads, smallest_input
-from convjit.problem.dtypes import FLOAT64, FLOATS, Types, check_dtype, product_types
+from convjit.problem.dtypes import FLOAT64, Types, check_dtype, is_float, product_types
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Spec, View
 from convjit.problem.options import (
@@ -159,7 +159,7 @@ def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
 def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Call:
     dy, w, _, _, out = operands
     axes = layer.axes_between(x_shape, dy.shape)
-    windows = 1 if dy.dtype in FLOATS else prod(map(most_reads, axes))
+    windows = 1 if is_float(dy.dtype) else prod(map(most_reads, axes))
     types, epilogue = _epilogue(layer, operands, x_shape, terms=windows * prod(w.shape) // layer.inputs)
     result = result_spec(x_shape, types.result, layer.layout.memory_order(dy), out)
     view, direction = layer.layout.view, Direction.INPUT_GRADIENT

@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (ml_dtypes.bfloat16, "float16", "float32", "float64"))
-INT32, INT64 = np.dtype("int32"), np.dtype("int64")
-FLOATS = (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)
+FLOAT16, FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("float16", "float32", "float64", "int32", "int64"))
+NUMPY_FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 INTEGERS = tuple(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")))
+NAMES = (*map(str, NUMPY_FLOATS), "bfloat16", *map(str, INTEGERS))
 
 
 class Types(NamedTuple):
@@ -17,21 +16,37 @@ class Types(NamedTuple):
     operand: np.dtype
 
 
+def named(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes  # only when it is needed, since it takes longer to import than all of this package
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in NUMPY_FLOATS or is_bfloat16(dtype)
+
+
 def check_dtype(name: str, dtype: np.dtype) -> None:
     if not dtype.isnative:
         raise TypeError(f"{name} has type {dtype}; it must be in this machine's byte order.")
-    if dtype not in FLOATS and dtype not in INTEGERS:
+    if not is_float(dtype) and dtype not in INTEGERS:
         advice = {"c": " Convolve the real and imaginary parts separately.", "u": " Convert it to int64 or float64."}
         raise TypeError(
-            f"{name} has type {dtype}; the supported types are {', '.join(map(str, FLOATS + INTEGERS))}."
-            + advice.get(dtype.kind, "")
+            f"{name} has type {dtype}; the supported types are {', '.join(NAMES)}." + advice.get(dtype.kind, "")
         )
 
 
 def parse_dtype(value: Any) -> np.dtype:
     """A NumPy type from any spelling of it, PyTorch's included."""
     try:
-        dtype = np.dtype(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value)
+        spelled = isinstance(value, str) or type(value).__module__ == "torch"
+        dtype = named(str(value).removeprefix("torch.")) if spelled else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype must be a type such as 'float32' or numpy.uint8, not {value!r}.") from None
     dtype = dtype.newbyteorder("=") if not dtype.isnative else dtype
@@ -46,7 +61,7 @@ def integer_range(dtype: np.dtype) -> tuple[int, int]:
 
 
 def lowest(dtype: np.dtype) -> float:
-    return -np.inf if dtype in FLOATS else integer_range(dtype)[0]
+    return -np.inf if is_float(dtype) else integer_range(dtype)[0]
 
 
 def floating(dtype: np.dtype) -> Types:
@@ -57,10 +72,10 @@ def product_types(
     x: np.dtype, w: np.dtype | None, addends: list[np.dtype], terms: int, needs_fractions: bool = False
 ) -> Types:
     """The types for a sum of `terms` products of x and w (or of x alone), plus `addends`."""
-    if x in FLOATS:
+    if is_float(x):
         return floating(x)
     dtypes = [dtype for dtype in (x, w, *addends) if dtype is not None]
-    if any(dtype in FLOATS for dtype in dtypes):
+    if any(is_float(dtype) for dtype in dtypes):
         return floating(_promote(dtypes))
     x_range, w_range = integer_range(x), (1,) if w is None else integer_range(w)
     products = [a * b for a in x_range for b in w_range]
@@ -77,21 +92,21 @@ def selection_types(x: np.dtype) -> Types:
     """The types for picking cells of x, as `pad` and max pooling do."""
     x = np.dtype("uint8") if x.kind == "b" else x
     wide = INT32 if np.can_cast(x, INT32) else INT64
-    return floating(x) if x in FLOATS else Types(x, wide, wide)
+    return floating(x) if is_float(x) else Types(x, wide, wide)
 
 
 def filter_types(x: np.dtype, kernel: np.dtype, terms: int, requested: np.dtype | None) -> Types:
-    small_image = x in INTEGERS and x.itemsize <= 2 and kernel in FLOATS
+    small_image = x in INTEGERS and x.itemsize <= 2 and is_float(kernel)
     natural = floating(FLOAT32) if small_image else product_types(x, kernel, [], terms)
     if requested is None or requested == natural.result:
         return natural
-    wide = FLOAT64 if requested == FLOAT64 and natural.sum in FLOATS else natural.sum
+    wide = FLOAT64 if requested == FLOAT64 and is_float(natural.sum) else natural.sum
     return Types(requested, wide, wide)
 
 
 def _promote(dtypes: list[np.dtype]) -> np.dtype:
     """NumPy's promotion, with bfloat16 in the place that float16 has there."""
-    promoted = np.result_type(*(FLOAT16 if dtype == BFLOAT16 else dtype for dtype in dtypes))
-    if promoted == FLOAT16 and BFLOAT16 in dtypes:
-        return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
+    promoted = np.result_type(*(FLOAT16 if is_bfloat16(dtype) else dtype for dtype in dtypes))
+    if promoted == FLOAT16 and any(map(is_bfloat16, dtypes)):
+        return FLOAT32 if FLOAT16 in dtypes else named("bfloat16")
     return promoted

@@ -83,9 +83,7 @@ def parse_flag(argument: str, value: Any) -> bool:
 
 def parse_shape(argument: str, value: Any) -> tuple[int, ...]:
     if getattr(value, "ndim", 0) > 1:
-        raise TypeError(
-            f"{argument} takes sizes, not an array of shape {(*value.shape,)}; pass its shape."
-        )
+        raise TypeError(f"{argument} takes sizes, not an array of shape {(*value.shape,)}; pass its shape.")
     value = plain(value)
     if not is_sequence(value):
         raise TypeError(f"{argument} must be a sequence of sizes, not {value!r}.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.geometry import PADDING_NAMES, UNIT_AXIS, Axis, Padding, make_axis
-from convjit.problem.dtypes import FLOATS, integer_range
+from convjit.problem.dtypes import integer_range, is_float
 from convjit.problem.options import (
     LARGEST_OPTION,
     is_sequence,
@@ -127,7 +127,7 @@ def parse_padding_value(value: Any, modes: Sequence[str], channels: int, dtype: 
         raise ValueError(f"padding_value has {len(values)} entries; give one number, or one per channel ({channels}).")
     if any(values) and "constant" not in modes:
         raise ValueError(f"padding_value={value!r} would have no effect: it needs padding_mode='constant'.")
-    if dtype in FLOATS:
+    if is_float(dtype):
         try:
             return tuple(map(float, values))
         except OverflowError:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from convjit.problem import OPERATIONS, Operation, Spec
-from convjit.problem.dtypes import FLOATS, INTEGERS, parse_dtype
+from convjit.problem.dtypes import NAMES, named, parse_dtype
 from convjit.problem.options import is_sequence
 
-_TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS + INTEGERS}
+_TORCH_TYPES = {named(name): getattr(torch, name) for name in NAMES}
 _NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in _TORCH_TYPES.items()}
 
 # The options that hold sizes. They may be symbolic, so they travel beside the text.

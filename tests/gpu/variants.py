@@ -6,7 +6,7 @@ import numpy as np
 
 from convjit.backend.gpu import arguments
 from convjit.problem import OPERATIONS, Spec
-from convjit.problem.dtypes import FLOATS, INTEGERS
+from convjit.problem.dtypes import NAMES, is_float, named
 
 
 def problem(name, shape, second=None, dtype="float32", epilogue=False, **options):
@@ -15,7 +15,7 @@ def problem(name, shape, second=None, dtype="float32", epilogue=False, **options
     call = OPERATIONS[name].describe(specs, options)
     if epilogue:
         specs[2:4] = Spec.dense((), dtype), call.result
-        call = OPERATIONS[name].describe(specs, options | {"activation": "gelu" if dtype in FLOATS else "relu"})
+        call = OPERATIONS[name].describe(specs, options | {"activation": "gelu" if is_float(dtype) else "relu"})
     return call.problems[0]
 
 
@@ -39,7 +39,7 @@ def launches(designer, layer, gpu):
     return [(launch, arguments.record({"problem": fields, **launch.tiling}, index)) for launch in program.launches]
 
 
-EVERY_TYPE = [dtype.name for dtype in FLOATS + INTEGERS if dtype.kind != "b"]
+EVERY_TYPE = [dtype.name for dtype in map(named, NAMES) if dtype.kind != "b"]
 SUM_TYPES = ("float32", "float64", "int8", "int64")
 HUGE = {"batch": 2**20}  # needs 64-bit indices
 FILTERS = [

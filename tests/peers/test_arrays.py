@@ -108,3 +108,9 @@ def test_jax_cannot_trace_or_be_written_to():
         convjit.conv1d(x, [1], out=jnp.ones(5))
     with pytest.raises(TypeError, match="traced"):
         jax.grad(lambda x: convjit.conv1d(x, [1, 1]).sum())(x)
+
+
+def test_jax_does_not_narrow_an_exact_result():
+    assert convjit.conv1d(jnp.array([1, 2]), jnp.array([2, 2])).tolist() == [6]
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        convjit.conv1d(jnp.array([2**30] * 3), jnp.array([2, 2]))

@@ -16,7 +16,7 @@ from convjit.backend.cpu.cores import planar
 from convjit.backend.cpu.counts import ceil_div
 from convjit.geometry import Axis, source_index
 from convjit.problem import Problem
-from convjit.problem.dtypes import FLOAT32, FLOATS
+from convjit.problem.dtypes import FLOAT32, is_float
 from convjit.reference import resolve
 
 _CELLS_PER_JOB = 1 << 17
@@ -30,7 +30,7 @@ def declines(problem: Problem) -> str | None:
         return f"precision={problem.precision!r} rules it out"
     if problem.w is None or problem.w.shape[4:] != (1, 1):
         return "it filters each channel on its own"
-    if problem.sum_dtype != FLOAT32 or problem.y.dtype not in FLOATS:
+    if problem.sum_dtype != FLOAT32 or not is_float(problem.y.dtype):
         return "it is only for float32 sums with a floating result"
     if any(axis.stride > 1 or axis.dilation > 1 for axis in problem.axes):
         return "it has no stride or dilation"

@@ -4,7 +4,7 @@ from convjit.arrays.driver import Gpu
 from convjit.backend.cupy.dense import Tile
 from convjit.backend.gpu.program import round_up
 from convjit.problem import Problem
-from convjit.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from convjit.problem.dtypes import FLOAT32
 
 _LONGEST_SUM = 2**16  # terms; the tensor cores' truncation adds up
 
@@ -51,7 +51,7 @@ def _fma_tile(problem: Problem, outputs: int, thread_pixels: int, thread_outputs
 
 
 def _declines(problem: Problem) -> str | None:
-    if problem.x.dtype not in (FLOAT32, FLOAT16, BFLOAT16) or problem.operand_dtype != problem.x.dtype:
+    if problem.x.dtype.name not in ("float32", "float16", "bfloat16") or problem.operand_dtype != problem.x.dtype:
         return "it takes float32, float16 or bfloat16"
     if problem.precision == "highest":
         return "precision='highest' allows only plain multiply-adds"

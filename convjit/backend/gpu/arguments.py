@@ -8,7 +8,7 @@ import numpy as np
 
 from convjit.geometry import border_table
 from convjit.problem import Direction, Problem, View
-from convjit.problem.dtypes import FLOATS, INT32, INT64
+from convjit.problem.dtypes import INT32, INT64, is_float
 
 MOST_THREADS = 256
 
@@ -76,7 +76,7 @@ def constants(problem: Problem, terms: int = 0) -> Constants:
         "HAS_RESIDUAL": problem.residual is not None,
         "SEPARABLE": bool(problem.factors),
         "SKIP_ZEROS": problem.skip_zeros,
-        "LONG_SUM": terms > SHORT_SUM and problem.sum_dtype in FLOATS and problem.reduction != "maximum",
+        "LONG_SUM": terms > SHORT_SUM and is_float(problem.sum_dtype) and problem.reduction != "maximum",
         "REDUCTION": Choice("Reduction", problem.reduction.value),
         "ACTIVATION": Choice("Activation", problem.activation or "none"),
         "MOST_THREADS": MOST_THREADS,

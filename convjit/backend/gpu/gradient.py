@@ -7,7 +7,7 @@ from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, along_channels, divisors
 from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate, round_up
 from convjit.problem import Direction, Problem
-from convjit.problem.dtypes import FLOAT64, FLOATS
+from convjit.problem.dtypes import FLOAT64, is_float
 
 _ONLY_GRADIENTS = "it computes only weight gradients"
 
@@ -113,7 +113,7 @@ def _with_sum(problem: Problem, partials: Launch, shares: int, microseconds: flo
         **divisors(filter_columns=across.kernel, filter_rows=down.kernel),
         **{"team": team, "shares": shares, "weights": weights},
     }
-    total = FLOAT64 if problem.sum_dtype in FLOATS else problem.sum_dtype
+    total = FLOAT64 if is_float(problem.sum_dtype) else problem.sum_dtype
     constants = {**arguments.weight_constants(problem), "Total": total}
     adding = Launch("add_partials", constants, tiling, ceil_div(weights, lanes), MOST_THREADS, MOST_THREADS * 8)
     return Program((partials, adding), microseconds, shares * weights * problem.sum_dtype.itemsize)

@@ -33,7 +33,11 @@ def _alloc(nbytes):
     return MemoryPointer(memory.pointer, driver.current_device(), memory)
 
 
-cuda = SimpleNamespace(alloc=_alloc, runtime=SimpleNamespace(getDeviceCount=lambda: 2), get_current_stream=lambda _device=-1: SimpleNamespace(ptr=0))
+cuda = SimpleNamespace(
+    alloc=_alloc,
+    runtime=SimpleNamespace(getDeviceCount=lambda: 2),
+    get_current_stream=lambda _device=-1: SimpleNamespace(ptr=0),
+)
 
 
 class RawModule:

@@ -114,18 +114,18 @@ def plan(problem: Problem) -> Program:
     short = x.unit
     long, stride = (1, 1) if short == 1 else (2 * short, x.cell_stride)
     pieces = split_taps(x.window, stride, _MOST_TAPS)
+    rows, columns = y.halo, x.halo
+    window = product(range(problem.group_inputs), range(z.window), range(y.window), pieces)
     terms = [
         (
             Section(taps, group_input),
             Term(
-                ((kz * y.halo + ky) * x.halo + kx) * WORD,
-                0,
-                kz * z_step + ky * y_step + kx * x_step + group_input * input_step,
+                entry=((kz * rows + ky) * columns + kx) * WORD,
+                start=0,
+                weights=kz * z_step + ky * y_step + kx * x_step + group_input * input_step,
             ),
         )
-        for group_input, kz, ky, (kx, taps) in product(
-            range(problem.group_inputs), range(z.window), range(y.window), pieces
-        )
+        for group_input, kz, ky, (kx, taps) in window
     ]
     group = problem.group_inputs, problem.group_outputs
     slider = Slider(dtype, problem.reduction, problem.skip_zeros, short, 1, 1, stride, group, width)

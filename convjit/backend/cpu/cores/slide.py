@@ -32,7 +32,7 @@ from convjit.backend.cpu.simd import (
     word,
 )
 from convjit.problem import Reduction
-from convjit.problem.dtypes import FLOATS, lowest
+from convjit.problem.dtypes import is_float, lowest
 
 
 class Term(NamedTuple):
@@ -69,7 +69,7 @@ class Slider(NamedTuple):
 def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[Slider, List]:
     """Complete `slider` for these terms, and list for each block of the sum where its sections begin and end."""
     sections = sorted({section for section, _ in terms})
-    rounds = slider.dtype in FLOATS and slider.reduction is not Reduction.MAXIMUM
+    rounds = is_float(slider.dtype) and slider.reduction is not Reduction.MAXIMUM
     per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
     ordered: list[Term] = []
     edges = []
@@ -160,7 +160,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
     def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
         if reduction is Reduction.MAXIMUM:
             larger = select(total > x, total, x)
-            return select(total.is_nan(), total, larger) if dtype in FLOATS else larger
+            return select(total.is_nan(), total, larger) if is_float(dtype) else larger
         if reduction is Reduction.AVERAGE:
             return total + x
         updated = multiply_add(x, weight(), total)

@@ -96,11 +96,12 @@ def plan_sweep(
     else:
         along_y = split_taps(y.window, y.cell_stride, _MOST_TAPS)
         stride, pieces = y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(len(starts))]
+    depth = z.halo
     terms = [
         (
             Section(taps),
             Term(
-                entry=((channel * z.halo + kz) * rows + ky) * WORD,
+                entry=((channel * depth + kz) * rows + ky) * WORD,
                 start=starts[kx],
                 weights=kz * steps[0] + ky * steps[1] + kx * steps[2] + channel * steps[3],
             ),

@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from convjit.backend.cpu.machine import CONVERTS_FLOAT16
 from convjit.backend.cpu.simd.value import Value, builder, maximum, minimum, select
-from convjit.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, integer_range
+from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, integer_range, is_bfloat16, is_float, named
 
 _BITS = np.dtype("uint32")
 
@@ -14,19 +14,19 @@ def convert(value: Value, dtype: np.dtype) -> Value:
     source = value.dtype
     if source == dtype:
         return value
-    if source == BFLOAT16:
+    if is_bfloat16(source):
         return convert((value.cast("zext", _BITS) << 16).cast("bitcast", FLOAT32), dtype)
     if source == FLOAT16:
         return convert(_from_float16(value), dtype)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return _to_bfloat16(convert(value, FLOAT32))
     if dtype == FLOAT16:
         return _to_float16(_round_to_odd(value) if source == FLOAT64 else convert(value, FLOAT32))
-    if source in FLOATS:
+    if is_float(source):
         return (
-            value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if dtype in FLOATS else _round(value, dtype)
+            value.cast("fpext" if dtype == FLOAT64 else "fptrunc", dtype) if is_float(dtype) else _round(value, dtype)
         )
-    if dtype in FLOATS:
+    if is_float(dtype):
         return value.cast("uitofp" if source.kind == "u" else "sitofp", dtype)
     return _saturate(value, dtype)
 
@@ -34,7 +34,7 @@ def convert(value: Value, dtype: np.dtype) -> Value:
 def _to_bfloat16(value: Value) -> Value:
     bits = value.cast("bitcast", _BITS)
     rounded = bits + ((bits >> 16) & 1) + 0x7FFF
-    return (select(value.is_nan(), bits | 0x400000, rounded) >> 16).cast("trunc", BFLOAT16)
+    return (select(value.is_nan(), bits | 0x400000, rounded) >> 16).cast("trunc", named("bfloat16"))
 
 
 def _half_type(value: Value) -> ir.Type:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from convjit.problem.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, integer_range
+from convjit.problem.dtypes import FLOAT16, FLOAT32, integer_range, is_bfloat16, is_float
 
 inline = cuda.jit(device=True, forceinline=True)
 
@@ -21,15 +21,15 @@ def converter(source: np.dtype, target: np.dtype) -> Callable[[Any], Any]:
     """Rounds half to even. An integer result saturates, with NaN as 0."""
     if source == target:
         return _same
-    if source in (FLOAT16, BFLOAT16):
+    if source == FLOAT16 or is_bfloat16(source):
         return chain(_from_half if source == FLOAT16 else _from_bfloat, converter(FLOAT32, target))
-    if target in (FLOAT16, BFLOAT16):
+    if target == FLOAT16 or is_bfloat16(target):
         return chain(converter(source, FLOAT32), _to_half if target == FLOAT16 else _to_bfloat)
     cast = target.type
-    if target in FLOATS:
+    if is_float(target):
         return inline(lambda value: cast(value))
     low, high = integer_range(target)
-    if source not in FLOATS:
+    if not is_float(source):
         return inline(lambda value: cast(min(max(np.int64(value), low), high)))
     least, most = source.type(low), source.type(high)
 

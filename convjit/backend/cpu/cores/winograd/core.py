@@ -24,7 +24,7 @@ from convjit.backend.cpu.pack import packing_cycles
 from convjit.backend.cpu.schedule import Program, shared_memory
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.problem import Problem
-from convjit.problem.dtypes import FLOATS
+from convjit.problem.dtypes import is_float
 
 _LEAST_INPUTS = 16
 
@@ -70,7 +70,7 @@ def declines(size: int, problem: Problem) -> str | None:
         return reason
     if problem.precision == "highest" or (size > 2 and problem.precision != "fast"):
         return f"precision={problem.precision!r} rules it out"
-    if problem.sum_dtype not in FLOATS or problem.x.dtype not in FLOATS:
+    if not is_float(problem.sum_dtype) or not is_float(problem.x.dtype):
         return "integers are summed exactly"
     if problem.group_inputs < _LEAST_INPUTS:
         return f"a group has fewer than {_LEAST_INPUTS} input channels"
