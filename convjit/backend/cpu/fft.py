@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from itertools import product
+from itertools import product, starmap
 from math import log2, prod
 from typing import Any
 
@@ -56,22 +56,31 @@ def plan(problem: Problem) -> Step:
     hops = [n - axis.kernel + 1 for axis, n in zip(axes, lengths, strict=True)]
     # Tiles side by side along x are transformed together, which short 1-D ones need.
     extents = [*hops[:2], hops[2] * max(min(_CELLS_PER_JOB // prod(lengths), ceil_div(axes[2].outputs, hops[2])), 1)]
+    halo = tuple(extent + axis.kernel - 1 for extent, axis in zip(extents, axes, strict=True))
     corners = [range(0, axis.outputs, extent) for axis, extent in zip(axes, extents, strict=True)]
     transformed = [axis for axis, n in zip((0, 1, 3), lengths, strict=True) if n > 1 or axis == 3]
     sizes = [n for n in lengths[:2] if n > 1] + lengths[2:]
     direct: Callable[[], Step] = cache(lambda: planar.plan(problem))
 
     def gather(image: np.ndarray, channel: int, corner: Sequence[int]) -> np.ndarray:
-        positions = [
-            np.arange(n + a.kernel - 1) + at - a.before for a, n, at in zip(axes, extents, corner, strict=True)
-        ]
-        inside = [p[0] >= 0 and p[-1] < a.size for a, p in zip(axes, positions, strict=True)]
-        if all(inside):
-            return image[tuple(slice(p[0], p[-1] + 1) for p in positions)].astype(FLOAT32, copy=False)
+        starts = [at - axis.before for at, axis in zip(corner, axes, strict=True)]
+        cells = image[*(slice(max(start, 0), max(start + n, 0)) for start, n in zip(starts, halo, strict=True))]
+        if cells.shape == halo:
+            return cells.astype(FLOAT32, copy=False)
+        # Along each axis: the cells before the input, in it, and after it. Only borders are looked up cell by cell.
+        edges = [np.clip([0, -at, a.size - at, n], 0, n) for at, a, n in zip(starts, axes, halo, strict=True)]
+        tile = np.empty(halo, FLOAT32)
+        for sides in product(range(3), repeat=3):
+            ends = [along[side : side + 2] for along, side in zip(edges, sides, strict=True)]
+            if (part := tile[*starmap(slice, ends)]).size:
+                positions = [np.arange(*pair + start) for pair, start in zip(ends, starts, strict=True)]
+                part[...] = cells if sides == (1, 1, 1) else look_up(image, channel, positions)
+        return tile
+
+    def look_up(image: np.ndarray, channel: int, positions: Sequence[np.ndarray]) -> np.ndarray:
         index = np.ix_(*map(source_index, axes, positions))
-        marker = reduce(np.minimum, index).clip(None, 0)
-        cells = np.where(marker < 0, fill[~marker.clip(None, -1), channel], image[tuple(i.clip(0) for i in index)])
-        return cells.astype(FLOAT32, copy=False)
+        marker = reduce(np.minimum, index)
+        return np.where(marker < 0, fill[~marker.clip(None, -1), channel], image[tuple(i.clip(0) for i in index)])
 
     def run(operands: Sequence[Any], _packs: Packs | None) -> None:
         assert problem.w is not None

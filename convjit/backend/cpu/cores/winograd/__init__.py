@@ -1,6 +1,6 @@
 """The Winograd core: fewer multiplications, by working on patches of outputs.
 
-Long and strided filters are sums of pieces of up to three taps. Pieces that meet at the same interpolation point share
+Long and strided filters are sums of pieces of a few taps. Pieces that meet at the same interpolation point share
 one matrix product, so there is one output transform whatever the filter.
 """
 

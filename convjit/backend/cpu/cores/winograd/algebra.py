@@ -12,7 +12,8 @@ from convjit.backend.cpu.boxes import Cut
 from convjit.backend.cpu.counts import split_taps
 from convjit.problem import Problem
 
-_FINITE_POINTS = (0, 1, -1, 2, -2)
+_FINITE_POINTS = (0, 1, -1, 2, -2, 3, -3)
+_LONGEST_PIECE = {1: 1, 2: 3, 4: 5}  # taps, by the outputs of a patch
 
 
 class Matrices(NamedTuple):
@@ -69,7 +70,7 @@ def patch_of(problem: Problem, size: int) -> tuple[int, ...]:
 
 def split_axes(problem: Problem, patch: tuple[int, ...]) -> list[list[tuple[int, int]]]:
     cuts = map(Cut.along, problem.axes)
-    return [split_taps(c.window, c.cell_stride, 3 if size > 1 else 1) for c, size in zip(cuts, patch, strict=True)]
+    return [split_taps(c.window, c.cell_stride, _LONGEST_PIECE[size]) for c, size in zip(cuts, patch, strict=True)]
 
 
 def make_scheme(problem: Problem, size: int) -> Scheme:
