@@ -60,11 +60,11 @@ class Case:
 
 
 def random_values(rng, shape, dtype):
-    """Normal floats, or integers over the type's whole range, as far as 17 bits."""
+    """Normal floats, or integers over the type's whole range, as far as float16 can hold them."""
     if dtype.kind not in "biu":
         return rng.standard_normal(shape)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return rng.integers(max(low, -(2**16)), min(high, 2**16), shape, endpoint=True)
+    return rng.integers(max(low, -65000), min(high, 65000), shape, endpoint=True)
 
 
 @dataclass(frozen=True)

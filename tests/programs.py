@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -220,7 +221,7 @@ def ever_new_shapes(calls):
     layer, x = ones(400, channels=2)
     footprints = []
     for numbers in range(1500), range(1500, 1500 + calls):
-        for number in numbers:
+        for number in chain(numbers, range(600)):  # so that the plan cache ends up with the same plans
             layer(x[:, : 9 + number % 389, : 9 + number // 389 % 389])
         layer(x)
         gc.collect()
