@@ -12,6 +12,7 @@ import pytest
 
 from convjit.backend import cupy, numba_cuda
 from convjit.backend.cupy import compiler, runtime
+from convjit.problem.options import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing
@@ -79,7 +80,13 @@ def compile_python_kernels():
     from numba import cuda
 
     layers = {
-        "general": [*LAYERS["general"][:5], *POOLS[:2], FILTERS[-1], conv(1024, 1, dtype="int64", batch=2**20)],
+        "general": [
+            *LAYERS["general"][:5],
+            *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
+            *POOLS[:2],
+            FILTERS[-1],
+            conv(1024, 1, dtype="int64", batch=2**20),
+        ],
         "stencil": [conv(16, 16, epilogue=True), FILTERS[1], FILTERS[3], *FILTERS[-2:], POOLS[0]],
         "narrow-gradient": LAYERS["narrow-gradient"][:5:2],
     }
@@ -93,7 +100,7 @@ def compile_python_kernels():
             # Device functions ask the GPU what to compile for.
             with patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0))):
                 ptx, _ = cuda.compile_ptx(kernel, signature, cc=(9, 0))
-            if name == "stencil" and constants["Sum"] == "float32" and not constants["LONG_SUM"]:
+            if constants["Sum"] == "float32" and name != "narrow-gradient" and not constants["LONG_SUM"]:
                 assert ".f64" not in ptx, f"a float32 kernel computes in float64: {constants}"
                 assert "st.local" not in ptx, f"the sums are not in registers: {constants}"
 

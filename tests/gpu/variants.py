@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from convjit.backend.gpu import arguments
-from convjit.problem import OPERATIONS, Spec
+from convjit.problem import OPERATIONS, Direction, Spec
 from convjit.problem.dtypes import NAMES, is_float, named
+from convjit.problem.options import ACTIVATIONS
 
 
 def problem(name, shape, second=None, dtype="float32", epilogue=False, **options):
@@ -28,7 +29,7 @@ def conv(inputs, outputs, kernel=3, groups=1, planar=False, batch=8, size=56, **
 
 def gradient(*layer, **options):
     forward = conv(*layer, **options)
-    return replace(forward, direction=type(forward.direction).WEIGHT_GRADIENT)
+    return replace(forward, direction=Direction.WEIGHT_GRADIENT)
 
 
 def launches(designer, layer, gpu):
@@ -65,7 +66,12 @@ TENSOR_LAYERS = [
 ]
 # The first of each list is the one that is compiled for every architecture.
 LAYERS = {
-    "general": [*(conv(3, 7, dtype=dtype, epilogue=True) for dtype in EVERY_TYPE), *POOLS, *FILTERS[-2:]],
+    "general": [
+        *(conv(3, 7, dtype=dtype, epilogue=True) for dtype in EVERY_TYPE),
+        *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
+        *POOLS,
+        *FILTERS[-2:],
+    ],
     "stencil": [
         *(conv(1, 1, groups=32, dtype=dtype, planar=True, epilogue=True) for dtype in EVERY_TYPE),
         *(conv(3, outputs, 5) for outputs in (2, 3, 4, 32)),

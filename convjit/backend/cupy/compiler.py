@@ -68,10 +68,14 @@ def _compile(source: str, variant: str, capability: int) -> tuple[bytes, str]:
         try:
             _call("nvrtcCompileProgram", program, len(options), options)
         except RuntimeError as error:
-            raise RuntimeError(f"{error}\n{_fetch(program, 'ProgramLog').decode()}\n{variant}") from None
-        return _fetch(program, "CUBIN"), _fetch(program, "ProgramLog").decode()
+            raise RuntimeError(f"{error}\n{_log(program)}\n{variant}") from None
+        return _fetch(program, "CUBIN"), _log(program)
     finally:
         _call("nvrtcDestroyProgram", program)
+
+
+def _log(program: Any) -> str:
+    return _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
 
 
 def _fetch(program: Any, what: str) -> bytes:

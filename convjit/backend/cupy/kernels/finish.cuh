@@ -76,7 +76,7 @@ template <int COLUMNS, int CHANNELS, class TargetOf, class SumsOf>
 __device__ __forceinline__ void finish_tile(const Problem& p, int items, TargetOf target_of, SumsOf sums_of) {
   move_items<HAS_RESIDUAL ? 2 : 1>(
       items, [&](int item) { return read_residual<COLUMNS, CHANNELS>(p, target_of(item)); },
-      [&](int item, const auto& residual) {
+      [&](int item, const Pack<Residual, COLUMNS * CHANNELS>& residual) {
         if (const Target target = target_of(item); target.channels > 0)
           finish<COLUMNS, CHANNELS>(p, target, sums_of(item, target), residual);
       });

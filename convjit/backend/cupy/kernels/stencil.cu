@@ -132,7 +132,7 @@ __device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile,
         held.place = a.halo.at(spot.channel, spot.row, spot.column);
         return held;
       },
-      [&](int, const auto& held) { put_block(a.halo, held); });
+      [&](int, const Held<X_COLUMNS>& held) { put_block(a.halo, held); });
 
   const int on_left = max(inside_from - LEAD, 0), right_from = max(inside_to, LEAD);
   move_items<(LOADS_IN_FLIGHT + 1) / 2>(
@@ -148,7 +148,7 @@ __device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile,
         held.place = a.halo.at(channel, row, column);
         return held;
       },
-      [&](int, const auto& held) { put_block(a.halo, held); });
+      [&](int, const Held<1>& held) { put_block(a.halo, held); });
 }
 
 // Adds COUNT taps of a row, of which tap t of pixel r meets `cells[SKIP + r * STRIDE + t * DILATION]`.

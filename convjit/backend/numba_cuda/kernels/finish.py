@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from convjit.backend.numba_cuda.kernels.numbers import converter, inline
 from convjit.backend.numba_cuda.kernels.stage import offset, position, rounder
 
@@ -35,14 +33,20 @@ def finisher(constants: dict[str, Any]) -> Callable[..., None]:
 
 def _activation(name: str, cast: Any) -> Callable[[Any], Any]:
     zero, one, two, six, slope, scale = map(cast, (0, 1, 2, 6, 0.01, -math.sqrt(0.5)))
+
+    @inline
+    def sigmoid(v):
+        small = cast(math.exp(-abs(v)))
+        return (small if v < zero else one) / (one + small)
+
     return {
         "none": lambda v: v,
         "relu": lambda v: zero if v < zero else v,
         "relu6": lambda v: zero if v < zero else six if v > six else v,
         "leaky_relu": lambda v: slope * v if v < zero else v,
         "gelu": lambda v: v / two * math.erfc(v * scale),
-        "silu": lambda v: v / (one + np.exp(-v)),
-        "sigmoid": lambda v: one / (one + np.exp(-v)),
+        "silu": lambda v: v * sigmoid(v),
+        "sigmoid": lambda v: sigmoid(v),
         "tanh": lambda v: math.tanh(v),
     }[name]
 
