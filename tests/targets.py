@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +14,13 @@ from convjit.arrays import driver
 from convjit.backend import cupy
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
+
+# Collection makes thousands of dry runs, which on a GPU would each allocate and copy.
+_NO_TRANSFERS = {
+    "Memory": lambda _nbytes: SimpleNamespace(pointer=0),
+    "copy_to_device": lambda *_: None,
+    "copy_to_host": lambda *_: None,
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Target:
         """Whether `run` would reach the forced kernel. Nothing is compiled or computed."""
         if self.kernel is None:
             return True
-        with self.active(dry=True) as chosen:
+        with self.active(dry=True) as chosen, patch.multiple(driver, **_NO_TRANSFERS):
             function(*arguments, **options, backend=self.backend)
         return self._reached(chosen)
 
