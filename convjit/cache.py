@@ -10,17 +10,22 @@ import os
 import stat
 import tempfile
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import platformdirs
 
+from convjit.version import __version__
+
 _CHECKSUM_BYTES = 32
+
+# Taken at import: by the first compilation, an upgrade may have replaced the files under the running code.
+_SOURCES = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+_SOURCE_DIGEST = hashlib.sha256(b"\0".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 
 
 def entry_name(*ingredients: object) -> str:
     """The name of what the compiler makes from `ingredients`, whose reprs must say all about them."""
-    return hashlib.sha256(repr((_source_digest(), ingredients)).encode()).hexdigest()[:40]
+    return hashlib.sha256(repr((__version__, _SOURCE_DIGEST, ingredients)).encode()).hexdigest()[:40]
 
 
 def read(name: str) -> bytes | None:
@@ -60,9 +65,3 @@ def _is_private(status: os.stat_result) -> bool:
 
 def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
-
-
-@cache
-def _source_digest() -> str:
-    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

@@ -114,7 +114,6 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
         w=w,
         y=result,
         axes=tuple(part.axis for part in parts),
-        padding_value=(0,),
         residual=result if any(part.adds for part in parts) else None,
         bias=bias,
         activation=problem.activation if final else None,

@@ -19,19 +19,25 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     """A view of `array` if it is one in host memory, in any byte order; anything else is converted."""
     if type(array) is np.ndarray:
         return array
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
+    try:
+        return _convert(array)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def _convert(array: Any) -> np.ndarray:
     if is_tensor(array):
         torch = sys.modules["torch"]
         if array.dtype == torch.bfloat16:
             return array.detach().resolve_neg().view(torch.int16).numpy().view(named("bfloat16"))
         return array.numpy(force=array.is_cpu)
-    if isinstance(array, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         return np.from_dlpack(array)
-    try:
-        return np.asarray(array)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    return np.asarray(array)
 
 
 def as_input(array: Any, name: str) -> np.ndarray:

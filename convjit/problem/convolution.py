@@ -68,6 +68,11 @@ class Layer:
 
     def problem(self, x: View, w: Spec, y: View, axes: Sequence[Axis], types: Types, **fields: Any) -> Problem:
         w_slot = OUT if fields.get("direction") is Direction.WEIGHT_GRADIENT else SECOND
+        if fields.get("direction") is Direction.INPUT_GRADIENT:  # which ignores the constant, so any number will do
+            parse_padding_value(self.options["padding_value"], self.window.mode, self.inputs, FLOAT64)
+        else:
+            value = self.options["padding_value"]
+            fields["padding_value"] = parse_padding_value(value, self.window.mode, self.inputs, x.dtype)
         return Problem(
             x,
             y,
@@ -76,7 +81,6 @@ class Layer:
             types.sum,
             types.operand,
             w=self.layout.weight_view(w_slot, w, self.groups),
-            padding_value=parse_padding_value(self.options["padding_value"], self.window.mode, self.inputs, x.dtype),
             precision=parse_name("precision", self.options["precision"], PRECISIONS),
             reuses_weights=self.options.get("reuses_weights", False),
             **fields,

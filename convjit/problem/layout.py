@@ -93,7 +93,7 @@ def result_spec(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | 
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result's is {shape}.")
     if out.dtype != dtype:
-        raise TypeError(f"out has type {out.dtype}, but the result's is {dtype}.")
+        raise TypeError(f"out has type {out.dtype}, but the result's is {dtype}. (A filter's is set by `dtype`.)")
     reach = out.dtype.itemsize
     for step, extent in sorted((abs(step), extent) for step, extent in zip(out.strides, shape, strict=True)):
         if extent > 1 and step < reach and 0 not in shape:

@@ -86,7 +86,8 @@ class Window(NamedTuple):
                 raise ValueError(
                     f"The output would be empty on spatial axis {number}: the kernel spans {axis.span} cells, but the "
                     f"input's {axis.size} with padding ({axis.before}, {axis.after}) make "
-                    f"{axis.size + axis.before + axis.after}. Use more padding, such as 'SAME', or a smaller kernel."
+                    f"{axis.size + axis.before + axis.after}. "
+                    + ("Crop less." if axis.span == 1 else "Use more padding, such as 'SAME', or a smaller kernel.")
                 )
         return axes
 
@@ -144,6 +145,8 @@ def _parse_side_pair(entry: Any) -> Padding:
     entry = plain(entry)
     if isinstance(entry, str):
         return parse_name("padding", entry, PADDING_NAMES, _MISPLACED_MODES)
+    if entry is None:
+        raise TypeError(f"padding must be a number, (before, after) or one of {', '.join(PADDING_NAMES)}, not None.")
     sides = entry if is_sequence(entry) else (entry, entry)
     if len(sides) != 2:
         raise ValueError(f"A padding entry is a name, a number or (before, after), not {entry!r}.")

@@ -27,6 +27,7 @@ from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 
 _LEAST_INPUTS = 16
+_MOST_PATCH_BYTES = 256 << 10
 
 
 class _Piece(NamedTuple):
@@ -76,13 +77,20 @@ def declines(size: int, problem: Problem) -> str | None:
         return f"a group has fewer than {_LEAST_INPUTS} input channels"
     if size > 2 and problem.sum_dtype.itemsize > 4:
         return "float64 keeps its accuracy at every precision"
+    if _slots(problem, patch_of(problem, size)) * problem.group_inputs * problem.sum_dtype.itemsize > _MOST_PATCH_BYTES:
+        return "a batch of transformed patches would be far larger than the cache"
     return "no two windows share a pixel" if prod(patch_of(problem, size)) == 1 else None
+
+
+def _slots(problem: Problem, patch: tuple[int, ...]) -> int:
+    along = zip(patch, split_axes(problem, patch), strict=True)
+    return prod(sum(outputs + taps - 1 for _, taps in pieces) for outputs, pieces in along)
 
 
 def cost(size: int, problem: Problem) -> float:
     tile, patch = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), patch_of(problem, size)
     along = list(zip(patch, split_axes(problem, patch), strict=True))
-    slots = prod(sum(outputs + taps - 1 for _, taps in pieces) for outputs, pieces in along)
+    slots = _slots(problem, patch)
     points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
     inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
     transforms = slots * ceil_div(inputs, width) + 1.5 * points * round_up(problem.group_outputs, tile.width) / width
