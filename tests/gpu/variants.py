@@ -15,7 +15,7 @@ def problem(name, shape, second=None, dtype="float32", epilogue=False, **options
     specs = [Spec.dense(shape, dtype), second and Spec.dense(second, dtype), None, None, None]
     call = OPERATIONS[name].describe(specs, options)
     if epilogue:
-        specs[2:4] = Spec.dense((), dtype), call.result
+        specs[2:4] = Spec.dense(call.problems[0].y.shape[4:], dtype), call.result
         call = OPERATIONS[name].describe(specs, options | {"activation": "gelu" if is_float(dtype) else "relu"})
     return call.problems[0]
 
