@@ -106,6 +106,7 @@ BAD_VALUES = [
     (field, {"input_size": 6}, r"layers\[2\]"),
 ]
 BAD_TYPES = [
+    (shape, {"x_shape": np.int64}, "x_shape must be a sequence"),
     (shape, {"x_shape": X}, r"x_shape.*array of shape \(2, 6, 8, 4\)"),
     (transpose, {"output_padding": 1}, "Here that is 'output_size'"),
     *((conv, {"x": X.astype(dtype)}, f"x has type {np.dtype(dtype)}.*float32") for dtype in ("u8", "c8", "O", "U1")),

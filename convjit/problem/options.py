@@ -82,7 +82,7 @@ def parse_flag(argument: str, value: Any) -> bool:
 
 
 def parse_shape(argument: str, value: Any) -> tuple[int, ...]:
-    if getattr(value, "ndim", 0) > 1:
+    if not isinstance(value, type) and getattr(value, "ndim", 0) > 1:
         raise TypeError(f"{argument} takes sizes, not an array of shape {(*value.shape,)}; pass its shape.")
     value = plain(value)
     if not is_sequence(value):
