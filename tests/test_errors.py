@@ -117,7 +117,7 @@ BAD_TYPES = [
     (conv, {"bias": "SAME"}, "bias has type"),
     (conv, {"stride": 1.5}, "stride takes whole numbers"),
     (conv, {"stride": np.int64}, "stride takes whole numbers"),
-    (conv, {"padding": None}, "padding takes"),
+    (conv, {"padding": None}, "padding must be.*SAME.*not None"),
     (conv, {"padding": True}, "padding takes"),
     (conv, {"padding_mode": None}, "padding_mode must be one of"),
     (conv, {"padding_value": "0"}, "padding_value must be a real number"),
