@@ -123,7 +123,7 @@ def _with_temporary(spec: Spec, steps: Sequence[Step], arrays: Sequence[Any], pa
 
 def _run_on_gpu(operation: Operation, options: Options, arrays: list[Any], packs: Packs | None) -> DeviceArray:
     """Queue the work on x's stream, after what the other operands' streams hold and before what they get next."""
-    stream, others = arrays[FIRST].stream, set()
+    stream, others, foreign = arrays[FIRST].stream, set(), []
     for slot, array in enumerate(arrays):
         if isinstance(array, DeviceArray):
             if array.stream.device != stream.device:
@@ -131,6 +131,8 @@ def _run_on_gpu(operation: Operation, options: Options, arrays: list[Any], packs
                 raise ValueError(f"{name} is on {device.place(array)}, but {first} is on GPU {stream.device}.")
             if array.stream.handle != stream.handle:
                 others.add(array.stream.handle)
+            if array.foreign:
+                foreign.append(array.owner)
         elif array is None:
             continue
         elif packs is not None and slot in (SECOND, BIAS):
@@ -148,6 +150,8 @@ def _run_on_gpu(operation: Operation, options: Options, arrays: list[Any], packs
         step(arrays, packs)
     for other in others:
         driver.order(stream.handle, other)
+    if foreign and not driver.is_capturing(stream.handle):
+        driver.keep_until_done(foreign, stream.handle)
     return arrays[OUT]
 
 

@@ -1,5 +1,7 @@
 """The few calls into the CUDA driver that both GPU back ends and every kind of array share."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,7 +9,10 @@ from typing import Any, NamedTuple
 from convjit.errors import BackendUnavailableError
 
 LEGACY_STREAM = 1  # the default stream's handle where 0 is not allowed
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+
+_HELD: deque[tuple[Any, Any]] = deque()
+_HELD_LOCK = threading.Lock()
 
 
 class Gpu(NamedTuple):
@@ -99,6 +104,16 @@ def order(first: int, then: int) -> None:
     _checked(api().cuEventRecord(event, first))
     _checked(api().cuStreamWaitEvent(then, event, 0))
     _checked(api().cuEventDestroy(event))
+
+
+def keep_until_done(owner: Any, stream: int) -> None:
+    """Hold `owner` until the work now queued on `stream` has run. A later call lets it go."""
+    event = _checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    _checked(api().cuEventRecord(event, stream))
+    with _HELD_LOCK:
+        while _HELD and api().cuEventQuery(_HELD[0][0])[0] != _NOT_READY:
+            _checked(api().cuEventDestroy(_HELD.popleft()[0]))
+        _HELD.append((event, owner))
 
 
 def is_capturing(stream: int) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from functools import cache
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +37,7 @@ class DeviceArray(NamedTuple):
     stream: Stream
     owner: Any
     writeable: bool = True
+    foreign: bool = False  # its library knows nothing of `stream`, and may reuse the memory once `owner` is dropped
 
 
 class Library(Protocol):
@@ -95,20 +97,24 @@ class _Foreign:
         from cuda.core.utils import StridedMemoryView
 
         if hasattr(array, "__dlpack_device__"):
-            device = int(array.__dlpack_device__()[1])
+            device, exported = int(array.__dlpack_device__()[1]), array
         else:
-            device = driver.device_of(array.__cuda_array_interface__["data"][0])
+            interface = {**array.__cuda_array_interface__, "version": 3}  # the oldest that cuda.core takes; 2 fits it
+            device, exported = (
+                driver.device_of(interface["data"][0]),
+                SimpleNamespace(__cuda_array_interface__=interface),
+            )
         if find_spec("cupy"):
             import cupy
 
             stream = Stream(CUPY, device, cupy.cuda.get_current_stream(device).ptr)
         else:
             stream = Stream(NUMBA, device, 0)
-        seen = StridedMemoryView.from_any_interface(array, stream.handle or driver.LEGACY_STREAM)
+        seen = StridedMemoryView.from_any_interface(exported, stream.handle or driver.LEGACY_STREAM)
         spec = Spec.dense(seen.shape, seen.dtype)
         if seen.strides is not None:
             spec = spec._replace(strides=tuple(step * spec.dtype.itemsize for step in seen.strides))
-        return DeviceArray(*spec, seen.ptr, stream, seen, writeable=not seen.readonly)
+        return DeviceArray(*spec, seen.ptr, stream, (seen, array), writeable=not seen.readonly, foreign=True)
 
 
 class _Driver:

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import weakref
+from collections import deque
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -91,6 +93,25 @@ def test_an_operand_on_another_stream_is_ordered_before_and_after(log):
         ("record", STREAM),
         ("wait", 9),
     ]
+
+
+def test_a_foreign_array_is_kept_until_its_call_has_run(log):
+    view, w = libraries.view, upload(W)
+
+    def call():
+        convjit.conv2d(x := upload(X), w)
+        return weakref.ref(x)
+
+    with (
+        patch.object(libraries, "view", lambda array: view(array)._replace(foreign=True) if array else None),
+        patch.object(driver, "_HELD", deque()),
+    ):
+        with patch.object(DRIVER, "busy", True):
+            first, _ = call(), call()
+            assert first() is not None
+        call()
+        assert first() is None
+    assert ("synchronize", STREAM) not in log
 
 
 def test_a_graph_records_a_warm_call_and_keeps_its_tables(log):

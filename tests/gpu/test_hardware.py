@@ -49,6 +49,14 @@ def test_an_array_with_only_a_protocol_is_read_in_place(backend, expected, torch
     np.testing.assert_array_equal(to_host(convjit.conv2d(foreign(), W, **OPTIONS, backend=backend)), expected)
 
 
+def test_dask_chunks_stay_on_the_gpu(expected):
+    cupy, da = pytest.importorskip("cupy"), pytest.importorskip("dask.array")
+    lazy = convjit.conv2d(da.from_array(cupy.asarray(X), (2, 7, 11, -1), asarray=False), W, **OPTIONS)
+    result = lazy.compute()
+    assert isinstance(result, cupy.ndarray)
+    np.testing.assert_array_equal(result.get(), expected)
+
+
 def test_a_call_joins_a_busy_stream_without_waiting(backend, expected, torch):
     x, w = torch.from_numpy(X).cuda(), torch.from_numpy(W).cuda()
     convjit.conv2d(x, w, **OPTIONS, backend=backend)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from convjit.backend.cpu.counts import starts
+from convjit.counts import starts
 from convjit.problem import Problem
 
 

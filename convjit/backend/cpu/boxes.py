@@ -7,9 +7,9 @@ see dilation. The input cells that a box reads are its halo.
 from math import gcd
 from typing import NamedTuple
 
-from convjit.backend.cpu.counts import ceil_div
 from convjit.backend.cpu.jit import helper
 from convjit.backend.cpu.memory import Record, quotient
+from convjit.counts import ceil_div
 from convjit.geometry import Axis
 
 

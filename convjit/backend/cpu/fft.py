@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convjit.backend import Kernel, Packs, Step
 from convjit.backend.cpu import threads
 from convjit.backend.cpu.cores import planar
-from convjit.backend.cpu.counts import ceil_div
+from convjit.counts import ceil_div
 from convjit.geometry import Axis, source_index
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, is_float

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.boxes import Box, Steps, Strip
-from convjit.backend.cpu.counts import round_up
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import VECTOR_BYTES, lanes, skewed
 from convjit.backend.cpu.memory import WORD, Tables, call, put, quotient, record
@@ -15,6 +14,7 @@ from convjit.backend.cpu.schedule import Place, locate, place, shared_memory
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import ACTIVATIONS
 from convjit.backend.cpu.tiling import Tiling
+from convjit.counts import round_up
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
 from convjit.problem.dtypes import INT64

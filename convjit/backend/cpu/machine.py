@@ -5,7 +5,7 @@ import platform
 import numpy as np
 from numba.core.registry import cpu_target
 
-from convjit.backend.cpu.counts import ceil_div
+from convjit.counts import ceil_div
 
 CODEGEN = cpu_target.target_context.codegen()
 TRIPLE, CPU_NAME, FEATURES = CODEGEN.magic_tuple()

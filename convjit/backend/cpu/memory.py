@@ -14,8 +14,8 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from convjit.backend.cpu.counts import round_up
 from convjit.backend.cpu.machine import LINE
+from convjit.counts import round_up
 
 WORD = 8
 _WORD = ir.IntType(64)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.blocks import Block
-from convjit.backend.cpu.counts import round_up, starts
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import LINE
 from convjit.backend.cpu.memory import List, Tables, call, clear, item, record
 from convjit.backend.cpu.move import Side, mover
 from convjit.backend.cpu.schedule import Phase, Place, locate, place, shared_memory
+from convjit.counts import round_up, starts
 from convjit.problem import Problem, View
 
 _ROWS_PER_JOB = 576

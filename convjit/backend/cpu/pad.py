@@ -8,7 +8,6 @@ import numpy as np
 from convjit.backend import Kernel
 from convjit.backend.cpu.blocks import Block
 from convjit.backend.cpu.boxes import Box, Cut, Cuts, Steps, find_box
-from convjit.backend.cpu.counts import ceil_div
 from convjit.backend.cpu.finish import Output, address_of
 from convjit.backend.cpu.gather import Source
 from convjit.backend.cpu.jit import routine
@@ -17,6 +16,7 @@ from convjit.backend.cpu.memory import Tables, call, quotient, record, size_of
 from convjit.backend.cpu.schedule import Phase, Program, place, useful_threads
 from convjit.backend.cpu.stage import Staging, plan_source
 from convjit.backend.cpu.tiling import deal, fit_box
+from convjit.counts import ceil_div
 from convjit.problem import Problem, Reduction
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.boxes import Box, Steps
-from convjit.backend.cpu.counts import round_up
 from convjit.backend.cpu.gather import Source, gather_routine, look_up, plan_border
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import VECTOR_BYTES, skewed
@@ -21,6 +20,7 @@ from convjit.backend.cpu.move import Side, find_pattern, mover
 from convjit.backend.cpu.schedule import locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling import Tiling
+from convjit.counts import round_up
 from convjit.geometry import ZERO
 from convjit.problem import Problem, View
 

@@ -6,7 +6,7 @@ from math import prod
 
 from convjit.backend.cpu.blocks import Band, Block, bands_of
 from convjit.backend.cpu.boxes import Cut, Cuts
-from convjit.backend.cpu.counts import ceil_div
+from convjit.counts import ceil_div
 
 
 @dataclass(frozen=True)

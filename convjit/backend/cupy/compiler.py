@@ -63,6 +63,8 @@ def _compile(source: str, variant: str, capability: int) -> tuple[bytes, str]:
     names = [name.encode() for name in headers]
     # Only the "a" target has wgmma, and it runs on every sm_90.
     options = [f"-arch=sm_{capability}{'a' * (capability == 90)}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
+    if version() >= (12, 9):
+        options.append(b"--no-cache")  # what comes from the driver's cache has no report
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"main.cu", len(names), [*headers.values()], names)
     try:
         try:

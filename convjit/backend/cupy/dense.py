@@ -10,7 +10,8 @@ from convjit.arrays.driver import Gpu
 from convjit.backend.cupy import halo
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, Constants, along_channels, divisors
-from convjit.backend.gpu.program import Launch, Program, blocks_that_fit, ceil_div, estimate, round_up
+from convjit.backend.gpu.program import Launch, Program, blocks_that_fit, estimate
+from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 
 _PIECE_BYTES = 16

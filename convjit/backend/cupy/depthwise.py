@@ -6,7 +6,8 @@ from math import prod
 from convjit.arrays.driver import Gpu
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import along_channels, divisors
-from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate, round_up
+from convjit.backend.gpu.program import Launch, Program, estimate
+from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 
 _THREADS = 128

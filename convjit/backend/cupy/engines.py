@@ -2,7 +2,7 @@
 
 from convjit.arrays.driver import Gpu
 from convjit.backend.cupy.dense import Tile
-from convjit.backend.gpu.program import round_up
+from convjit.counts import round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.gpu.program import ceil_div
+from convjit.counts import ceil_div
 from convjit.geometry import Axis
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from convjit.arrays import driver
 from convjit.backend.cupy import compiler
-from convjit.backend.gpu.program import Launch, Launcher, Tables, round_up
+from convjit.backend.gpu.program import Launch, Launcher, Tables
+from convjit.counts import round_up
 
 _OPERANDS, _TABLES = struct.Struct("6Q"), struct.Struct("3Q")
 

@@ -3,7 +3,8 @@
 from convjit.arrays.driver import Gpu
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, divisors
-from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate
+from convjit.backend.gpu.program import Launch, Program, estimate
+from convjit.counts import ceil_div
 from convjit.problem import Problem
 
 _MOST_BLOCKS = 2**20  # threads then take several outputs each

@@ -5,7 +5,8 @@ from math import prod
 from convjit.arrays.driver import Gpu
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, along_channels, divisors
-from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate, round_up
+from convjit.backend.gpu.program import Launch, Program, estimate
+from convjit.counts import ceil_div, round_up
 from convjit.problem import Direction, Problem
 from convjit.problem.dtypes import FLOAT64, is_float
 

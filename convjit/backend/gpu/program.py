@@ -14,6 +14,7 @@ from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.backend import Kernel, Packs
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import Constants, Fields
+from convjit.counts import ceil_div, round_up
 from convjit.problem import FIRST, Problem
 
 MOST_BLOCKS = 2**31 - 1
@@ -85,14 +86,6 @@ def estimate(
 def blocks_that_fit(gpu: Gpu, shared_bytes: Any) -> Any:
     reserved = 1024  # by the driver, for each block
     return (gpu.shared_bytes + reserved) // (shared_bytes + reserved)
-
-
-def ceil_div(a: Any, b: Any) -> Any:
-    return -(-a // b)
-
-
-def round_up(a: Any, multiple: int) -> Any:
-    return ceil_div(a, multiple) * multiple
 
 
 @lru_cache(maxsize=64)

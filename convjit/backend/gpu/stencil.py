@@ -8,7 +8,8 @@ from typing import NamedTuple
 from convjit.arrays.driver import Gpu
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, SHORT_SUM, Fields, along_channels, divisors
-from convjit.backend.gpu.program import Launch, Program, ceil_div, estimate, round_up
+from convjit.backend.gpu.program import Launch, Program, estimate
+from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem, Reduction, View
 
 _WIDEST_WINDOW = 256  # cells that one unrolled piece of a row may span

@@ -1,5 +1,6 @@
 """Compiling the Python kernels, and launching them on bare addresses."""
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -14,6 +15,8 @@ from convjit.backend.gpu.program import Launch, Launcher, Tables
 
 # What every kernel's arguments point at, after its record: x, weights, bias, residual, y, scratch, fill and borders.
 POINTEES = ("X", "W", "Bias", "Residual", "Y", "Sum", "X", "Index")
+
+_FILTERS_LOCK = threading.Lock()  # two threads in `catch_warnings` at once could leave its filter in force
 
 
 def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
@@ -64,7 +67,7 @@ def load(name: str, constants: tuple[tuple[str, Any], ...], _device: int) -> Any
 def configure(kernel: Any, launch: Launch, stream: int) -> Callable[..., None]:
     from numba import cuda
 
-    with warnings.catch_warnings(action="ignore"):  # Numba warns of every small grid
+    with _FILTERS_LOCK, warnings.catch_warnings(action="ignore"):  # Numba warns of every small grid
         return kernel[launch.blocks, launch.threads, cuda.external_stream(stream) if stream else 0, launch.shared_bytes]
 
 

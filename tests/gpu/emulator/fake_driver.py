@@ -28,6 +28,7 @@ class Driver:
         self.gpu, self.room = H100, 2**36
         self.allocations = {}  # by address
         self.capturing = set()  # the streams that are recording a graph
+        self.busy = False  # whether events claim not to have happened yet
         self.log = None  # while it is a list, it gets what is queued and waited for
         self._thread, self._handles = threading.local(), count(100)
 
@@ -112,6 +113,9 @@ class Driver:
 
     def cuStreamWaitEvent(self, stream, _event, _flags):
         return self.note("wait", stream)
+
+    def cuEventQuery(self, _event):
+        return (600 if self.busy else _OK,)
 
     def cuEventDestroy(self, _event):
         return (_OK,)

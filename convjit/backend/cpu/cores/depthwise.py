@@ -9,7 +9,6 @@ from convjit.backend import Kernel
 from convjit.backend.cpu.blocks import Band, Block, blocks_across_groups
 from convjit.backend.cpu.boxes import Box, Cut
 from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, slide_routine
-from convjit.backend.cpu.counts import ceil_div, split_taps
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import routine
@@ -19,6 +18,7 @@ from convjit.backend.cpu.pack import Format, bias_bytes, packing_cycles, plan_pa
 from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import Tiling, deal, fit_box, within
+from convjit.counts import ceil_div, split_taps
 from convjit.problem import Direction, Problem
 
 _MOST_GROUP_INPUTS = 8

@@ -11,7 +11,6 @@ from convjit.backend import Kernel
 from convjit.backend.cpu.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.boxes import Box, Cut
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
-from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
@@ -22,6 +21,7 @@ from convjit.backend.cpu.schedule import Program, shared_memory, useful_threads
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import Tiling, deal, fit_box, within
+from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.counts import ceil_div, covered
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import LONGEST_SUM, REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, item, size_of
@@ -30,6 +29,7 @@ from convjit.backend.cpu.simd import (
     word,
 )
 from convjit.backend.cpu.simd.value import BOOL
+from convjit.counts import ceil_div, covered
 
 _PANEL_BYTES = 64 << 10
 _MOST_ROWS = 10  # each needs a general register for its address

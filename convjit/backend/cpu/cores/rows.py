@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from convjit.backend.cpu.blocks import Block
 from convjit.backend.cpu.boxes import Cut
-from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.machine import L2_BYTES, VECTOR_BYTES
 from convjit.backend.cpu.move import MOST_WAYS
 from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, useful_threads
 from convjit.backend.cpu.stage import Staging
 from convjit.backend.cpu.tiling import Tiling, deal, fit_box, within
+from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Problem
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from convjit.backend.cpu.boxes import Box, Cut
 from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, slide_routine
-from convjit.backend.cpu.counts import covered, split_taps
 from convjit.backend.cpu.jit import helper
 from convjit.backend.cpu.machine import REGISTERS, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, call
+from convjit.counts import covered, split_taps
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 

@@ -9,10 +9,10 @@ from convjit.backend.cpu.blocks import Block, blocks_across_groups, blocks_in_gr
 from convjit.backend.cpu.boxes import Cut
 from convjit.backend.cpu.cores import depthwise, direct, product
 from convjit.backend.cpu.cores.rows import Row
-from convjit.backend.cpu.counts import ceil_div, covered
 from convjit.backend.cpu.gradient.tile import Tile
 from convjit.backend.cpu.machine import REGISTERS, lanes
 from convjit.backend.cpu.stage import Staging
+from convjit.counts import ceil_div, covered
 from convjit.problem import Direction, Problem
 
 _MOST_READS = 9  # each needs a general register for its offset

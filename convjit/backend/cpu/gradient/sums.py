@@ -9,7 +9,6 @@ import numpy as np
 
 from convjit.backend.cpu.blocks import Band, Block, bands_of
 from convjit.backend.cpu.boxes import Box, Cut, Cuts, find_box
-from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.gather import Source
 from convjit.backend.cpu.gradient.forms import Form, cost, terms
 from convjit.backend.cpu.gradient.tile import PixelRow, tile_routine
@@ -21,6 +20,7 @@ from convjit.backend.cpu.schedule import CYCLES_PER_LAUNCH, Phase, Program, shar
 from convjit.backend.cpu.simd import Register, Value, load, loop, store, unrolled
 from convjit.backend.cpu.stage import plan_source
 from convjit.backend.cpu.tiling import Tiling, fit_box
+from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64

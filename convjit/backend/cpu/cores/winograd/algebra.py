@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.boxes import Cut
-from convjit.backend.cpu.counts import split_taps
+from convjit.counts import split_taps
 from convjit.problem import Problem
 
 _FINITE_POINTS = (0, 1, -1, 2, -2, 3, -3)

@@ -15,7 +15,6 @@ from convjit.backend.cpu.cores.winograd.algebra import make_scheme, patch_of, sp
 from convjit.backend.cpu.cores.winograd.repair import plan_repair
 from convjit.backend.cpu.cores.winograd.transforms import PATCH_BYTES, Patch, input_routine, output_routine
 from convjit.backend.cpu.cores.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.counts import ceil_div, round_up
 from convjit.backend.cpu.forward import Core, plan_forward
 from convjit.backend.cpu.jit import helper, routine
 from convjit.backend.cpu.machine import L1_BYTES, L2_BYTES, lanes, skewed
@@ -23,6 +22,7 @@ from convjit.backend.cpu.memory import WORD, List, Tables, call, get, item, reco
 from convjit.backend.cpu.pack import packing_cycles
 from convjit.backend.cpu.schedule import Program, shared_memory
 from convjit.backend.cpu.simd.sequence import put_sequence
+from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 

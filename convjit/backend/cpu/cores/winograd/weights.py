@@ -12,7 +12,6 @@ import numpy as np
 from convjit.backend.cpu.blocks import Block
 from convjit.backend.cpu.cores.winograd.algebra import Scheme
 from convjit.backend.cpu.cores.winograd.transforms import weight_routine
-from convjit.backend.cpu.counts import round_up, starts
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.memory import WORD, List, Tables, call, clear, get, item, put, quotient, record
@@ -28,6 +27,7 @@ from convjit.backend.cpu.pack import (
 )
 from convjit.backend.cpu.schedule import Phase, shared_memory
 from convjit.backend.cpu.simd import Register, Value, constant, load, loop, maximum, minimum, unrolled
+from convjit.counts import round_up, starts
 from convjit.problem import Problem
 
 _CHUNK = 32

@@ -1,9 +1,11 @@
 """Whole-number arithmetic for cutting things into pieces."""
 
 from itertools import pairwise
+from typing import Any
 
 
-def ceil_div(count: int, by: int) -> int:
+def ceil_div(count: Any, by: Any) -> Any:
+    """Of whole numbers, or of arrays of them."""
     return -(-count // by)
 
 
