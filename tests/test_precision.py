@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+import convjit
 from tests.cases import OPERATIONS, PRODUCTS, TRANSPOSES, Case, Operand, accepted, layer, pairings, samples
 from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, measured_error, relative_error
 from tests.targets import REFERENCE
@@ -164,3 +165,9 @@ def test_16_bit_floats_are_rounded_once(target, operation, effort):
     for case in samples(target, operation, 4 * effort, **SIXTEEN_BITS):
         arguments = case.arguments(lambda rng, shape, _: rng.integers(-24, 25, shape) / 4)
         assert_same(target.run(case.function, **arguments), REFERENCE.run(case.function, **arguments), case)
+
+
+def test_a_sum_of_millions_of_terms_keeps_the_bound():
+    x, w = np.random.default_rng(0).standard_normal((2, 8_000_000), np.float32)
+    x, w = x.reshape(2, 1, -1), np.stack([w[::2], w[1::2]], -1)[None]
+    assert relative_error(convjit.conv1d(x, w), x.astype(np.float64) @ w[0]) <= BOUNDS["high"] / 4

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convjit.geometry import Axis, most_reads, smallest_input
-from convjit.problem.dtypes import FLOAT64, Types, check_dtype, is_float, product_types
+from convjit.problem.dtypes import FLOAT64, Types, check_dtype, for_length, is_float, product_types
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Spec, View
 from convjit.problem.options import (
@@ -187,7 +187,8 @@ def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -
             raise ValueError(f"residual has shape {residual.shape}, but the result's is {shape}.")
         fields["residual"] = layer.layout.view(RESIDUAL, residual)
     addends: list[np.dtype] = [spec.dtype for spec in (bias, residual) if spec is not None]
-    return product_types(x.dtype, w.dtype, addends, terms, activation not in (None, "relu", "relu6")), fields
+    types = product_types(x.dtype, w.dtype, addends, terms, activation not in (None, "relu", "relu6"))
+    return for_length(types, terms), fields
 
 
 def _parse_layout(rank: int | None, name: str, shape: Shape, w_shape: Shape, layout: Any) -> Layout:

@@ -88,6 +88,11 @@ def product_types(
     return Types(exact, exact, exact)
 
 
+def for_length(types: Types, terms: int) -> Types:
+    """Past a million terms, even a float32 sum in blocks would lose the promised accuracy."""
+    return types._replace(sum=FLOAT64) if types.sum == FLOAT32 and terms > 2**20 else types
+
+
 def selection_types(x: np.dtype) -> Types:
     """The types for picking cells of x, as `pad` and max pooling do."""
     x = np.dtype("uint8") if x.kind == "b" else x

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.geometry import UNIT_AXIS, Axis
-from convjit.problem.dtypes import filter_types, integer_range, is_float, parse_dtype
+from convjit.problem.dtypes import filter_types, for_length, integer_range, is_float, parse_dtype
 from convjit.problem.layout import result_spec
 from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Spec, View
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
@@ -43,7 +43,7 @@ def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any
     terms = prod(size)
     if "lengths" in options and not is_float(kernel.dtype):  # each tap of the whole is a product of factors
         terms *= max(map(abs, integer_range(kernel.dtype))) ** (len(size) - 1)
-    types = filter_types(x.dtype, kernel.dtype, terms, requested)
+    types = for_length(filter_types(x.dtype, kernel.dtype, terms, requested), prod(kernel.shape))
     outputs = {number: axis.outputs for number, axis in zip(filtered, axes, strict=True)}
     shape = tuple(outputs.get(number, extent) for number, extent in enumerate(x.shape))
     order = sorted(range(len(shape)), key=lambda number: -abs(x.strides[number]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from convjit.problem.dtypes import product_types, selection_types
+from convjit.problem.dtypes import for_length, product_types, selection_types
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import FIRST, OUT, Call, Problem, Reduction
 from convjit.problem.options import is_sequence, parse_layout, parse_per_axis, plain
@@ -40,7 +40,7 @@ def _reduce(
     if reduction is Reduction.MAXIMUM:
         types = selection_types(x.dtype)
     else:
-        types = product_types(x.dtype, None, [], prod(kernel), needs_fractions=True)
+        types = for_length(product_types(x.dtype, None, [], prod(kernel), needs_fractions=True), prod(kernel))
     shape = layout.reshaped(x.shape, [axis.outputs for axis in axes], channels)
     result = result_spec(shape, types.result, layout.memory_order(x), operands[OUT])
     problem = Problem(

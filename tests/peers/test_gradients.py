@@ -90,7 +90,7 @@ def test_an_average_has_pytorchs_gradient(counts_padding, ceil_mode):
     [
         (lambda x, w, b: convjit.conv3d(x, w, b, padding="SAME", padding_mode="wrap"), [(3, 4, 3), (2, 3, 2), ()]),
         (lambda x, w, b: convjit.conv_transpose3d(x, w, b, stride=2), [(2, 2, 3), (2, 3, 2), (1,)]),
-        (lambda x, w, b: convjit.conv2d(x, w, b, stride=[1, 2, 1, 1]), [(2, 5, 4, 2), (2, 2, 2, 3), ()]),
+        (lambda x, w, b: convjit.conv2d(x, w, b, stride=[1, 2, 1, 1]), [(2, 5, 4, 2), (2, 2, 2, 3), (3,)]),
         (lambda x: convjit.pad(x, [[0, 0], [1, 2], [3, 0], [0, 0]], padding_mode="EDGE"), [(1, 2, 3, 2)]),
         (lambda x: convjit.avg_pool2d(x, np.array([1, 2, 2, 1]), padding="same"), [(1, 3, 3, 2)]),
         (lambda x, k: convjit.filter2d(x, k, axes=(3, 0), flip=True), [(3, 2, 2, 4, 2), (2, 3)]),

@@ -8,7 +8,7 @@ from math import gcd
 from typing import NamedTuple
 
 from convjit.backend.cpu.jit import helper
-from convjit.backend.cpu.memory import Record, quotient
+from convjit.backend.cpu.memory import WORD, Record, quotient
 from convjit.counts import ceil_div
 from convjit.geometry import Axis
 
@@ -67,6 +67,19 @@ class Cuts(NamedTuple):
     z: Cut
     y: Cut
     x: Cut
+
+
+class Entries(NamedTuple):
+    """Bytes in a table of halo pixels, from one output's first cell to the next's."""
+
+    z: int
+    y: int
+    x: int
+
+    @classmethod
+    def of(cls, cuts: Cuts) -> "Entries":
+        z, y, x = cuts
+        return cls(z.cell_stride * y.halo * x.halo * WORD, y.cell_stride * x.halo * WORD, x.cell_stride * WORD)
 
 
 class Strip(NamedTuple):

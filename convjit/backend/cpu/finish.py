@@ -7,14 +7,13 @@ import numpy as np
 
 from convjit.backend.cpu.boxes import Box, Steps, Strip
 from convjit.backend.cpu.jit import helper, routine
-from convjit.backend.cpu.machine import VECTOR_BYTES, lanes, skewed
+from convjit.backend.cpu.machine import lanes, pixel_pitch, skewed
 from convjit.backend.cpu.memory import WORD, Tables, call, put, quotient, record
 from convjit.backend.cpu.move import MOST_WAYS, Side, find_pattern, mover
 from convjit.backend.cpu.schedule import Place, locate, place, shared_memory
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import ACTIVATIONS
 from convjit.backend.cpu.tiling import Tiling
-from convjit.counts import round_up
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
 from convjit.problem.dtypes import INT64
@@ -90,8 +89,7 @@ def plan_finish(problem: Problem, planar: bool, short_by: int, tiling: Tiling, t
         plane = skewed(rows * row)
         sums = Steps(depth * channels * plane, channels * plane, row, size, plane)
     else:
-        pixel = round_up(channels * size, VECTOR_BYTES)
-        pixel = skewed(pixel) if pixel % 256 == 0 else pixel
+        pixel = pixel_pitch(channels * size)
         sums = Steps(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
     in_place = writes_in_place(problem, planar, short_by)
     scratch = _scratch_side(dtype, planar)

@@ -61,7 +61,7 @@ def plan_forward(
         cuts=tiling.cuts,
         boxes=tiling.boxes,
         stacks=tiling.stacks,
-        bands=tables.list([(*band.channels, band.first_block, band.stop_block) for band in tiling.bands]),
+        bands=tables.list(tiling.bands),
         stage=stage_routine(staging.planar),
         source=tables.add(source),
         core=core,

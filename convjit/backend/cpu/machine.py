@@ -5,7 +5,7 @@ import platform
 import numpy as np
 from numba.core.registry import cpu_target
 
-from convjit.counts import ceil_div
+from convjit.counts import ceil_div, round_up
 
 CODEGEN = cpu_target.target_context.codegen()
 TRIPLE, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
@@ -31,6 +31,12 @@ LONGEST_SUM = 1024
 
 def lanes(dtype: np.dtype) -> int:
     return VECTOR_BYTES // dtype.itemsize
+
+
+def pixel_pitch(nbytes: int) -> int:
+    """Whole vectors, and skewed if pixels would otherwise crowd into a few cache sets."""
+    pitch = round_up(nbytes, VECTOR_BYTES)
+    return skewed(pitch) if pitch % (4 * LINE) == 0 else pitch
 
 
 def skewed(nbytes: int) -> int:

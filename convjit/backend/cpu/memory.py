@@ -45,8 +45,9 @@ class Tables:
         return self.keep(np.array(item, _layout(type(item))))
 
     def list(self, items: Sequence[Any] | np.ndarray) -> List:
-        """Words, or flat records."""
-        return List(self.keep(np.array(items, np.int64, order="C")), len(items))
+        """Words, or records."""
+        kind: Any = type(items[0]) if len(items) and hasattr(items[0], "_fields") else int
+        return List(self.keep(np.array(items, _layout(kind), order="C")), len(items))
 
     def scratch(self, nbytes: int) -> int:
         """The offset of `nbytes` of each thread's own memory. A line of slack follows, for whole-vector writes."""

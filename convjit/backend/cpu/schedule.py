@@ -100,6 +100,11 @@ def shared_memory(run: int) -> int:
     return get(run, _SHARED)
 
 
+@helper
+def _aligned(address: int) -> int:
+    return (address + LINE - 1) & -LINE
+
+
 def useful_threads(cycles: float) -> int:
     return max(1, min(threads.MOST_THREADS, int(cycles // _CYCLES_PER_THREAD)))
 
@@ -182,12 +187,12 @@ def _work_routine() -> Callable[..., int]:
         address = data_of(workspace)
         head = record(_Head, address)
         schedule, count = record(_Schedule, head.schedule), head.threads
-        scratch = (address + schedule.head_bytes + LINE - 1 & -LINE) + thread * schedule.scratch_bytes
+        scratch = _aligned(address + schedule.head_bytes) + thread * schedule.scratch_bytes
         run = scratch + schedule.run
         for slot in range(_SHARED + 1):
             put(run, slot, data_of(get(address, slot)) if get(address, slot) != schedule.none else 0)
         private = schedule.private_phases > 0
-        put(run, _SHARED, scratch + schedule.private_memory if private else shared_memory(run) + LINE - 1 & -LINE)
+        put(run, _SHARED, scratch + schedule.private_memory if private else _aligned(shared_memory(run)))
         allowance = schedule.jobs_per_launch
         for number in range(schedule.phases.length):
             phase = item(Phase, schedule.phases.address, number)
@@ -201,9 +206,10 @@ def _work_routine() -> Callable[..., int]:
                 owner = thread + turn - (count if thread + turn >= count else 0)
                 taken, first = finished + (owner + 1) * _APART, quotient(owner * phase.jobs, count)
                 jobs = quotient((owner + 1) * phase.jobs, count) - first
+                attended = taken + WORD  # set once the owner is at work, and so will see its stretch through
                 if turn == 0:
-                    put(taken, 1, 1)  # its owner is at work, and will see this stretch through
-                nearly_done = turn > 0 and peek(taken + WORD) and jobs - peek(taken) <= schedule.least_stolen
+                    put(attended, 0, 1)
+                nearly_done = turn > 0 and peek(attended) and jobs - peek(taken) <= schedule.least_stolen
                 job = jobs if nearly_done else fetch_add(taken, 1)
                 if job < jobs:
                     call(phase.routine, phase.data, run, scratch, first + job)

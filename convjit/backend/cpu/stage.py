@@ -14,7 +14,7 @@ import numpy as np
 from convjit.backend.cpu.boxes import Box, Steps
 from convjit.backend.cpu.gather import Source, gather_routine, look_up, plan_border
 from convjit.backend.cpu.jit import routine
-from convjit.backend.cpu.machine import VECTOR_BYTES, skewed
+from convjit.backend.cpu.machine import VECTOR_BYTES, pixel_pitch, skewed
 from convjit.backend.cpu.memory import WORD, Tables, call, item, put, quotient, record, size_of
 from convjit.backend.cpu.move import Side, find_pattern, mover
 from convjit.backend.cpu.schedule import locate, place
@@ -74,8 +74,7 @@ def copy_steps(staging: Staging, tiling: Tiling) -> tuple[Steps, int]:
         row = skewed(segment * len(staging.segments))
         plane = skewed(depth * rows * row)
         return Steps(channels * plane, rows * row, row, size, plane), segment
-    pixel = channels * size if staging.dense else round_up(channels * size, VECTOR_BYTES)
-    pixel = skewed(pixel) if pixel % 256 == 0 else pixel
+    pixel = channels * size if staging.dense else pixel_pitch(channels * size)
     # The slack lets a core read whole vectors at the last pixel.
     total = round_up(depth * rows * columns * pixel, VECTOR_BYTES) + VECTOR_BYTES
     return Steps(total, rows * columns * pixel, columns * pixel, pixel, size), 0

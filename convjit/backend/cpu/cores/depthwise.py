@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convjit.backend import Kernel
 from convjit.backend.cpu.blocks import Band, Block, blocks_across_groups
-from convjit.backend.cpu.boxes import Box, Cut
+from convjit.backend.cpu.boxes import Box, Cut, Entries
 from convjit.backend.cpu.cores.slide import Section, Slider, Term, plan_terms, slide_routine
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
@@ -36,9 +36,7 @@ class _Depthwise(NamedTuple):
     item_size: int
     weights: int  # in shared memory
     block_bytes: int
-    z_entries: int  # these three are bytes in the table of sources, from one output to the next
-    y_entries: int
-    x_entries: int
+    steps: Entries
 
 
 def groups_fit_vectors(problem: Problem) -> str | None:
@@ -92,16 +90,15 @@ def _tile(problem: Problem, staging: Staging, blocks: list[Block], cycles: float
     elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
         band_blocks = ceil_div(L1_BYTES, prod(x.shape[1:4]) * VECTOR_BYTES)
     else:
-        band_blocks = 4096 // VECTOR_BYTES
+        band_blocks = 4096 // VECTOR_BYTES  # whole pixels, up to a page
     bands = ceil_div(len(blocks), band_blocks)
     cell_bytes = ceil_div(len(blocks), bands) * VECTOR_BYTES
     room = L2_BYTES if in_place else L2_BYTES // 2
-    rows = 4 * cuts[1].window - 3
+    rows = 4 * (cuts[1].window - 1) + 1  # so that the halo adds about a quarter
     pixels = max(room / cell_bytes / prod(cut.cell_stride for cut in cuts), min(rows, 64) * 2 * cuts[2].unit)
     fitted = fit_box(cuts, pixels, 8 * room / cell_bytes, widest=max(pixels / rows, 8 * _SHORT))
-    return deal(
-        problem.batch, fitted, blocks, useful_threads(cycles), within(fitted, pixels, room / cell_bytes), 1, bands
-    )
+    pixels = within(fitted, pixels, room / cell_bytes)
+    return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
 
 
 def plan(problem: Problem) -> Program:
@@ -128,7 +125,7 @@ def plan(problem: Problem) -> Program:
         for group_input, kz, ky, (kx, taps) in window
     ]
     group = problem.group_inputs, problem.group_outputs
-    slider = Slider(dtype, problem.reduction, problem.skip_zeros, short, 1, 1, stride, group, width)
+    slider = Slider(dtype, problem.reduction, problem.skip_zeros, width, stride, positions=short, group=group)
     slider, edges = plan_terms(slider, terms, tables)
     data = _Depthwise(
         slide_long=slide_routine(slider._replace(positions=long)),
@@ -139,9 +136,7 @@ def plan(problem: Problem) -> Program:
         item_size=size,
         weights=bias_bytes(problem),
         block_bytes=layout.nbytes,
-        z_entries=z.cell_stride * y.halo * x.halo * WORD,
-        y_entries=y.cell_stride * x.halo * WORD,
-        x_entries=x.cell_stride * WORD,
+        steps=Entries.of(tiling.cuts),
     )
     core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, width - blocks[0].outputs)
@@ -160,10 +155,11 @@ def _core_routine() -> Callable[..., int]:
                         call(
                             plan.slide_long if box.x.length - x > plan.short else plan.slide_short,
                             plan.edges.address, plan.edges.length,
-                            box.sources + z * plan.z_entries + y * plan.y_entries + x * plan.x_entries,
+                            box.sources + z * plan.steps.z + y * plan.steps.y + x * plan.steps.x,
                             weights, plan.block_bytes,
                             box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x, box.steps.x, 0,
-                            box.x.length - x, band.channels.outputs * plan.item_size, 0, 0, 0, 0,
+                            box.x.length - x, band.channels.outputs * plan.item_size,
+                            0, 0, 0, 0,  # nothing to prefetch
                         )  # fmt: skip
         return 0
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from convjit.backend import Kernel
 from convjit.backend.cpu.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.boxes import Box, Cut
+from convjit.backend.cpu.boxes import Box, Cut, Entries
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
 from convjit.backend.cpu.finish import finish_cycles
 from convjit.backend.cpu.forward import Core, plan_forward
@@ -37,9 +37,7 @@ class Direct(NamedTuple):
     blocks: int
     weights: int  # in shared memory
     block_bytes: int
-    z_entries: int  # these three are bytes in the table of sources, from one output to the next
-    y_entries: int
-    x_entries: int
+    steps: Entries
     entries: int  # these three are scratch
     targets: int
     discard: int
@@ -146,7 +144,7 @@ def plan_direct(
     tables: Tables,
     skips: bool = False,
 ) -> Direct:
-    z, y, x = tiling.cuts
+    _, y, x = tiling.cuts
     size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
     depth, rows, columns = (
         range(0, c.window, max(a.dilation // c.cell_step, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
@@ -162,9 +160,7 @@ def plan_direct(
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
         block_bytes=Format.of(problem, tile.width).nbytes,
-        z_entries=z.cell_stride * y.halo * x.halo * WORD,
-        y_entries=y.cell_stride * x.halo * WORD,
-        x_entries=x.cell_stride * WORD,
+        steps=Entries.of(tiling.cuts),
         entries=tables.scratch(list_bytes),
         targets=tables.scratch(list_bytes),
         discard=tables.scratch((tiling.outputs_per_job + tile.width) * size),
@@ -179,9 +175,9 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
         box = item(Box, boxes, number)
         for z in range(box.z.length):
             for y in range(box.y.length):
-                entry = box.sources + z * plan.z_entries + y * plan.y_entries
+                entry = box.sources + z * plan.steps.z + y * plan.steps.y
                 target = box.target + z * box.steps.z + y * box.steps.y
-                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.x_entries)
+                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.steps.x)
                 put_sequence(targets + pixels * WORD, box.x.length, target, box.steps.x)
                 pixels += box.x.length
     put_sequence(entries + pixels * WORD, plan.rows, get(entries, 0), 0)

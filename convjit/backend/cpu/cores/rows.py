@@ -61,6 +61,7 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
     inputs, outputs = ceil_div(x.shape[4], bands), ceil_div(problem.y.shape[4], bands)
     cell_bytes = inputs * size * len(row.segments)
     pixels = L2_BYTES / 2 / (cell_bytes * cuts[0].cell_stride * cuts[1].cell_stride + outputs * size)
+    # Boxes are several windows tall and deep, or copying their halos would outweigh the sums.
     least_rows = (4 * cuts[1].window + cuts[1].unit) * (2 * cuts[0].window - 1) if cuts[1].outputs > 1 else 1
     pixels = max(pixels, least_rows * cuts[2].unit) if cuts[1].outputs > 1 else max(pixels / 8, 4 * cuts[2].window)
     pixels = min(pixels, CYCLES_PER_LAUNCH * problem.pixels * bands / cycles)

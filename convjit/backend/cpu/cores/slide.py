@@ -54,12 +54,12 @@ class Slider(NamedTuple):
     dtype: np.dtype
     reduction: Reduction
     skip_zeros: bool
-    positions: int
-    vectors: int
-    outputs: int  # output channels, when pixels are in the lanes
-    stride: int
-    group: tuple[int, int] | None  # the inputs and outputs of a group, when channels are in the lanes
     width: int  # lanes
+    stride: int
+    positions: int
+    vectors: int = 1
+    outputs: int = 1  # output channels, when pixels are in the lanes
+    group: tuple[int, int] | None = None  # the inputs and outputs of a group, when channels are in the lanes
     prefetch: tuple[int, int] = (0, 0)  # the bytes of the coming input and of the result to fetch, per row of a tile
     along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
     sections: tuple[Section, ...] = ()
@@ -134,21 +134,8 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
 
 
 def _tile(slider: Slider) -> Callable[..., int]:
-    (
-        dtype,
-        reduction,
-        skip_zeros,
-        positions,
-        vectors,
-        outputs,
-        stride,
-        group,
-        width,
-        _,
-        along_row,
-        sections,
-        in_blocks,
-    ) = slider
+    dtype, reduction, width, stride, group = slider.dtype, slider.reduction, slider.width, slider.stride, slider.group
+    positions, vectors, outputs, along_row = slider.positions, slider.vectors, slider.outputs, slider.along_row
     vector_bytes = width * dtype.itemsize
     cells = list(product(range(positions), range(vectors), range(outputs)))
     tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
@@ -164,7 +151,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
         if reduction is Reduction.AVERAGE:
             return total + x
         updated = multiply_add(x, weight(), total)
-        return select(weight().equals(0), total, updated) if skip_zeros else updated
+        return select(weight().equals(0), total, updated) if slider.skip_zeros else updated
 
     def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
         weight = cache(partial(load_weight, weights))
@@ -185,7 +172,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
     def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
         initial = constant(lowest(dtype) if reduction is Reduction.MAXIMUM else 0, dtype, width)
         sums = {cell: Register(initial) for cell in cells}
-        for number, section in enumerate(sections):
+        for number, section in enumerate(slider.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
                 add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
         return {cell: total.value for cell, total in sums.items()}
@@ -196,7 +183,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
         for address in totals.values():
             store(address, constant(0, dtype, width))
         for block in loop(0, blocks):
-            for cell, part in sum_block(edges + block * ((len(sections) + 1) * WORD), *arguments).items():
+            for cell, part in sum_block(edges + block * ((len(slider.sections) + 1) * WORD), *arguments).items():
                 store(totals[cell], load(totals[cell], dtype, width) + part)
         return {cell: load(address, dtype, width) for cell, address in totals.items()}
 
@@ -206,7 +193,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
         target: Value, position_step: Value, output_step: Value, count: Value,
     ) -> None:  # fmt: skip
         arguments = entries, start, weights
-        sums = sum_blocks(edges, blocks, *arguments) if in_blocks else sum_block(edges, *arguments)
+        sums = sum_blocks(edges, blocks, *arguments) if slider.in_blocks else sum_block(edges, *arguments)
         for position in range(positions):
             row = target + (position * vector_bytes if along_row else position_step * position)
             with when(count > (0 if along_row else position)):

@@ -111,8 +111,18 @@ def plan_sweep(
     dtype, pixels = problem.sum_dtype, shape.row_vectors * lanes(problem.sum_dtype) * shape.outputs
     reads = min(problem.group_inputs * problem.axes[2].stride / shape.outputs, 2)
     prefetch = int(pixels * reads) * problem.x.dtype.itemsize * first, pixels * problem.y.dtype.itemsize * last
-    tile = *shape[1:4], stride, None, lanes(dtype), prefetch, shape.along_row
-    slider = Slider(dtype, problem.reduction, problem.skip_zeros, *tile)
+    slider = Slider(
+        dtype,
+        problem.reduction,
+        problem.skip_zeros,
+        width=lanes(dtype),
+        stride=stride,
+        positions=shape.positions,
+        vectors=shape.vectors,
+        outputs=shape.outputs,
+        prefetch=prefetch,
+        along_row=shape.along_row,
+    )
     slider, edges = plan_terms(slider, terms, tables)
     return Sweep(slide_routine(slider), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
 

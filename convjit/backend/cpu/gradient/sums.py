@@ -93,7 +93,7 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Program:
         rounds=rounds,
         round=0,
         boxes_at_once=at_once,
-        bands=tables.list([(*band.channels, band.first_block, band.stop_block) for band in tiling.bands]).address,
+        bands=tables.list(tiling.bands).address,
         blocks=tables.list(blocks).address,
         add_terms=tile_routine(form.tile, total_dtype),
         terms=tables.list(terms(form, reads, layout.steps[3])),
@@ -116,11 +116,12 @@ def _share_out(problem: Problem, form: Form, blocks: list[Block]) -> tuple[Tilin
     size, planar = problem.sum_dtype.itemsize, form.staging.planar
     room = _MOST_PARTIAL_BYTES // (len(blocks) * problem.taps * problem.group_inputs * form.width * size)
     shares = 1 << int(np.clip(min(problem.pixels // _LEAST_SHARE, room), 1, _JOBS)).bit_length() - 1
+    # Few shares call for more bands, so that there are jobs for several threads; so do channels too many to stage.
     wanted = max(_JOBS // shares // 4, ceil_div(problem.y.shape[4], 16 if planar else 512), 4 // shares)
     bands = bands_of(blocks, min(wanted, len(blocks)))
     shares = min(shares, 1 << max(_JOBS // len(bands), 1).bit_length() - 1)
     cell_bytes = max(band.channels.inputs for band in bands) * size * len(form.staging.segments)
-    pixels = 4096 if planar else 768
+    pixels = 4096 if planar else 768  # summed in registers, between additions to the partial sum
     cuts = [*map(Cut.along, problem.axes[:2]), form.x]
     widest = pixels if cuts[1].window == 1 else pixels / 8
     fitted = fit_box(cuts, pixels / (1 if planar else 2), 2 * L2_BYTES / cell_bytes, widest)

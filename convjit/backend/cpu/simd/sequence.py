@@ -8,7 +8,10 @@ from convjit.problem.dtypes import INT64
 
 @unrolled
 def put_sequence(table: Value, count: Value, first: Value, step: Value) -> None:
-    """`count` words from `first` on, `step` apart. Up to a vector's worth beyond them is overwritten too."""
+    """`count` words from `first` on, `step` apart.
+
+    Up to a vector's worth beyond them is overwritten too, so fill tables front to back; scratch has the slack.
+    """
     width = lanes(INT64)
     words = Register(splat(first, width) + splat(step, width) * constant(list(range(width)), INT64, width))
     for address in loop(table, table + count * WORD, VECTOR_BYTES):

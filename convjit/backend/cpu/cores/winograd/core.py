@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.boxes import Box, Cut
+from convjit.backend.cpu.boxes import Box, Cut, Cuts, Entries
 from convjit.backend.cpu.cores import direct
 from convjit.backend.cpu.cores.product import Run, Tile, plan_panels, product_routine
 from convjit.backend.cpu.cores.winograd.algebra import make_scheme, patch_of, split_axes
@@ -36,15 +36,9 @@ class _Piece(NamedTuple):
     slots: int
 
 
-class _Along(NamedTuple):
-    patch: int
-    entries: int  # bytes in the table of sources from one output to the next
-
-
 class _Winograd(NamedTuple):
-    z: _Along
-    y: _Along
-    x: _Along
+    cuts: Cuts  # whose units are the patch
+    steps: Entries
     pieces: List
     multiply: int
     panels: List
@@ -134,11 +128,9 @@ def plan(size: int, problem: Problem) -> Program:
         (point * row_bytes, [Run(0, (stop - depth) * problem.group_inputs, depth * problem.group_inputs)])
         for point, (depth, stop) in enumerate(zip(scheme.depths, accumulate(scheme.depths), strict=True))
     ]
-    along = [_Along(cut.unit, cut.cell_stride * step) for cut, step in zip(tiling.cuts, entry_steps, strict=True)]
     data = _Winograd(
-        z=along[0],
-        y=along[1],
-        x=along[2],
+        cuts=tiling.cuts,
+        steps=Entries.of(tiling.cuts),
         pieces=tables.list(pieces),
         multiply=product_routine(tile, False),
         panels=plan_panels(tile, sums, tables),
@@ -171,14 +163,14 @@ def _list_patches(plan: _Winograd, patches: int, boxes: int, count: int) -> int:
         z = y = x = 0
         while z < box.z.length:
             patch = item(Patch, patches, total)
-            patch.entry = box.sources + z * plan.z.entries + y * plan.y.entries + x * plan.x.entries
+            patch.entry = box.sources + z * plan.steps.z + y * plan.steps.y + x * plan.steps.x
             patch.target = box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x
             patch.depth, patch.rows, patch.columns = box.z.length - z, box.y.length - y, box.x.length - x
-            total, x = total + 1, x + plan.x.patch
+            total, x = total + 1, x + plan.cuts.x.unit
             if x >= box.x.length:
-                x, y = 0, y + plan.y.patch
+                x, y = 0, y + plan.cuts.y.unit
                 if y >= box.y.length:
-                    y, z = 0, z + plan.z.patch
+                    y, z = 0, z + plan.cuts.z.unit
     return total
 
 
@@ -211,7 +203,7 @@ def _core_routine() -> Callable[..., int]:
                 for index in range(plan.pieces.length if block.first_input != transformed else 0):
                     piece = item(_Piece, plan.pieces.address, index)
                     call(
-                        piece.transform, patches, length, piece.entry, plan.z.entries, plan.y.entries,
+                        piece.transform, patches, length, piece.entry, plan.steps.z, plan.steps.y,
                         (block.first_input - band.channels.first_input) * size, block.inputs * size,
                         inputs, plan.input_pitch, piece.slots,
                     )  # fmt: skip

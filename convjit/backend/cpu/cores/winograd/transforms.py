@@ -11,7 +11,7 @@ import numpy as np
 from convjit.backend.cpu.cores.winograd.algebra import matrices
 from convjit.backend.cpu.jit import routine
 from convjit.backend.cpu.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.memory import WORD, item
+from convjit.backend.cpu.memory import item, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -35,6 +35,9 @@ class Patch(NamedTuple):
     depth: int  # these three are the outputs from its first to the end of the box
     rows: int
     columns: int
+
+
+PATCH_BYTES = size_of(Patch)
 
 
 def _combine(coefficients: np.ndarray, values: Sequence[Value]) -> Value:
@@ -144,6 +147,3 @@ def output_routine(dtype: np.dtype, patch: Index, taps: Index, vectors: int) -> 
         return poisoned
 
     return transform_outputs
-
-
-PATCH_BYTES = len(Patch._fields) * WORD
