@@ -60,6 +60,11 @@ def race_on_cluster(client, folder, side, figures):
         assert client.nthreads().keys() == workers, f"a worker was restarted under {name}"
         errors[name] = error_at_a_seam(source, result)
         assert errors[name] < 2e-6
+    start = time.perf_counter()
+    x.store(new_array(f"{folder}/result.zarr", side), lock=False)
+    figures.append(
+        Figure("Zarr to Zarr: a plain copy by Dask, which bounds any filter", time.perf_counter() - start, "s")
+    )
     peak = max(used for _, used in memory.samples["convjit"])
     figures.append(Figure("Zarr to Zarr: peak memory of all workers", peak / 1e6, "MB", WORKERS * WORKER_BYTES / 1e6))
     return Outcome(samples, {"dask": Match("convjit", ["dask-image"])}, errors)

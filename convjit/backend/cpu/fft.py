@@ -20,7 +20,7 @@ from convjit.problem.dtypes import FLOAT32, is_float
 from convjit.reference import resolve
 
 _CELLS_PER_JOB = 1 << 17
-_CYCLES_PER_BUTTERFLY = 0.6  # for each cell and each doubling of the length, there and back
+_CYCLES_PER_BUTTERFLY = 1.5  # for each cell and each doubling of the length, there and back
 
 
 def declines(problem: Problem) -> str | None:
