@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS, Axis, period, source_index
 from convjit.problem import RESIDUAL, Direction, Problem, Reduction, Spec, View
 
@@ -207,7 +208,7 @@ def _folds(axis: Axis) -> Iterator[_Run]:
     """Additions that gather the borders into the input. A border of many periods is first folded onto itself."""
     for border in _borders(axis):
         while len(border) > period(axis):
-            kept = -(-len(border) // (2 * period(axis))) * period(axis)
+            kept = ceil_div(len(border), 2 * period(axis)) * period(axis)
             outer, border = border[kept:], border[:kept]
             start = min(outer[0], outer[-1])
             yield _Run(start, len(outer), start - kept * border.step, 1)

@@ -42,7 +42,7 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
     else:
         x = resolve(problem.x, operands).astype(wide)
         ignored = lowest(problem.x.dtype) if problem.reduction is Reduction.MAXIMUM else 0
-        constant = np.array(problem.padding_value).astype(np.uint8 if problem.x.dtype == bool else problem.x.dtype)
+        constant = np.array(problem.padding_value).astype(problem.x.dtype)
         padded = _pad(x, problem.axes, zero=0, constant=constant.astype(wide), ignored=ignored)
         if problem.direction is Direction.WEIGHT_GRADIENT:
             assert problem.w is not None

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from convjit.counts import ceil_div
+
 PADDING_NAMES = ("VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL")
 
 Padding = str | tuple[int, int]
@@ -68,7 +70,7 @@ def smallest_input(outputs: int, kernel: int, stride: int, dilation: int, paddin
 def _amounts(padding: Padding, size: int, span: int, stride: int) -> tuple[int, int]:
     if not isinstance(padding, str):
         return padding
-    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    total = max((ceil_div(size, stride) - 1) * stride + span - size, 0)
     half, rest = total // 2, total - total // 2
     return {
         "VALID": (0, 0),

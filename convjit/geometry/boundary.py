@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convjit.counts import ceil_div
 from convjit.geometry.axis import Axis
 
 # Cells that come from no input. Where axes disagree, the lowest wins; the value is row `~marker` of `Problem.fill`.
@@ -19,7 +20,7 @@ def most_reads(axis: Axis) -> int:
     if not period(axis):
         return 1
     apart = 1 if axis.mode == "replicate" else max(axis.size - 1, 1)
-    return min(1 + sum(-(-max(width, 0) // apart) for width in (axis.before, axis.after)), axis.outputs)
+    return min(1 + sum(ceil_div(max(width, 0), apart) for width in (axis.before, axis.after)), axis.outputs)
 
 
 def source_index(axis: Axis, positions: np.ndarray) -> np.ndarray:

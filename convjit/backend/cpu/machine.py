@@ -8,7 +8,7 @@ from numba.core.registry import cpu_target
 from convjit.counts import ceil_div, round_up
 
 CODEGEN = cpu_target.target_context.codegen()
-TRIPLE, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
+_, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
 
 # REGISTERS is how many a tile may fill.
 if platform.machine().lower() in ("aarch64", "arm64"):
