@@ -75,7 +75,7 @@ def multiplying_loops(library):
 
 def run_and_compile_as_neon():
     with patch("platform.machine", return_value="aarch64"):
-        from convjit.backend.cpu import jit, machine
+        from convjit.backend.cpu.runtime import jit, machine
     assert machine.ISA == "NEON"
     run_layers()
     llvm.initialize_all_targets()

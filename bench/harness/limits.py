@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from bench.harness.race import wall_clock
 from bench.harness.workloads import Workload
 from bench.peers import THREADS
-from convjit.backend.cpu import machine
+from convjit.backend.cpu.runtime import machine
 
 _LANES = machine.VECTOR_BYTES // 4
 _CHAINS = machine.REGISTERS * 3 // 4  # enough independent sums to fill the pipelines, and all in registers

@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from convjit import dispatch
-from convjit.backend.cpu.threads import single_threaded
+from convjit.backend.cpu.runtime.threads import single_threaded
 from convjit.dask.blocks import Piece, split
 from convjit.dask.tiling import Tiling
 from convjit.problem import Operation

@@ -3,8 +3,8 @@
 import numba
 
 from convjit import lowering
-from convjit.backend.cpu import fft, gradient, machine, pad, threads
-from convjit.backend.cpu.cores import depthwise, direct, planar, separable, winograd
+from convjit.backend.cpu.kernels import depthwise, direct, fft, gradient, pad, planar, separable, winograd
+from convjit.backend.cpu.runtime import machine, threads
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem

@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from convjit.backend.cpu.machine import CONVERTS_FLOAT16
+from convjit.backend.cpu.runtime.machine import CONVERTS_FLOAT16
 from convjit.backend.cpu.simd.value import Value, builder, maximum, minimum, select
 from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, integer_range, is_bfloat16, is_float, named
 

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from convjit.backend.cpu.memory import WORD, on_words
+from convjit.backend.cpu.runtime.memory import WORD, on_words
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT64
 
 BOOL = np.dtype(bool)

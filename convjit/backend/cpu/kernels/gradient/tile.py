@@ -1,0 +1,110 @@
+"""The register tile of a weight gradient: taps or inputs of x, by vectors of dy, summed over rows of pixels."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.microkernels.slide import load_grouped
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import WORD, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    convert,
+    load,
+    loop,
+    multiply_add,
+    shuffle,
+    splat,
+    store,
+    unrolled,
+    when,
+    word,
+)
+
+
+class PixelRow(NamedTuple):
+    x: int
+    dy: int
+    dy_bytes: int
+
+
+class Tile(NamedTuple):
+    """A term of `form` has the byte offsets of `reads` operands in x, and then of `sums` rows of the partial sum."""
+
+    form: str
+    dtype: np.dtype
+    reads: int
+    columns: int  # vectors of dy
+    group: tuple[int, int] = (1, 1)
+
+    @property
+    def sums(self) -> int:
+        return self.reads * self.group[0]
+
+
+@routine
+def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
+    form, dtype, reads, columns, group = tile
+    width, size, term_bytes = lanes(dtype), dtype.itemsize, (reads + tile.sums) * WORD
+
+    def operands(x: Value, offsets: list[Value], count: Value | None) -> Iterator[Value]:
+        """One at a time, so that each is used before the next is loaded."""
+        for read, offset in enumerate(offsets):
+            if form == "direct":
+                yield splat(load(x + read * size, dtype), width)
+            elif form == "planar":
+                yield load(x + offset, dtype, width, count)
+            else:
+                yield from (load_grouped(x + offset, dtype, group, number, width) for number in range(group[0]))
+
+    def across_lanes(vector: Value) -> Value:
+        half = width
+        while half := half // 2:
+            vector = shuffle([vector], range(half)) + shuffle([vector], range(half, 2 * half))
+        return vector
+
+    @unrolled
+    def add_term(
+        term: Value, rows: Value, stop_row: Value, x_start: Value, dy_start: Value,
+        x_step: Value, dy_step: Value, column_step: Value, partial: Value,
+    ) -> None:  # fmt: skip
+        sums = [[Register(constant(0, dtype, width)) for _ in range(columns)] for _ in range(tile.sums)]
+        offsets = [word(term, read) for read in range(reads)]
+
+        def add_pixels(x: Value, dy: Value, count: Value | None) -> None:
+            step = column_step if form == "planar" else dy.like(VECTOR_BYTES)
+            gradients = [load(dy + step * column, dtype, width, count) for column in range(columns)]
+            for value, row in zip(operands(x, offsets, count), sums, strict=True):
+                for gradient, total in zip(gradients, row, strict=True):
+                    total.value = multiply_add(value, gradient, total.value)
+
+        for row in loop(rows, stop_row, size_of(PixelRow)):
+            x = Register(word(row, 0) + x_start + (offsets[0] if form == "direct" else 0))
+            first, nbytes = word(row, 1) + dy_start, word(row, 2)
+            whole = nbytes & -VECTOR_BYTES if form == "planar" else nbytes
+            for dy in loop(first, first + whole, dy_step):
+                add_pixels(x.value, dy, None)
+                x.value += x_step
+            if form == "planar":
+                with when(whole < nbytes):
+                    add_pixels(x.value, first + whole, (nbytes - whole) // size)
+        for number, row_sums in enumerate(sums):
+            start = partial + word(term, reads + number)
+            for column, total in enumerate(row_sums):
+                value = convert(across_lanes(total.value) if form == "planar" else total.value, total_dtype)
+                address = start + column * (value.lanes or 1) * total_dtype.itemsize
+                store(address, load(address, total_dtype, value.lanes) + value)
+
+    def add_terms(
+        terms: int, count: int, rows: int, stop_row: int, x_start: int, dy_start: int,
+        x_step: int, dy_step: int, column_step: int, partial: int,
+    ) -> int:  # fmt: skip
+        for term in range(terms, terms + count * term_bytes, term_bytes):
+            add_term(term, rows, stop_row, x_start, dy_start, x_step, dy_step, column_step, partial)
+        return 0
+
+    return add_terms

@@ -1,0 +1,1 @@
+"""The register tiles that several kernels share."""

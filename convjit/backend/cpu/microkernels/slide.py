@@ -1,0 +1,203 @@
+"""The register tile under the depthwise, planar and separable cores: a window sliding along a table of addresses.
+
+Each loaded vector feeds every output of the tile that it lies under. The window comes as `Term`s: a few taps along the
+sliding axis, for one input channel and one position on the other axes.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import accumulate, product
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.machine import LINE, LONGEST_SUM
+from convjit.backend.cpu.runtime.memory import WORD, List, Tables, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    load,
+    loop,
+    multiply_add,
+    prefetch,
+    select,
+    shuffle,
+    splat,
+    stack_memory,
+    store,
+    unrolled,
+    when,
+    word,
+)
+from convjit.problem import Reduction
+from convjit.problem.dtypes import is_float, lowest
+
+
+class Term(NamedTuple):
+    entry: int  # bytes from the tile's own entry in the table
+    start: int  # bytes from the addresses found there
+    weights: int
+
+
+class Section(NamedTuple):
+    """Terms that one stretch of code serves: they have as many taps, and read the same input of each group."""
+
+    taps: int
+    group_input: int = 0
+
+
+class Slider(NamedTuple):
+    """All that the code of a tile depends on."""
+
+    dtype: np.dtype
+    reduction: Reduction
+    skip_zeros: bool
+    width: int  # lanes
+    stride: int
+    positions: int
+    vectors: int = 1
+    outputs: int = 1  # output channels, when pixels are in the lanes
+    group: tuple[int, int] | None = None  # the inputs and outputs of a group, when channels are in the lanes
+    prefetch: tuple[int, int] = (0, 0)  # the bytes of the coming input and of the result to fetch, per row of a tile
+    along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
+    sections: tuple[Section, ...] = ()
+    in_blocks: bool = False
+
+
+def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[Slider, List]:
+    """Complete `slider` for these terms, and list for each block of the sum where its sections begin and end."""
+    sections = sorted({section for section, _ in terms})
+    rounds = is_float(slider.dtype) and slider.reduction is not Reduction.MAXIMUM
+    per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
+    ordered: list[Term] = []
+    edges = []
+    for first in range(0, len(terms), per_block):
+        block = terms[first : first + per_block]
+        parts = [[term for kind, term in block if kind == section] for section in sections]
+        edges.append(list(accumulate(map(len, parts), initial=len(ordered))))
+        ordered += [term for part in parts for term in part]
+    addresses = tables.list(ordered).address + np.array(edges) * size_of(Term)
+    return slider._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
+
+
+def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int) -> Value:
+    """For each output channel of a vector, one of the input channels of its group."""
+    inputs, outputs = group
+    vector = load(address, dtype, width // outputs * inputs)
+    return vector if group == (1, 1) else shuffle([vector], [n // outputs * inputs + group_input for n in range(width)])
+
+
+@routine
+def slide_routine(slider: Slider) -> Callable[..., int]:
+    # What is left of a row of pixels gets narrow tiles, if those do less work than a last whole one.
+    narrow = slider._replace(positions=1) if slider.along_row else slider._replace(vectors=1)
+    whole_tile, narrow_tile = _tile(slider), _tile(narrow)
+    vector_bytes = slider.width * slider.dtype.itemsize
+    tile_bytes = slider.vectors * vector_bytes * (slider.positions if slider.along_row else 1)
+    has_narrow, (input_bytes, result_bytes) = narrow != slider, slider.prefetch
+    group_inputs, group_outputs = slider.group or (1, 1)
+
+    @unrolled
+    def prefetch_rows(inputs: Value, input_step: Value, results: Value, result_step: Value) -> None:
+        for row in range(1 if slider.along_row else slider.positions):
+            for line in range(0, input_bytes, LINE):
+                prefetch(inputs + input_step * row + line)
+            for line in range(0, result_bytes, LINE):
+                prefetch(results + result_step * row + line + 2 * result_bytes, to_write=True)
+
+    def slide(
+        edges: int, blocks: int, entries: int, weights: int, weights_step: int,
+        target: int, position_step: int, output_step: int, count: int, lane_bytes: int,
+        inputs: int, input_step: int, results: int, result_step: int,
+    ) -> int:  # fmt: skip
+        """`count` positions, over `lane_bytes` of channels or pixels. The last tile steps back rather than overhang."""
+        stop = lane_bytes
+        if has_narrow:
+            stop = lane_bytes - tile_bytes // 2 if lane_bytes >= tile_bytes else 0
+        first = 0
+        while first < stop:
+            offset = max(min(first, lane_bytes - tile_bytes), 0)
+            start = offset * group_inputs // group_outputs
+            prefetch_rows(inputs, input_step, results, result_step)
+            inputs, results = inputs + input_bytes, results + result_bytes
+            whole_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
+            first, weights = first + tile_bytes, weights + weights_step
+        while has_narrow and first < lane_bytes:
+            offset = max(min(first, lane_bytes - vector_bytes), 0)
+            narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_step, output_step, count)
+            first += vector_bytes
+        return 0
+
+    return slide
+
+
+def _tile(slider: Slider) -> Callable[..., int]:
+    dtype, reduction, width, stride, group = slider.dtype, slider.reduction, slider.width, slider.stride, slider.group
+    positions, vectors, outputs, along_row = slider.positions, slider.vectors, slider.outputs, slider.along_row
+    vector_bytes = width * dtype.itemsize
+    cells = list(product(range(positions), range(vectors), range(outputs)))
+    tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
+
+    def load_weight(weights: Value, tap: int, output: int) -> Value:
+        address = weights + tap * tap_bytes + output * dtype.itemsize
+        return load(address, dtype, width) if group else splat(load(address, dtype), width)
+
+    def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
+        if reduction is Reduction.MAXIMUM:
+            larger = select(total > x, total, x)
+            return select(total.is_nan(), total, larger) if is_float(dtype) else larger
+        if reduction is Reduction.AVERAGE:
+            return total + x
+        updated = multiply_add(x, weight(), total)
+        return select(weight().equals(0), total, updated) if slider.skip_zeros else updated
+
+    def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
+        weight = cache(partial(load_weight, weights))
+        for cell in range(positions + section.taps - 1):
+            row = start + (word(entries) + cell * vector_bytes if along_row else word(entries, cell * stride))
+            for vector in range(vectors):
+                address = row + vector * vector_bytes
+                x = (
+                    load_grouped(address, dtype, group, section.group_input, width)
+                    if group
+                    else load(address, dtype, width)
+                )
+                for position in range(max(cell - section.taps + 1, 0), min(cell + 1, positions)):
+                    for output in range(outputs):
+                        total = sums[position, vector, output]
+                        total.value = combine(total.value, x, partial(weight, cell - position, output))
+
+    def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
+        initial = constant(lowest(dtype) if reduction is Reduction.MAXIMUM else 0, dtype, width)
+        sums = {cell: Register(initial) for cell in cells}
+        for number, section in enumerate(slider.sections):
+            for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
+                add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
+        return {cell: total.value for cell, total in sums.items()}
+
+    def sum_blocks(edges: Value, blocks: Value, *arguments: Value) -> dict[tuple[int, int, int], Value]:
+        memory = stack_memory(len(cells) * vector_bytes)
+        totals = {cell: memory + number * vector_bytes for number, cell in enumerate(cells)}
+        for address in totals.values():
+            store(address, constant(0, dtype, width))
+        for block in loop(0, blocks):
+            for cell, part in sum_block(edges + block * ((len(slider.sections) + 1) * WORD), *arguments).items():
+                store(totals[cell], load(totals[cell], dtype, width) + part)
+        return {cell: load(address, dtype, width) for cell, address in totals.items()}
+
+    @unrolled
+    def slide_tile(
+        edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
+        target: Value, position_step: Value, output_step: Value, count: Value,
+    ) -> None:  # fmt: skip
+        arguments = entries, start, weights
+        sums = sum_blocks(edges, blocks, *arguments) if slider.in_blocks else sum_block(edges, *arguments)
+        for position in range(positions):
+            row = target + (position * vector_bytes if along_row else position_step * position)
+            with when(count > (0 if along_row else position)):
+                for _, vector, output in cells[: vectors * outputs]:
+                    store(row + output_step * output + vector * vector_bytes, sums[position, vector, output])
+
+    return slide_tile

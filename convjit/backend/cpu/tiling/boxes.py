@@ -1,0 +1,157 @@
+"""Boxes of outputs, and how an axis is cut into them.
+
+A box lies in one image and on one of the undilated sub-grids that a dilated window falls into, so that cores need not
+see dilation. The input cells that a box reads are its halo.
+"""
+
+from math import gcd
+from typing import NamedTuple
+
+from convjit.backend.cpu.runtime.jit import helper
+from convjit.backend.cpu.runtime.memory import WORD, Record, quotient
+from convjit.counts import ceil_div
+from convjit.geometry import Axis
+
+
+class Cut(NamedTuple):
+    """How one axis is cut: into `phases` sub-grids, each in `strips` nearly equal strips of whole `unit`s."""
+
+    outputs: int
+    phases: int
+    strips: int
+    unit: int
+    overhang: int  # a strip's halo covers its outputs rounded up to a multiple of this
+    stride: int
+    before: int
+    cell_step: int  # positions from one halo cell to the next
+    cell_stride: int  # halo cells from one output to the next
+    window: int  # halo cells under one output
+
+    @classmethod
+    def along(cls, axis: Axis, unit: int = 1) -> "Cut":
+        """The axis on its sub-grids, still uncut."""
+        step = axis.dilation if axis.kernel > 1 else axis.stride
+        common = gcd(axis.stride, step)
+        phases = min(step // common, axis.outputs)
+        cell_stride = axis.stride // common
+        return cls(axis.outputs, phases, 1, unit, unit, axis.stride, axis.before, step, cell_stride, axis.kernel)
+
+    @classmethod
+    def whole(cls, axis: Axis) -> "Cut":
+        """The axis as it is, with taps `dilation` cells apart."""
+        return cls(axis.outputs, 1, 1, 1, 1, axis.stride, axis.before, 1, axis.stride, axis.span)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a tile of neighbouring outputs would mostly cover cells that no output reads."""
+        return self.cell_stride > 4 or (self.outputs == 1 and self.window > 4)
+
+    @property
+    def units(self) -> int:
+        return ceil_div(ceil_div(self.outputs, self.phases), self.unit)
+
+    @property
+    def extent(self) -> int:
+        """The outputs of the longest strip, in whole units."""
+        return ceil_div(self.units, self.strips) * self.unit
+
+    @property
+    def halo(self) -> int:
+        return (self.extent - 1) * self.cell_stride + self.window
+
+    def limited(self, extent: float) -> "Cut":
+        return self._replace(strips=ceil_div(self.units, max(int(extent // self.unit), 1)))
+
+
+class Cuts(NamedTuple):
+    z: Cut
+    y: Cut
+    x: Cut
+
+
+class Entries(NamedTuple):
+    """Bytes in a table of halo pixels, from one output's first cell to the next's."""
+
+    z: int
+    y: int
+    x: int
+
+    @classmethod
+    def of(cls, cuts: Cuts) -> "Entries":
+        z, y, x = cuts
+        return cls(z.cell_stride * y.halo * x.halo * WORD, y.cell_stride * x.halo * WORD, x.cell_stride * WORD)
+
+
+class Strip(NamedTuple):
+    """A box along one axis: `length` outputs from `first` on, and `cells` halo cells from `position` on."""
+
+    first: int
+    length: int
+    position: int
+    cells: int
+
+
+class Steps(NamedTuple):
+    """Bytes from one element to the next along each axis."""
+
+    image: int
+    z: int
+    y: int
+    x: int
+    channel: int
+
+
+class Upcoming(NamedTuple):
+    """Rows of a caller's array that are about to be used, for a core to prefetch while it computes."""
+
+    address: int
+    z: int
+    y: int
+    channel: int
+
+
+class Box(NamedTuple):
+    image: int
+    z: Strip
+    y: Strip
+    x: Strip
+    sources: int  # the table of halo addresses that stage fills
+    target: int  # where the core writes the first output, in the result itself or in scratch memory
+    steps: Steps  # of the target
+    in_place: bool
+    zero: int  # what the table holds for a cell of zero padding, if the input is read in place
+    next_input: Upcoming
+    result: Upcoming
+
+
+@helper
+def _find_strip(cut: Cut, number: int, strip: Record) -> int:
+    """Fill in `strip` from the low digit of a box's number, and return the other digits."""
+    rest = quotient(number, cut.phases * cut.strips)
+    number -= rest * cut.phases * cut.strips
+    # Sub-grids vary fastest, since they share cache lines.
+    index = quotient(number, cut.phases)
+    phase = number - index * cut.phases
+    outputs = quotient(cut.outputs - phase + cut.phases - 1, cut.phases)
+    units = quotient(outputs + cut.unit - 1, cut.unit)
+    start = quotient(index * units, cut.strips) * cut.unit
+    strip.first = phase + start * cut.phases
+    strip.length = min(quotient((index + 1) * units, cut.strips) * cut.unit, outputs) - start
+    strip.position = strip.first * cut.stride - cut.before
+    outputs = quotient(strip.length + cut.overhang - 1, cut.overhang) * cut.overhang
+    strip.cells = (outputs - 1) * cut.cell_stride + cut.window
+    return rest
+
+
+@helper
+def find_box(cuts: Cuts, number: int, box: Record) -> bool:
+    """Fill in where box `number` lies, and say whether it has outputs: a short sub-grid may leave it none."""
+    box.image = _find_strip(cuts.z, _find_strip(cuts.y, _find_strip(cuts.x, number, box.x), box.y), box.z)
+    return box.z.length * box.y.length * box.x.length > 0
+
+
+@helper
+def announce(rows: Record, address: int, steps: Steps, columns: int) -> None:
+    """Interleaved channels each take a share of the row."""
+    rows.address, rows.z, rows.y = address, steps.z, steps.y
+    rows.channel = steps.channel if steps.channel > steps.x else steps.channel * columns

@@ -1,0 +1,91 @@
+"""Sizes boxes for the cache, and deals them out as jobs: some consecutive boxes, and one band of channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from convjit.backend.cpu.tiling.blocks import Band, Block, bands_of
+from convjit.backend.cpu.tiling.boxes import Cut, Cuts
+from convjit.counts import ceil_div
+
+
+@dataclass(frozen=True)
+class Tiling:
+    cuts: Cuts
+    boxes: int
+    stacks: int  # how many runs of consecutive boxes there are; a job is one of them, and one band
+    bands: Sequence[Band]
+
+    @property
+    def boxes_per_job(self) -> int:
+        return ceil_div(self.boxes, self.stacks)
+
+    @property
+    def pixels_per_job(self) -> int:
+        return self.boxes_per_job * prod(cut.extent for cut in self.cuts)
+
+    @property
+    def inputs_per_job(self) -> int:
+        return max(band.channels.inputs for band in self.bands)
+
+    @property
+    def outputs_per_job(self) -> int:
+        return max(band.channels.outputs for band in self.bands)
+
+
+def fit_box(cuts: Sequence[Cut], pixels: float, halo_cells: float, widest: float, flat: bool = False) -> Cuts:
+    """Boxes of about `pixels` outputs and at most `widest` across, with at most `halo_cells` where that can be."""
+    z, y, x = cuts
+    x = x.limited(min(widest, pixels / (y.unit * z.unit)))
+    across = pixels / x.extent
+    z = z.limited(1 if flat or z.window == 1 else across**0.5)
+    y = y.limited(across / z.extent)
+    fitted = [z.limited(across / y.extent), y, x]
+    while prod(cut.halo for cut in fitted) > halo_cells:
+        divisible = [axis for axis in range(3) if fitted[axis].extent > fitted[axis].unit]
+        if not divisible:
+            break
+        axis = max(divisible, key=lambda axis: fitted[axis].extent / fitted[axis].unit)
+        fitted[axis] = fitted[axis].limited(fitted[axis].extent / 2)
+    return Cuts(*fitted)
+
+
+def within(cuts: Cuts, pixels: float, halo_cells: float) -> float:
+    """At most `pixels`, and no more boxes than have `halo_cells` between them: small maps are mostly halo."""
+    boxes = max(halo_cells // prod(cut.halo for cut in cuts), 1)
+    return min(pixels, boxes * prod(cut.extent for cut in cuts))
+
+
+def deal(
+    batch: int, cuts: Cuts, blocks: Sequence[Block], threads: int, pixels: float, least_pixels: float, bands: int = 1
+) -> Tiling:
+    """Jobs of at most about `pixels` outputs, made smaller, down to `least_pixels`, until threads get equal shares."""
+    total = batch * prod(cut.phases * cut.units * cut.unit for cut in cuts)
+    dealt = bands_of(blocks, bands)
+
+    def balanced(stacks: int) -> bool:
+        jobs = stacks * len(dealt)
+        return jobs % threads == 0 or jobs >= 64 * threads
+
+    def count_boxes() -> int:
+        return batch * prod(cut.phases * cut.strips for cut in cuts)
+
+    stacks = max(round(total / max(pixels, prod(cut.extent for cut in cuts))), 1)
+    while not balanced(stacks) and (stacks > 4 * threads or total / (stacks + 1) >= least_pixels):
+        stacks += 1
+    # Reuse of weights rules out smaller jobs, so split the channels, and only failing that, give it up.
+    while not balanced(stacks) and bands < len(blocks):
+        bands += 1
+        dealt = bands_of(blocks, bands)
+    while not balanced(stacks):
+        stacks += 1
+    # Unequal stacks of a few boxes would undo the balance.
+    for name in "zyx":
+        while (boxes := count_boxes()) < stacks or (boxes < 8 * threads and not balanced(boxes)):
+            cut = getattr(cuts, name)
+            if cut.strips == cut.units:
+                break
+            cuts = cuts._replace(**{name: cut._replace(strips=cut.strips + 1)})
+    if boxes < 2 * stacks:
+        stacks = boxes
+    return Tiling(cuts, boxes, stacks, dealt)

@@ -1,0 +1,70 @@
+"""How rows are laid out and cut when pixels go in the lanes."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from convjit.backend.cpu.runtime.machine import L2_BYTES, VECTOR_BYTES
+from convjit.backend.cpu.runtime.schedule import CYCLES_PER_LAUNCH, useful_threads
+from convjit.backend.cpu.tiling.blocks import Block
+from convjit.backend.cpu.tiling.boxes import Cut
+from convjit.backend.cpu.tiling.jobs import Tiling, deal, fit_box, within
+from convjit.backend.cpu.transfer.finish import finish_cycles
+from convjit.backend.cpu.transfer.move import MOST_WAYS
+from convjit.backend.cpu.transfer.stage import Staging
+from convjit.counts import ceil_div, round_up
+from convjit.geometry import Axis
+from convjit.problem import Problem
+
+_LONGEST_GAP = 1024  # taps further apart along x get a segment each, so that a copied row stays short
+
+
+class Row(NamedTuple):
+    """How stage lays out a row, so that each tap along x reads adjacent elements whatever the stride."""
+
+    segments: list[int]  # position offsets
+    taps: list[tuple[int, int]]  # the segment, and the cell in it, of each tap
+    cut: Cut
+
+    @classmethod
+    def along(cls, axis: Axis, unit: int) -> "Row":
+        segments: list[int] = []
+        taps: list[tuple[int, int]] = []
+        latest: dict[int, tuple[int, int]] = {}  # by phase: its last segment and tap
+        for offset in range(0, axis.span, axis.dilation):
+            segment, previous = latest.get(offset % axis.stride, (-1, 0))
+            if segment < 0 or offset - previous > _LONGEST_GAP * axis.stride:
+                segment = len(segments)
+                segments.append(offset)
+            latest[offset % axis.stride] = segment, offset
+            taps.append((segment, (offset - segments[segment]) // axis.stride))
+        window = max(cell for _, cell in taps) + 1
+        return cls(segments, taps, Cut(axis.outputs, 1, 1, unit, 1, axis.stride, axis.before, axis.stride, 1, window))
+
+    def starts(self, halo: int, item_size: int) -> list[int]:
+        """The byte at which each tap starts to read."""
+        return [segment * round_up(halo * item_size, VECTOR_BYTES) + cell * item_size for segment, cell in self.taps]
+
+
+def edge_cycles(problem: Problem) -> float:
+    """What stage and finish cost for each output pixel."""
+    staging = Staging(planar=True, dtype=problem.sum_dtype)
+    return staging.cycles(problem, problem.axes[2].stride) + finish_cycles(problem, True, 0)
+
+
+def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float) -> Tiling:
+    # Channels that share cache lines are staged together, and planes one at a time unless they are small.
+    size, x = problem.sum_dtype.itemsize, problem.x
+    shared_lines = abs(x.strides[4]) < abs(x.strides[3]) or abs(problem.y.strides[4]) < abs(problem.y.strides[3])
+    together = 2 * MOST_WAYS if shared_lines else L2_BYTES // 8 // (prod(x.shape[1:4]) * size)
+    bands = ceil_div(problem.groups, max(together // problem.group_inputs, 1))
+    inputs, outputs = ceil_div(x.shape[4], bands), ceil_div(problem.y.shape[4], bands)
+    cell_bytes = inputs * size * len(row.segments)
+    pixels = L2_BYTES / 2 / (cell_bytes * cuts[0].cell_stride * cuts[1].cell_stride + outputs * size)
+    # Boxes are several windows tall and deep, or copying their halos would outweigh the sums.
+    least_rows = (4 * cuts[1].window + cuts[1].unit) * (2 * cuts[0].window - 1) if cuts[1].outputs > 1 else 1
+    pixels = max(pixels, least_rows * cuts[2].unit) if cuts[1].outputs > 1 else max(pixels / 8, 4 * cuts[2].window)
+    pixels = min(pixels, CYCLES_PER_LAUNCH * problem.pixels * bands / cycles)
+    fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=pixels / least_rows)
+    pixels = within(fitted, pixels, L2_BYTES / 8 / cell_bytes)
+    return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)

@@ -1,0 +1,1 @@
+"""All that touches callers' arrays: stage reads x, pack reads the weights, and finish writes the result."""
