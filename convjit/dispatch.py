@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit import backend, lowering
-from convjit.arrays import device, driver, host, libraries, results
-from convjit.arrays.libraries import DeviceArray, Stream
-from convjit.backend import Kernel, Packs, Step
-from convjit.problem import BIAS, FIRST, OUT, SECOND, Operation, Problem, Spec
+from convjit import backend
+from convjit.arrays import device, driver, host, libraries, results, streams
+from convjit.arrays.libraries import DeviceArray
+from convjit.backend import Kernel, Packs, Runner
+from convjit.problem import FIRST, OUT, Operation, Problem, Spec, temporaries
 from convjit.problem.dtypes import INTEGERS, NUMPY_FLOATS
 from convjit.problem.options import parse_name
 
@@ -23,7 +23,7 @@ _PLAIN_DTYPES = frozenset(dtype for dtype in NUMPY_FLOATS + INTEGERS if dtype.ki
 class Plan(NamedTuple):
     result: Spec
     nbytes: int
-    steps: tuple[Step, ...]
+    run: Runner
     new_result: Callable[[], np.ndarray]  # on the host
 
 
@@ -33,7 +33,8 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     if isinstance(x := arrays[FIRST], DeviceArray):
         if out is not None:
             device.check_overlap(arrays, operation.operand_names)
-        result = driver.call_on(x.stream.device, _run_on_gpu, operation, options, arrays, packs)
+        planner = partial(find_plan, operation, options)
+        result = driver.call_on(x.stream.device, streams.run_on_gpu, planner, operation.operand_names, arrays, packs)
         return libraries.like(result, operands[FIRST]) if out is None else out
     arrays = [device.download(array) if isinstance(array, DeviceArray) else array for array in arrays]
     plan = find_plan(operation, options, arrays)
@@ -41,8 +42,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
         arrays[OUT] = plan.new_result()
     else:
         host.check_overlap(arrays, operation.operand_names)
-    for step in plan.steps:
-        step(arrays, packs)
+    plan.run(arrays, packs)
     return host.like(arrays[OUT], operands[FIRST]) if out is None else out
 
 
@@ -56,8 +56,7 @@ def plain_spec(array: Any) -> Any:
 def run_plain(plan: Plan, first: np.ndarray, second: Any, bias: Any, packs: Packs | None) -> np.ndarray:
     """The short cut past `execute` for plain operands and a new result, whose cost decides small calls."""
     result = plan.new_result()
-    for step in plan.steps:
-        step((first, second, bias, None, result), packs)
+    plan.run((first, second, bias, None, result), packs)
     return result
 
 
@@ -99,80 +98,21 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
     return min((kernel for kernel in kernels if kernel.declines(problem) is None), key=lambda k: k.cost(problem))
 
 
+def link(problems: Sequence[Problem], name: str) -> Runner:
+    """What solves `problems` in order on back end `name`. Their views may name any number of operands."""
+    module, spare = backend.load(name), -1 - len(temporaries(problems))
+    passes = [part for problem in problems for part in module.lower(problem, spare)]
+    return module.link([choose(module.KERNELS, part).plan(part) for part in passes], temporaries(passes))
+
+
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:
     call = operation.describe([None if spec is None else Spec(*spec) for spec in specs], options)
     name = backend.resolve(backend_name(options.get("backend", "auto"), gpu is not None))
-    module = backend.load(name)
-    if (name in backend.GPU_NAMES) == (gpu is not None):
-        passes = [part for problem in call.problems for part in module.lower(problem)]
-        steps = [choose(module.KERNELS, part).plan(part) for part in passes]
-        if temporary := lowering.temporary_for(passes):
-            steps = [partial(_with_temporary, temporary, steps)]
+    backend.load(name)
+    if (name in backend.GPU_NAMES) == (gpu is not None) or not call.problems:
+        run = link(call.problems, name)
+    elif gpu is None:
+        run = partial(streams.visit_gpu, partial(find_plan, operation, options), operation.operand_names)
     else:
-        steps = [partial(_visit_gpu if gpu is None else _visit_host, operation, options)] if call.problems else []
-    return Plan(call.result, call.result.nbytes, tuple(steps), results.maker(call.result))
-
-
-def _with_temporary(spec: Spec, steps: Sequence[Step], arrays: Sequence[Any], packs: Packs | None) -> None:
-    empty = arrays[FIRST].stream.empty if isinstance(arrays[FIRST], DeviceArray) else results.empty
-    arrays = [*arrays]
-    arrays[lowering.TEMPORARY] = empty(spec, spec.nbytes)
-    for step in steps:
-        step(arrays, packs)
-
-
-def _run_on_gpu(operation: Operation, options: Options, arrays: list[Any], packs: Packs | None) -> DeviceArray:
-    """Queue the work on x's stream, after what the other operands' streams hold and before what they get next."""
-    stream, others, foreign = arrays[FIRST].stream, set(), []
-    for slot, array in enumerate(arrays):
-        if isinstance(array, DeviceArray):
-            if array.stream.device != stream.device:
-                first, name = operation.operand_names[FIRST], operation.operand_names[slot]
-                raise ValueError(f"{name} is on {device.place(array)}, but {first} is on GPU {stream.device}.")
-            if array.stream.handle != stream.handle:
-                others.add(array.stream.handle)
-            if array.foreign:
-                foreign.append(array.owner)
-        elif array is None:
-            continue
-        elif packs is not None and slot in (SECOND, BIAS):
-            if (key := ("resident", slot, stream.device)) not in packs:
-                packs.setdefault(key, device.resident(array, stream))
-            arrays[slot] = packs[key]
-        else:
-            arrays[slot] = device.upload(array, stream)
-    plan = find_plan(operation, options, arrays, stream.device)
-    if arrays[OUT] is None:
-        arrays[OUT] = stream.empty(plan.result, plan.nbytes)
-    for other in others:
-        driver.order(other, stream.handle)
-    for step in plan.steps:
-        step(arrays, packs)
-    for other in others:
-        driver.order(stream.handle, other)
-    if foreign and not driver.is_capturing(stream.handle):
-        driver.keep_until_done(foreign, stream.handle)
-    return arrays[OUT]
-
-
-def _visit_gpu(operation: Operation, options: Options, arrays: Sequence[Any], packs: Packs | None) -> None:
-    """The one step of host arrays on a GPU back end."""
-    stream, landing = Stream(libraries.DRIVER, driver.current_device(), 0), device.compact(arrays[OUT])
-
-    def there_and_back() -> None:
-        result = stream.empty(Spec(landing.shape, landing.strides, landing.dtype), landing.nbytes)
-        staged = [device.upload(arrays[FIRST], stream), *arrays[SECOND:OUT], result]
-        _run_on_gpu(operation, options, staged, packs)
-        driver.copy_to_host(landing.ctypes.data, result.pointer, landing.nbytes, stream.handle)
-
-    driver.call_on(stream.device, there_and_back)
-    if landing is not arrays[OUT]:
-        np.copyto(arrays[OUT], landing)
-
-
-def _visit_host(operation: Operation, options: Options, arrays: Sequence[Any], _packs: Packs | None) -> None:
-    """The one step of GPU arrays on a host back end."""
-    driver.synchronize(arrays[FIRST].stream.handle)
-    copies: list[Any] = [None if array is None else device.download(array) for array in arrays]
-    execute(operation, copies, options)
-    device.write_back(copies[OUT], arrays[OUT]._replace(stream=arrays[FIRST].stream))
+        run = partial(streams.visit_host, partial(execute, operation, options=options))
+    return Plan(call.result, call.result.nbytes, run, results.maker(call.result))

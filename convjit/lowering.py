@@ -18,9 +18,7 @@ import numpy as np
 
 from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS, Axis, period, source_index
-from convjit.problem import RESIDUAL, Direction, Problem, Reduction, Spec, View
-
-TEMPORARY = RESIDUAL  # the operand slot of the temporary array; input gradients have no residual
+from convjit.problem import Direction, Problem, Reduction, Spec, View
 
 _MOST_RUNS = 128
 
@@ -44,19 +42,19 @@ class _Phase(NamedTuple):
     joined: int = 1  # how many neighbouring phases it stands for, as output channels
 
 
-def lower(problem: Problem) -> list[Problem]:
-    """Forward or weight-gradient passes that solve `problem` when run in order."""
+def lower(problem: Problem, spare: int) -> list[Problem]:
+    """Forward or weight-gradient passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
     if problem.direction is not Direction.INPUT_GRADIENT:
         return [problem]
     if prod(len(list(islice(_runs(axis), _MOST_RUNS))) + 1 for axis in problem.axes) > _MOST_RUNS:
-        return _through_temporary(problem)
+        return _through_temporary(problem, spare)
     phases = [list(_phases(axis)) for axis in problem.axes]
     folds = any(phase.adds for along in phases for phase in along)
     written = [sum(phase.axis.outputs for phase in along if not phase.adds) for along in phases]
     covered = written == [axis.size for axis in problem.axes]
     finishes = bool(problem.bias or problem.activation)
     if problem.x.dtype != problem.sum_dtype and (folds or (finishes and not covered)):
-        return _through_temporary(problem)
+        return _through_temporary(problem, spare)
     if _cells_continue_channels(problem):
         phases[2] = _join(phases[2])
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
@@ -67,16 +65,7 @@ def lower(problem: Problem) -> list[Problem]:
     return [*passes, _finish(problem, problem.x)] if finishes else passes
 
 
-def temporary_for(passes: list[Problem]) -> Spec | None:
-    """The array that these passes need in slot TEMPORARY, if they do."""
-    views = [view for part in passes for view in (part.x, part.y) if view.slot == TEMPORARY]
-    if not views:
-        return None
-    ends = (v.offset + sum(max((n - 1) * step, 0) for n, step in zip(v.shape, v.strides, strict=True)) for v in views)
-    return Spec.dense([max(ends) // views[0].dtype.itemsize + 1], views[0].dtype)
-
-
-def _through_temporary(problem: Problem) -> list[Problem]:
+def _through_temporary(problem: Problem, spare: int) -> list[Problem]:
     result = problem.x
     leads = [axis.lead if period(axis) else 0 for axis in problem.axes]
     axes = [
@@ -87,8 +76,8 @@ def _through_temporary(problem: Problem) -> list[Problem]:
     ]
     shape = (result.shape[0], *(axis.size for axis in axes), result.shape[4])
     order = (0, 1, 2, 3, 4) if abs(result.strides[4]) <= abs(result.strides[3]) else (0, 4, 1, 2, 3)
-    cells = View.of(TEMPORARY, Spec.dense(shape, problem.sum_dtype, order), range(5))
-    passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None))
+    cells = View.of(spare, Spec.dense(shape, problem.sum_dtype, order), range(5))
+    passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None), spare - 1)
     for number, (axis, lead) in enumerate(zip(problem.axes, leads, strict=True), 1):
         for start, length, cell, direction in _folds(axis):
             target = cells.take(number, lead + cell, length, direction)

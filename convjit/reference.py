@@ -64,8 +64,8 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
 def resolve(view: View, operands: Sequence[Any]) -> np.ndarray:
     """The NumPy array that `view` stands for."""
     operand = operands[view.slot]
-    first_byte = as_strided(operand.view(f"u{operand.itemsize}"), (1,), (operand.itemsize,))
-    start = as_strided(first_byte, (2,), (view.offset,))[1:]
+    first = as_strided(operand.view(f"u{operand.itemsize}"), (1,), (operand.itemsize,)).view(np.uint8)
+    start = as_strided(first, (2, view.dtype.itemsize), (view.offset, 1))[1].view(f"u{view.dtype.itemsize}")
     return as_strided(start, view.shape, view.strides).view(view.dtype)
 
 

@@ -6,12 +6,12 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
 from convjit.errors import BackendUnavailableError
-from convjit.problem import Problem
+from convjit.problem import Problem, Spec
 
 Packs = dict[Any, Any]
 
-# Runs one pass on the five operands. A `Conv` brings a dictionary in which packed weights outlive the call.
-Step = Callable[[Sequence[Any], Packs | None], None]
+# Computes on a call's operands. A `Conv` brings a dictionary in which packed weights outlive the call.
+Runner = Callable[[Sequence[Any], Packs | None], None]
 
 
 class Kernel(NamedTuple):
@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
     name: str
     declines: Callable[[Problem], str | None]  # why it cannot give the contract's result
     cost: Callable[[Problem], float]  # comparable within one back end
-    plan: Callable[[Problem], Step]
+    plan: Callable[[Problem], Any]  # what its back end's `link` takes
 
 
 class Backend(Protocol):
@@ -28,8 +28,11 @@ class Backend(Protocol):
 
     KERNELS: Sequence[Kernel]
 
-    def lower(self, problem: Problem) -> list[Problem]:
-        """The passes that its kernels will be offered."""
+    def lower(self, problem: Problem, spare: int) -> list[Problem]:
+        """The passes that its kernels will be offered. They may keep temporaries in the slots from `spare` down."""
+
+    def link(self, passes: Sequence[Any], temporaries: Sequence[Spec]) -> Runner:
+        """What runs these planned passes in order, with the temporaries in slots -1, -2 and so on."""
 
     def describe(self) -> str:
         """The hardware in use. Raises `BackendUnavailableError` if there is none."""
@@ -37,7 +40,7 @@ class Backend(Protocol):
 
 _MODULES = {"cpu": "cpu", "cupy": "cupy", "numba-cuda": "numba_cuda", "numpy": "plain"}
 NAMES = tuple(_MODULES)
-GPU_NAMES = ("cupy", "numba-cuda")  # the faster first. Their steps take `DeviceArray`s, with the device current.
+GPU_NAMES = ("cupy", "numba-cuda")  # the faster first. Their runners take `DeviceArray`s, with the device current.
 
 
 @cache

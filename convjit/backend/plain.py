@@ -3,18 +3,19 @@
 import numpy as np
 
 from convjit import reference
-from convjit.backend import Kernel, Step
+from convjit.backend import Kernel, Runner
+from convjit.backend.sequence import link as link
 from convjit.problem import Problem
 
 
-def _plan(problem: Problem) -> Step:
+def _plan(problem: Problem) -> Runner:
     return lambda operands, _packs: reference.solve(problem, operands)
 
 
 KERNELS = [Kernel("reference", lambda _: None, lambda _: 0, _plan)]
 
 
-def lower(problem: Problem) -> list[Problem]:
+def lower(problem: Problem, _spare: int) -> list[Problem]:
     return [problem]
 
 

@@ -1,6 +1,19 @@
 """Arguments in, validated `Problem`s out. Every message about bad shapes, types or options is written here."""
 
-from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Reduction, Spec, View
+from convjit.problem.model import (
+    BIAS,
+    FIRST,
+    OUT,
+    RESIDUAL,
+    SECOND,
+    Call,
+    Direction,
+    Problem,
+    Reduction,
+    Spec,
+    View,
+    temporaries,
+)
 from convjit.problem.operations import OPERATIONS, Operation
 
 __all__ = [
@@ -17,4 +30,5 @@ __all__ = [
     "Reduction",
     "Spec",
     "View",
+    "temporaries",
 ]

@@ -12,6 +12,7 @@ from convjit.geometry import Axis
 from convjit.problem.dtypes import lowest
 
 # Every call has five operand slots, some of them None. The first two are (x, w), (dy, w) or (x, dy).
+# Negative slots are temporaries, which the plan provides. They start out with any contents.
 FIRST, SECOND, BIAS, RESIDUAL, OUT = range(5)
 
 
@@ -58,6 +59,12 @@ class View(NamedTuple):
         shape[axis], strides[axis] = count, strides[axis] * step
         return self._replace(offset=self.offset + first * self.strides[axis], shape=(*shape,), strides=(*strides,))
 
+    @property
+    def end(self) -> int:
+        """The byte after its last, from the operand's first element."""
+        reach = sum(max((extent - 1) * stride, 0) for extent, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + reach + self.dtype.itemsize
+
     def permute(self, *axes: int) -> "View":
         return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
@@ -99,6 +106,10 @@ class Problem:
     precision: str = "high"
     reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
+
+    @property
+    def views(self) -> list[View]:
+        return [view for view in (self.x, self.y, self.w, *self.factors, self.bias, self.residual) if view]
 
     @property
     def batch(self) -> int:
@@ -143,6 +154,14 @@ class Problem:
             f"{outputs}x{self.y.shape[4]} {self.y.dtype}, kernel {kernel}, stride {stride}, dilation {dilation}, "
             f"groups {self.groups}, padding {padding}"
         )
+
+
+def temporaries(problems: Iterable[Problem]) -> list[Spec]:
+    """The memory that these problems need in slots -1, -2 and so on."""
+    ends: dict[int, int] = {}
+    for view in (view for problem in problems for view in problem.views):
+        ends[view.slot] = max(ends.get(view.slot, 0), view.end)
+    return [Spec.dense([ends.get(slot, 0)], np.dtype("uint8")) for slot in range(-1, min(ends, default=0) - 1, -1)]
 
 
 class Call(NamedTuple):

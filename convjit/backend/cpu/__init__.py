@@ -6,6 +6,7 @@ from convjit import lowering
 from convjit.backend.cpu.kernels import depthwise, direct, fft, gradient, pad, planar, separable, winograd
 from convjit.backend.cpu.runtime import machine, threads
 from convjit.backend.cpu.simplify import simplify
+from convjit.backend.sequence import link as link
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
 
@@ -21,8 +22,8 @@ KERNELS = [
 ]
 
 
-def lower(problem: Problem) -> list[Problem]:
-    return [simplify(part) for part in lowering.lower(problem)]
+def lower(problem: Problem, spare: int) -> list[Problem]:
+    return [simplify(part) for part in lowering.lower(problem, spare)]
 
 
 def describe() -> str:

@@ -6,9 +6,10 @@ from functools import partial
 from convjit.backend import Kernel, gpu
 from convjit.backend.cupy import compiler, dense, depthwise, engines, runtime
 from convjit.backend.gpu import general, gradient, program, stencil
+from convjit.backend.sequence import link
 from convjit.lowering import lower
 
-__all__ = ["KERNELS", "describe", "lower"]
+__all__ = ["KERNELS", "describe", "link", "lower"]
 
 # These have never run on a GPU. Once `nox -s gpu` has passed on one, make the default below "1".
 UNPROVEN = ("mma", "wgmma")

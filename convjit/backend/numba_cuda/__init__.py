@@ -6,9 +6,10 @@ from importlib import import_module
 from convjit.backend import gpu
 from convjit.backend.gpu import general, gradient, program, stencil
 from convjit.backend.numba_cuda import runtime
+from convjit.backend.sequence import link
 from convjit.lowering import lower
 
-__all__ = ["KERNELS", "describe", "lower"]
+__all__ = ["KERNELS", "describe", "link", "lower"]
 
 DESIGNERS: dict[str, program.Designer] = {
     "general": general.design,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convjit.backend import Kernel, Packs, Step
+from convjit.backend import Kernel, Packs, Runner
 from convjit.backend.cpu.kernels import planar
 from convjit.backend.cpu.runtime import threads
 from convjit.counts import ceil_div
@@ -50,7 +50,7 @@ def cost(problem: Problem) -> float:
     return problem.groups * (cells * (log2(prod(lengths)) + 8) * _CYCLES_PER_BUTTERFLY + 500_000)
 
 
-def plan(problem: Problem) -> Step:
+def plan(problem: Problem) -> Runner:
     axes, fill = problem.axes, problem.fill
     lengths = list(map(_length, axes))
     hops = [n - axis.kernel + 1 for axis, n in zip(axes, lengths, strict=True)]
@@ -60,7 +60,7 @@ def plan(problem: Problem) -> Step:
     corners = [range(0, axis.outputs, extent) for axis, extent in zip(axes, extents, strict=True)]
     transformed = [axis for axis, n in zip((0, 1, 3), lengths, strict=True) if n > 1 or axis == 3]
     sizes = [n for n in lengths[:2] if n > 1] + lengths[2:]
-    direct: Callable[[], Step] = cache(lambda: planar.plan(problem))
+    direct: Callable[[], Runner] = cache(lambda: planar.plan(problem))
 
     def gather(image: np.ndarray, channel: int, corner: Sequence[int]) -> np.ndarray:
         starts = [at - axis.before for at, axis in zip(corner, axes, strict=True)]
