@@ -22,7 +22,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Opt
     named = list(zip(operands[:OUT], operation.operand_names, strict=False))
     arrays: list[Any] = [None if array is None else _as_input(array, name) for array, name in named]
     specs = [None if array is None else Spec.dense(array.shape, array.dtype) for array in arrays]
-    result, problems = operation.describe([*specs, None], options)
+    result, problems, _ = operation.describe([*specs, None], options)
     dispatch.backend_name(options.get("backend", "auto"))  # only the name: the workers may have other hardware
     x, w = arrays[FIRST], arrays[SECOND]
     if not problems:

@@ -10,7 +10,7 @@ import numpy as np
 from convjit.geometry import Axis, most_reads, smallest_input
 from convjit.problem.dtypes import FLOAT64, Types, check_dtype, for_length, is_float, product_types
 from convjit.problem.layout import Layout, result_spec
-from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Spec, View
+from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Sliding, Spec, View
 from convjit.problem.options import (
     PRECISIONS,
     is_sequence,
@@ -86,6 +86,12 @@ class Layer:
             **fields,
         )
 
+    def call(self, result: Spec, problem: Problem) -> Call:
+        layout, axes = self.layout, problem.axes[-self.layout.rank :]
+        spatial_axes, value = (*layout.spatial_axes,), problem.padding_value
+        sliding = Sliding(spatial_axes, layout.channel_axis, axes, value, self.groups, problem.activation)
+        return Call(result, (problem,), sliding)
+
     def _channel_mismatch(self, x_shape: Shape, channels: int) -> str:
         layout, per_group = self.layout, self.inputs // self.groups
         if channels == self.inputs:
@@ -114,7 +120,7 @@ def convolution(rank: int | None, operands: Sequence[Any], options: Options) -> 
     types, epilogue = _epilogue(layer, operands, shape, terms=prod(w.shape) // layer.outputs)
     result = result_spec(shape, types.result, layer.layout.memory_order(x), out)
     view = layer.layout.view
-    return Call(result, (layer.problem(view(FIRST, x), w, view(OUT, result), axes, types, **epilogue),))
+    return layer.call(result, layer.problem(view(FIRST, x), w, view(OUT, result), axes, types, **epilogue))
 
 
 def transpose(rank: int | None, operands: Sequence[Any], options: Options) -> Call:
@@ -143,7 +149,7 @@ def weight_gradient(rank: int | None, operands: Sequence[Any], options: Options)
     result = result_spec(layer.w_shape, types.result, None, out)
     view = layer.layout.view
     problem = layer.problem(view(FIRST, x), result, view(SECOND, dy), axes, types, direction=Direction.WEIGHT_GRADIENT)
-    return Call(result, (problem,))
+    return layer.call(result, problem)
 
 
 def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
@@ -168,7 +174,7 @@ def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Ca
     result = result_spec(x_shape, types.result, layer.layout.memory_order(dy), out)
     view, direction = layer.layout.view, Direction.INPUT_GRADIENT
     problem = layer.problem(view(OUT, result), w, view(FIRST, dy), axes, types, direction=direction, **epilogue)
-    return Call(result, (problem,))
+    return layer.call(result, problem)
 
 
 def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -> tuple[Types, dict[str, Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem.dtypes import filter_types, for_length, integer_range, is_float, parse_dtype
 from convjit.problem.layout import result_spec
-from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Spec, View
+from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Sliding, Spec, View
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
 from convjit.problem.window import Window, parse_padding_value
 
@@ -52,8 +52,9 @@ def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any
     others = [number for number in range(len(shape)) if number not in filtered]
     value = parse_padding_value(options["padding_value"], window.mode, x.shape[others[-1]] if others else 1, x.dtype)
     flip, precision = parse_flag("flip", options["flip"]), parse_name("precision", options["precision"], PRECISIONS)
+    sliding = Sliding((*filtered,), max(others, default=None), axes, value, flip=flip, separable="lengths" in options)
     if 0 in shape:
-        return Call(result, ())
+        return Call(result, (), sliding)
     dimensions = [_Dimension(_unfiltered(extent), x.strides[n], result.strides[n]) for n, extent in enumerate(shape)]
     for place, (number, axis) in enumerate(zip(filtered, axes, strict=True)):
         dimensions[number] = dimensions[number]._replace(axis=axis, filtered=place)
@@ -77,7 +78,8 @@ def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any
             **weights,
         )
 
-    return Call(result, tuple(map(problem, product(*(range(dimension.axis.size) for dimension in leftover)))))
+    indices = product(*(range(dimension.axis.size) for dimension in leftover))
+    return Call(result, tuple(map(problem, indices)), sliding)
 
 
 def join_factors(kernels: Any, as_array: Callable[[Any, str], np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:

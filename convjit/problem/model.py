@@ -164,6 +164,22 @@ def temporaries(problems: Iterable[Problem]) -> list[Spec]:
     return [Spec.dense([ends.get(slot, 0)], np.dtype("uint8")) for slot in range(-1, min(ends, default=0) - 1, -1)]
 
 
+class Sliding(NamedTuple):
+    """A call's parsed options, along the caller's own axes of x. Adapters read this, and not the options.
+
+    For a transpose or an input gradient, it describes the forward convolution, whose x is the result.
+    """
+
+    spatial_axes: tuple[int, ...]  # in the order of the kernel's
+    channel_axis: int | None  # what groups, a bias and a `padding_value` per channel run along
+    axes: tuple[Axis, ...]  # the window on each of `spatial_axes`
+    padding_value: tuple[float, ...]
+    groups: int | None = None  # None where there are no weights between channels
+    activation: str | None = None
+    flip: bool = False
+    separable: bool = False  # the kernel holds a 1-D factor for each axis, end to end
+
+
 class Call(NamedTuple):
     """What a public call comes to: its result, and the problems that write it.
 
@@ -172,3 +188,4 @@ class Call(NamedTuple):
 
     result: Spec
     problems: tuple[Problem, ...]
+    sliding: Sliding

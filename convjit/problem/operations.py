@@ -15,6 +15,9 @@ _PAD = {**_PADDED, "layout": "channels_last"}
 _POOL = {**_PAD, "window": None, "stride": None, "dilation": 1, "padding_mode": None, "ceil_mode": False}
 _LINEAR = {**_PAD, "stride": 1, "dilation": 1, "groups": 1, "precision": "high"}
 _CONV = {**_LINEAR, "activation": None}
+_TRANSPOSE = {**_CONV, "output_size": None}
+_INPUT_GRADIENT = {**_LINEAR, "x_shape": None}
+_WEIGHT_GRADIENT = {**_LINEAR, "w_shape": None}
 _FILTER = {
     **_PADDED,
     "padding": "SAME_LOWER",
@@ -36,6 +39,7 @@ class Operation:
     defaults: Mapping[str, Any]
     build: Callable[..., Call]
     derived: tuple[str, ...] = ()  # options that the API works out itself
+    size_option: str | None = None  # the option that holds the result's size
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -73,9 +77,9 @@ OPERATIONS = {
     for operation in (
         *_ranked("conv", ("x", "w"), _CONV, convolution.convolution),
         Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution, ("reuses_weights",)),
-        *_ranked("conv_transpose", ("x", "w"), {**_CONV, "output_size": None}, convolution.transpose),
-        Operation("conv_grad_input", None, ("dy", "w"), {**_LINEAR, "x_shape": None}, convolution.input_gradient),
-        Operation("conv_grad_weight", None, ("x", "dy"), {**_LINEAR, "w_shape": None}, convolution.weight_gradient),
+        *_ranked("conv_transpose", ("x", "w"), _TRANSPOSE, convolution.transpose, (), "output_size"),
+        Operation("conv_grad_input", None, ("dy", "w"), _INPUT_GRADIENT, convolution.input_gradient, (), "x_shape"),
+        Operation("conv_grad_weight", None, ("x", "dy"), _WEIGHT_GRADIENT, convolution.weight_gradient, (), "w_shape"),
         *_ranked("max_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MAXIMUM)),
         *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE)),
         Operation("pad", None, ("x",), _PAD, pooling.pad),

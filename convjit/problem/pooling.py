@@ -6,7 +6,7 @@ from typing import Any
 
 from convjit.problem.dtypes import for_length, product_types, selection_types
 from convjit.problem.layout import Layout, result_spec
-from convjit.problem.model import FIRST, OUT, Call, Problem, Reduction
+from convjit.problem.model import FIRST, OUT, Call, Problem, Reduction, Sliding
 from convjit.problem.options import is_sequence, parse_layout, parse_per_axis, plain
 from convjit.problem.window import Window, parse_padding, parse_padding_value, three_axes
 
@@ -53,7 +53,7 @@ def _reduce(
         reduction=reduction,
         padding_value=parse_padding_value(value, window.mode, channels, x.dtype),
     )
-    return Call(result, (problem,))
+    return Call(result, (problem,), Sliding((*layout.spatial_axes,), layout.channel_axis, axes, problem.padding_value))
 
 
 def pad_entries(padding: Any, ndim: int, channels_last: bool) -> tuple[Any, ...]:
