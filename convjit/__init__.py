@@ -8,7 +8,18 @@ from convjit.api.convolution import conv1d, conv2d, conv3d
 from convjit.api.filters import filter1d, filter2d, filter3d, separable_filter
 from convjit.api.inspection import backends, explain
 from convjit.api.layer import Conv
-from convjit.api.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d, pad
+from convjit.api.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
+    pad,
+)
 from convjit.api.shapes import coverage, output_shape, receptive_field, resolve_padding
 from convjit.errors import BackendUnavailableError
 from convjit.version import __version__ as __version__
@@ -36,6 +47,9 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
     "output_shape",
     "pad",
     "receptive_field",

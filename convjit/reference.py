@@ -5,6 +5,7 @@ It is the "numpy" back end, and what every kernel is tested against, so it share
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction, View
-from convjit.problem.dtypes import integer_range, is_float, lowest
+from convjit.problem.dtypes import integer_range, is_float
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
@@ -41,14 +42,14 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
         total = _input_gradient(problem, resolve(problem.y, operands).astype(wide), rounded(problem.w))
     else:
         x = resolve(problem.x, operands).astype(wide)
-        ignored = lowest(problem.x.dtype) if problem.reduction is Reduction.MAXIMUM else 0
+        ignored = problem.reduction.identity(problem.x.dtype)
         constant = np.array(problem.padding_value).astype(problem.x.dtype)
         padded = _pad(x, problem.axes, zero=0, constant=constant.astype(wide), ignored=ignored)
         if problem.direction is Direction.WEIGHT_GRADIENT:
             assert problem.w is not None
             target, total = problem.w, _weight_gradient(problem, padded, rounded(problem.y))
         elif problem.reduction is not Reduction.MULTIPLY:
-            target, total = problem.y, _pool(problem, padded)
+            target, total = problem.y, _pool(problem, padded, problem.w and rounded(problem.w))
         elif problem.factors:
             factors = [np.ones(1, wide) if view is None else rounded(view) for view in problem.factors]
             w = np.einsum("d,h,w,c->dhwc", *factors, np.ones(problem.groups, wide))[..., None, None]
@@ -112,12 +113,10 @@ def _convolve(problem: Problem, padded: np.ndarray, w: np.ndarray) -> np.ndarray
     return total.transpose(1, 0, 2).reshape(problem.y.shape)
 
 
-def _pool(problem: Problem, padded: np.ndarray) -> np.ndarray:
-    windows = (cells for _, cells in _windows(padded, problem.axes))
-    total = next(windows)
-    for cells in windows:
-        total = np.maximum(total, cells) if problem.reduction is Reduction.MAXIMUM else total + cells
-    if problem.reduction is Reduction.MAXIMUM:
+def _pool(problem: Problem, padded: np.ndarray, footprint: np.ndarray | None) -> np.ndarray:
+    windows = (cells for tap, cells in _windows(padded, problem.axes) if footprint is None or footprint[tap].any())
+    total = reduce(getattr(np, problem.reduction.operation), windows)
+    if problem.reduction.selects:
         return total
     counted = _pad(np.ones((1, *problem.x.shape[1:4], 1)), problem.axes, zero=1, constant=1, ignored=0)
     return total / sum(cells for _, cells in _windows(counted, problem.axes))

@@ -18,7 +18,7 @@ from tests.memory import ORDERS, guarded_bytes, place
 TRANSPOSES = ("conv_transpose", "conv_grad_input")
 LINEAR = ("conv", *TRANSPOSES, "conv_grad_weight")
 PRODUCTS = (*LINEAR, "filter", "separable_filter")
-OPERATIONS = (*PRODUCTS, "max_pool", "avg_pool", "pad")
+OPERATIONS = (*PRODUCTS, "max_pool", "min_pool", "avg_pool", "pad")
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "bool")
 MODES = ("zeros", "constant", "reflect", "symmetric", "replicate", "circular")

@@ -54,7 +54,7 @@ def assert_matches_reference(result, case, arguments):
     expected = REFERENCE.run(case.function, **arguments)
     arrays = [arguments[name] for name in case.operands]
     whole = not any(array.dtype.name in FLOATS for array in (expected, *arrays))
-    if whole or case.name.startswith(("max_pool", "pad")) or expected.size == 0:
+    if whole or case.name.startswith(("max_pool", "min_pool", "pad")) or expected.size == 0:
         return assert_same(result, expected, case)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
 

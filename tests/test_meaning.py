@@ -44,9 +44,10 @@ def test_activations_are_accurate_over_the_whole_range(target, activation, dtype
     np.testing.assert_allclose(result, expected, rtol=8 * eps, atol=2 * eps)
 
 
-def test_nan_wins_a_maximum_from_any_place(target):
+def test_nan_wins_a_maximum_or_minimum_from_any_place(target):
     x = floats([NAN, 1, 2, 1, NAN, 2, 1, 2, NAN, -INF, -INF, -INF])
     assert_same(target.run(convjit.max_pool1d, x, 3), floats([NAN, NAN, NAN, -INF]))
+    assert_same(target.run(convjit.min_pool1d, -x, 3), floats([NAN, NAN, NAN, INF]))
 
 
 def test_a_window_with_no_cell(target):
@@ -54,6 +55,8 @@ def test_a_window_with_no_cell(target):
     assert_same(target.run(convjit.max_pool1d, x, **options), floats([-INF, -3]))
     assert_same(target.run(convjit.avg_pool1d, x, **options), floats([NAN, -4]))
     assert_same(target.run(convjit.max_pool1d, x.astype(np.int8), **options), np.array([-128, -3], np.int8))
+    assert_same(target.run(convjit.min_pool1d, x, **options), floats([INF, -5]))
+    assert_same(target.run(convjit.min_pool1d, x.astype(np.int8), **options), np.array([127, -5], np.int8))
 
 
 def test_padding_counts_in_a_pool_only_with_a_mode_and_the_overhang_never(target):

@@ -129,7 +129,8 @@ def by_loops(name, a):
         terms = {output: [] for output in np.ndindex(outputs)}
         for output, tap, cell in triples:
             terms[output] += [] if cell is None else [kernel[tap] * value(cells, cell, a)]
-        combine, empty = {"max_pool": (np.max, -np.inf), "avg_pool": (np.mean, np.nan)}.get(name, (np.sum, 0))
+        pools = {"max_pool": (np.max, -np.inf), "min_pool": (np.min, np.inf), "avg_pool": (np.mean, np.nan)}
+        combine, empty = pools.get(name, (np.sum, 0))
         y = np.empty((*outputs, batch, channels))
         for output, window in terms.items():
             y[output] = combine(window, axis=0) if window else empty

@@ -68,6 +68,51 @@ def max_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     return route(OPERATIONS["max_pool3d"], (x, None, None, None, out), {**options, "window": window})
 
 
+def min_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The minimum of each window. NaN passes through.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `max_pool2d`. A window with no cell gives inf, or the highest integer.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["min_pool2d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def min_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The minimum of each window of a signal.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `min_pool2d`, with one spatial axis.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["min_pool1d"], (x, None, None, None, out), {**options, "window": window})
+
+
+def min_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
+    """The minimum of each window of a volume.
+
+    Parameters
+    ----------
+    x, window, out, **options
+        As in `min_pool2d`, with three spatial axes.
+
+    Returns
+    -------
+    array
+    """
+    return route(OPERATIONS["min_pool3d"], (x, None, None, None, out), {**options, "window": window})
+
+
 def avg_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
     """The mean of each window.
 

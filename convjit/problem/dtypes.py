@@ -60,10 +60,6 @@ def integer_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 255) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def lowest(dtype: np.dtype) -> float:
-    return -np.inf if is_float(dtype) else integer_range(dtype)[0]
-
-
 def floating(dtype: np.dtype) -> Types:
     return Types(dtype, FLOAT64 if dtype == FLOAT64 else FLOAT32, dtype)
 

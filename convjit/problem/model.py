@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.geometry import Axis
-from convjit.problem.dtypes import lowest
+from convjit.problem.dtypes import integer_range, is_float
 
 # Every call has five operand slots, some of them None. The first two are (x, w), (dy, w) or (x, dy).
 # Negative slots are temporaries, which the plan provides. They start out with any contents.
@@ -76,9 +76,27 @@ class Direction(StrEnum):
 
 
 class Reduction(StrEnum):
-    MULTIPLY = "multiply"
-    MAXIMUM = "maximum"  # over a single tap, this is `pad`
+    """How a window's cells become one: `operation` joins them, starting from `identity`."""
+
+    MULTIPLY = "multiply"  # each cell is multiplied by its weight first
     AVERAGE = "average"  # divides by the number of cells that are not IGNORED
+    MAXIMUM = "maximum"  # over a single tap, this is `pad`
+    MINIMUM = "minimum"
+
+    @property
+    def operation(self) -> str:
+        """The name of NumPy's function, and the key of each back end's own. NaN passes through all three."""
+        return {"multiply": "add", "average": "add", "maximum": "maximum", "minimum": "minimum"}[self]
+
+    @property
+    def selects(self) -> bool:
+        """Whether the result is one of the cells, so nothing is rounded. A w is then a footprint."""
+        return self.operation != "add"
+
+    def identity(self, dtype: np.dtype) -> float:
+        """The value that changes no result."""
+        lowest, highest = (-np.inf, np.inf) if is_float(dtype) else integer_range(dtype)
+        return {"add": 0, "maximum": lowest, "minimum": highest}[self.operation]
 
 
 @dataclass(frozen=True)
@@ -138,8 +156,7 @@ class Problem:
         fill = np.zeros((3, self.x.shape[4]), self.x.dtype)
         with np.errstate(over="ignore"):
             fill[1] = self.padding_value
-        if self.reduction is Reduction.MAXIMUM:
-            fill[2] = lowest(self.x.dtype)
+        fill[2] = self.reduction.identity(self.x.dtype)
         return fill
 
     def __str__(self) -> str:
@@ -178,6 +195,7 @@ class Sliding(NamedTuple):
     activation: str | None = None
     flip: bool = False
     separable: bool = False  # the kernel holds a 1-D factor for each axis, end to end
+    reduction: Reduction = Reduction.MULTIPLY
 
 
 class Call(NamedTuple):

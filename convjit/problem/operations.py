@@ -81,6 +81,7 @@ OPERATIONS = {
         Operation("conv_grad_input", None, ("dy", "w"), _INPUT_GRADIENT, convolution.input_gradient, (), "x_shape"),
         Operation("conv_grad_weight", None, ("x", "dy"), _WEIGHT_GRADIENT, convolution.weight_gradient, (), "w_shape"),
         *_ranked("max_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MAXIMUM)),
+        *_ranked("min_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MINIMUM)),
         *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE)),
         Operation("pad", None, ("x",), _PAD, pooling.pad),
         *_ranked("filter", ("x", "kernel"), _FILTER, filters.filter_, ("skip_zeros",)),

@@ -37,7 +37,7 @@ def _reduce(
         )
     layout = Layout(rank, len(x.shape), last)
     axes, channels = window.over(layout.size(x.shape), kernel), layout.channels(x.shape)
-    if reduction is Reduction.MAXIMUM:
+    if reduction.selects:
         types = selection_types(x.dtype)
     else:
         types = for_length(product_types(x.dtype, None, [], prod(kernel), needs_fractions=True), prod(kernel))
@@ -53,7 +53,8 @@ def _reduce(
         reduction=reduction,
         padding_value=parse_padding_value(value, window.mode, channels, x.dtype),
     )
-    return Call(result, (problem,), Sliding((*layout.spatial_axes,), layout.channel_axis, axes, problem.padding_value))
+    sliding = Sliding((*layout.spatial_axes,), layout.channel_axis, axes, problem.padding_value, reduction=reduction)
+    return Call(result, (problem,), sliding)
 
 
 def pad_entries(padding: Any, ndim: int, channels_last: bool) -> tuple[Any, ...]:

@@ -52,6 +52,7 @@ FILTERS = [
 ]
 POOLS = [
     problem("max_pool2d", (8, 56, 56, 64), window=3, stride=2, padding=1),
+    problem("min_pool2d", (8, 56, 56, 64), dtype="int16", window=2),
     problem("avg_pool2d", (8, 56, 56, 64), dtype="float16", window=2),
     problem("pad", (8, 56, 56, 64), dtype="int16", padding=2),
 ]

@@ -10,7 +10,7 @@ from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, SHORT_SUM, Fields, along_channels, divisors
 from convjit.backend.gpu.program import Launch, Program, estimate
 from convjit.counts import ceil_div, round_up
-from convjit.problem import Problem, Reduction, View
+from convjit.problem import Problem, View
 
 _WIDEST_WINDOW = 256  # cells that one unrolled piece of a row may span
 
@@ -142,7 +142,7 @@ def _program(problem: Problem, gpu: Gpu, thread: _Thread, patch: _Patch) -> Prog
 
     weight_pitch = round_up(across.kernel * thread.outputs, 4)
     slot_step = _odd_quads(patch.inputs * down.kernel * weight_pitch)
-    weights = patch.groups * patch.slots * slot_step if problem.reduction is Reduction.MULTIPLY else 0
+    weights = patch.groups * patch.slots * slot_step if problem.w or problem.factors else 0
     if problem.factors:
         weights = weight_pitch + down.kernel
     tiles = {

@@ -31,8 +31,9 @@ from convjit.backend.cpu.simd import (
     when,
     word,
 )
+from convjit.backend.cpu.simd.reductions import join
 from convjit.problem import Reduction
-from convjit.problem.dtypes import is_float, lowest
+from convjit.problem.dtypes import is_float
 
 
 class Term(NamedTuple):
@@ -69,7 +70,7 @@ class Slider(NamedTuple):
 def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[Slider, List]:
     """Complete `slider` for these terms, and list for each block of the sum where its sections begin and end."""
     sections = sorted({section for section, _ in terms})
-    rounds = is_float(slider.dtype) and slider.reduction is not Reduction.MAXIMUM
+    rounds = is_float(slider.dtype) and not slider.reduction.selects
     per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
     ordered: list[Term] = []
     edges = []
@@ -145,12 +146,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
         return load(address, dtype, width) if group else splat(load(address, dtype), width)
 
     def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
-        if reduction is Reduction.MAXIMUM:
-            larger = select(total > x, total, x)
-            return select(total.is_nan(), total, larger) if is_float(dtype) else larger
-        if reduction is Reduction.AVERAGE:
-            return total + x
-        updated = multiply_add(x, weight(), total)
+        updated = multiply_add(x, weight(), total) if reduction is Reduction.MULTIPLY else join(reduction, total, x)
         return select(weight().equals(0), total, updated) if slider.skip_zeros else updated
 
     def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
@@ -170,7 +166,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
                         total.value = combine(total.value, x, partial(weight, cell - position, output))
 
     def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
-        initial = constant(lowest(dtype) if reduction is Reduction.MAXIMUM else 0, dtype, width)
+        initial = constant(reduction.identity(dtype), dtype, width)
         sums = {cell: Register(initial) for cell in cells}
         for number, section in enumerate(slider.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):

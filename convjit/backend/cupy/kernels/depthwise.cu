@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) depthwise(co
   const int channels = at_most(WIDTH, p.groups - channel), rows = at_most(a.strip_rows, p.h.outputs - top);
 
   Pack<Sum, WIDTH> weights[FILTER_ROWS][FILTER_COLUMNS] = {};
-  if constexpr (REDUCTION == Reduction::multiply) {
+  if constexpr (WEIGHTED) {
 #pragma unroll
     for (int tap = 0; tap < FILTER_ROWS * FILTER_COLUMNS; tap++) {
       const int row = tap / FILTER_COLUMNS, column = tap % FILTER_COLUMNS;

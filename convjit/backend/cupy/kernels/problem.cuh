@@ -3,7 +3,7 @@
 #pragma once
 #include "numbers.cuh"
 
-enum class Reduction { multiply, maximum, average };
+enum class Reduction { multiply, average, maximum, minimum };
 enum class Activation { none, relu, relu6, leaky_relu, gelu, silu, sigmoid, tanh };
 
 #include "variant.cuh"

@@ -2,20 +2,40 @@
 #pragma once
 #include "stage.cuh"
 
-__device__ inline Sum empty_sum() {
-  if constexpr (REDUCTION != Reduction::maximum) return 0;
-  else if constexpr (is_whole<Sum>) return lowest<Sum>;
-  else return -__uint_as_float(0x7f800000);
-}
+// Each reduction is an identity and an operation. One that is not listed does not compile.
+template <Reduction>
+struct Reducer;
+
+template <>
+struct Reducer<Reduction::multiply> {
+  __device__ static Sum identity() { return 0; }
+  __device__ static Sum join(Sum sum, Sum cell, Sum weight) { return sum + cell * weight; }
+};
+
+template <>
+struct Reducer<Reduction::average> {
+  __device__ static Sum identity() { return 0; }
+  __device__ static Sum join(Sum sum, Sum cell, Sum) { return sum + cell; }
+};
+
+template <>
+struct Reducer<Reduction::maximum> {
+  __device__ static Sum identity() { return is_whole<Sum> ? Sum(lowest<Sum>) : Sum(-__uint_as_float(0x7f800000)); }
+  __device__ static Sum join(Sum sum, Sum cell, Sum) { return cell > sum || cell != cell ? cell : sum; }
+};
+
+template <>
+struct Reducer<Reduction::minimum> {
+  __device__ static Sum identity() { return is_whole<Sum> ? Sum(highest<Sum>) : Sum(__uint_as_float(0x7f800000)); }
+  __device__ static Sum join(Sum sum, Sum cell, Sum) { return cell < sum || cell != cell ? cell : sum; }
+};
+
+__device__ inline Sum empty_sum() { return Reducer<REDUCTION>::identity(); }
 
 // Whether a tap takes part.
 __device__ inline bool counts(Sum weight) { return !SKIP_ZEROS || weight != 0; }
 
-__device__ inline void add_term(Sum& sum, Sum cell, Sum weight) {
-  if constexpr (REDUCTION == Reduction::multiply) sum += cell * weight;
-  else if constexpr (REDUCTION == Reduction::average) sum += cell;
-  else sum = cell > sum || cell != cell ? cell : sum;
-}
+__device__ inline void add_term(Sum& sum, Sum cell, Sum weight) { sum = Reducer<REDUCTION>::join(sum, cell, weight); }
 
 // Keeps the error of N long sums down, by moving them into doubles every BLOCK terms. That is so seldom that the
 // doubles belong in local memory, where loops that are not unrolled keep them.
@@ -68,8 +88,7 @@ __device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group,
         for (Index input = 0; input < p.inputs; input++) {
           Sum weight = 1;
           if constexpr (SEPARABLE) weight = factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
-          else if constexpr (REDUCTION == Reduction::multiply)
-            weight = rounded(weight_at(p, d, h, w, group, input, output));
+          else if constexpr (WEIGHTED) weight = rounded(weight_at(p, d, h, w, group, input, output));
           const Sum value = convert<Sum>(read_channels<1>(p, cell, group * p.inputs + input, 1)[0]);
           if (counts(weight)) add_term(sum, value, weight);
           long_sum.carry(&sum, 1);

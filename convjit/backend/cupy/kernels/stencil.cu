@@ -67,7 +67,7 @@ __device__ __forceinline__ void stage_weights(const Arguments& a, const Tile& ti
     for (int tap = threadIdx.x; tap < FILTER_COLUMNS; tap += blockDim.x) weights[tap] = factor(p, p.w, tap);
     for (int tap = threadIdx.x; tap < FILTER_ROWS; tap += blockDim.x)
       weights[WEIGHT_PITCH + tap] = factor(p, p.d, depth_tap) * factor(p, p.h, tap);
-  } else if constexpr (REDUCTION == Reduction::multiply) {
+  } else if constexpr (WEIGHTED) {
     struct Weight {
       W weight;
       int place;
@@ -161,8 +161,8 @@ __device__ __forceinline__ void add_taps(Sum* sums, const Sum* cells, const Sum*
   Pack<Sum, 4> quad = {};
 #pragma unroll
   for (int i = 0; i < COUNT * OUTPUTS; i++) {
-    if constexpr (COUNT * OUTPUTS == 1 && REDUCTION == Reduction::multiply) quad[0] = *weights;
-    else if (REDUCTION == Reduction::multiply && i % 4 == 0) quad = pack_at<4>(weights + i);
+    if constexpr (COUNT * OUTPUTS == 1 && WEIGHTED) quad[0] = *weights;
+    else if (WEIGHTED && i % 4 == 0) quad = pack_at<4>(weights + i);
     if (!counts(quad[i % 4])) continue;
 #pragma unroll
     for (int r = 0; r < RUN; r++) {

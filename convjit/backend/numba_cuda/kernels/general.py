@@ -12,7 +12,7 @@ from convjit.backend.numba_cuda.kernels.stage import position, source, weight_of
 
 
 def build(constants: dict[str, Any]) -> Callable[..., None]:
-    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["REDUCTION"].name == "multiply"
+    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["WEIGHTED"]
     take, read_cell, factor = stage.taker(constants), stage.cell_reader(constants), stage.factor_reader(constants)
     rounded, add_term, finish = stage.rounder(constants, "W"), reduce.term_adder(constants), finisher(constants)
     start, carry, settle = reduce.long_sums(constants, 1)

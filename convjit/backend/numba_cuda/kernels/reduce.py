@@ -6,25 +6,28 @@ from typing import Any
 import numpy as np
 
 from convjit.backend.numba_cuda.kernels.numbers import inline
-from convjit.problem.dtypes import lowest
+from convjit.problem import Reduction
 
 BLOCK = 1024  # a long sum is moved into a float64 after this many terms
 
 
 def empty_sum(constants: dict[str, Any]) -> Any:
-    return constants["Sum"].type(lowest(constants["Sum"]) if constants["REDUCTION"].name == "maximum" else 0)
+    return constants["Sum"].type(Reduction(constants["REDUCTION"].name).identity(constants["Sum"]))
 
 
 def term_adder(constants: dict[str, Any]) -> Callable[..., Any]:
     """`add_term(total, cell, weight)` gives the new total."""
     cast = constants["Sum"].type
-    if constants["REDUCTION"].name == "maximum":
-        return inline(lambda total, cell, _: cell if cell > total or cell != cell else total)
-    if constants["REDUCTION"].name == "average":
-        return inline(lambda total, cell, _: total + cell)
+    adders = {
+        "multiply": lambda total, cell, weight: cast(total + cell * weight),
+        "average": lambda total, cell, _: total + cell,
+        "maximum": lambda total, cell, _: cell if cell > total or cell != cell else total,
+        "minimum": lambda total, cell, _: cell if cell < total or cell != cell else total,
+    }
+    add_term = inline(adders[constants["REDUCTION"].name])
     if constants["SKIP_ZEROS"]:
-        return inline(lambda total, cell, weight: cast(total + cell * weight) if weight != 0 else total)
-    return inline(lambda total, cell, weight: cast(total + cell * weight))
+        return inline(lambda total, cell, weight: add_term(total, cell, weight) if weight != 0 else total)
+    return add_term
 
 
 def long_sums(constants: dict[str, Any], count: int) -> tuple[Callable[..., Any], ...]:

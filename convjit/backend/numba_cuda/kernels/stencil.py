@@ -19,7 +19,7 @@ from convjit.backend.numba_cuda.kernels.stage import position, source, weight_of
 
 
 def build(constants: dict[str, Any]) -> Callable[..., None]:
-    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["REDUCTION"].name == "multiply"
+    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["WEIGHTED"]
     run, outputs, pitch = constants["RUN"], constants["OUTPUTS"], constants["WEIGHT_PITCH"]
     filter_rows, filter_columns, stride = (
         constants[name] for name in ("FILTER_ROWS", "FILTER_COLUMNS", "COLUMN_STRIDE")
@@ -197,7 +197,7 @@ def _row_adder(constants: dict[str, Any]) -> Callable[..., None]:
     stride, dilation, columns = (constants[name] for name in ("COLUMN_STRIDE", "COLUMN_DILATION", "FILTER_COLUMNS"))
     add_term, weighted, one = (
         reduce.term_adder(constants),
-        constants["REDUCTION"].name == "multiply",
+        constants["WEIGHTED"],
         constants["Sum"].type(1),
     )
     whole = columns // segment * segment
