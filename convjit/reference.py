@@ -1,4 +1,4 @@
-"""The plain definition of every operation: `np.pad`, then a float64 or int64 sum over the window.
+"""The plain definition of every operation: `np.pad`, then a float64 or integer sum over the window.
 
 It is the "numpy" back end, and what every kernel is tested against, so it shares no index code with them.
 """
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
 
 @np.errstate(all="ignore")
 def solve(problem: Problem, operands: Sequence[Any]) -> None:
-    wide = np.float64 if is_float(problem.sum_dtype) else np.int64
+    wide = np.float64 if is_float(problem.sum_dtype) else object if problem.unwraps else np.int64
 
     def rounded(view: View | None) -> np.ndarray:
         assert view is not None
@@ -42,9 +42,8 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
         total = _input_gradient(problem, resolve(problem.y, operands).astype(wide), rounded(problem.w))
     else:
         x = resolve(problem.x, operands).astype(wide)
-        ignored = problem.reduction.identity(problem.x.dtype)
         constant = np.array(problem.padding_value).astype(problem.x.dtype)
-        padded = _pad(x, problem.axes, zero=0, constant=constant.astype(wide), ignored=ignored)
+        padded = _pad(x, problem.axes, zero=0, constant=constant.astype(wide), ignored=problem.ignored_value)
         if problem.direction is Direction.WEIGHT_GRADIENT:
             assert problem.w is not None
             target, total = problem.w, _weight_gradient(problem, padded, rounded(problem.y))
@@ -52,7 +51,7 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
             target, total = problem.y, _pool(problem, padded, problem.w and rounded(problem.w))
         elif problem.factors:
             factors = [np.ones(1, wide) if view is None else rounded(view) for view in problem.factors]
-            w = np.einsum("d,h,w,c->dhwc", *factors, np.ones(problem.groups, wide))[..., None, None]
+            w = reduce(np.multiply.outer, [*factors, np.ones((problem.groups, 1, 1), wide)])
             target, total = problem.y, _convolve(problem, padded, w)
         else:
             target, total = problem.y, _convolve(problem, padded, rounded(problem.w))
@@ -83,7 +82,7 @@ def _pad(x: np.ndarray, axes: Sequence[Axis], zero: Any, constant: Any, ignored:
         x = np.moveaxis(x[width - axis.before : max(width + axis.size + axis.after, 0)], 0, number)
     reach = [(axis.outputs - 1) * axis.stride + axis.span for axis in axes]
     overhang = [(0, max(needed - has, 0)) for needed, has in zip(reach, x.shape[1:4], strict=True)]
-    return np.pad(x, [(0, 0), *overhang, (0, 0)], constant_values=ignored)
+    return np.pad(x, [(0, 0), *overhang, (0, 0)], constant_values=np.array(ignored, x.dtype))
 
 
 def _windows(padded: np.ndarray, axes: Sequence[Axis]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
@@ -102,7 +101,8 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A matrix product per group. BLAS may skip a zero factor, which would lose the NaN of 0 * inf."""
     if a.shape[2] == 1:
         return a * b
-    return a @ b if np.isfinite(a).all() and np.isfinite(b).all() else np.einsum("gij,gjk->gik", a, b)
+    finite = a.dtype.kind != "f" or (np.isfinite(a).all() and np.isfinite(b).all())
+    return a @ b if finite else np.einsum("gij,gjk->gik", a, b)
 
 
 def _convolve(problem: Problem, padded: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -145,8 +145,10 @@ def _input_gradient(problem: Problem, dy: np.ndarray, w: np.ndarray) -> np.ndarr
 def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """To an integer type: half to even, saturating, with NaN as 0."""
     if is_float(dtype):
-        return total.astype(dtype)
+        return (total.astype(np.float64) if total.dtype == object else total).astype(dtype)
     low, high = integer_range(dtype)
+    if total.dtype == object:
+        return total.clip(low, high).astype(dtype)
     if total.dtype.kind == "f":
         total = np.rint(np.where(np.isnan(total), 0, total))
     return np.where(total >= high, high, np.where(total <= low, low, total.astype(np.int64))).astype(dtype)

@@ -155,7 +155,8 @@ def make_case(pick, operation, space):
     bare = batch is None and inputs * group_outputs == 1 and rank < 3
     last = pick((True, False))
     if "constant" in options["padding_mode"]:
-        options["padding_value"] = pick((1, 3, [channel % 5 for channel in range(inputs)]))
+        levels = 2 if dtype == "bool" else 5
+        options["padding_value"] = pick((1, 3 % levels, [channel % levels for channel in range(inputs)]))
 
     def shape(spatial, channels):
         inner = spatial if bare else (*spatial, channels) if last else (channels, *spatial)

@@ -66,7 +66,7 @@ def spoil(arguments, name):
 def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort):
     for case in samples(target, operation, 6 * effort, **CAREFUL):
         for name in case.operands:
-            if name == "x" or not (operation == "separable_filter" or (operation in TRANSPOSES and name == "w")):
+            if not (operation in TRANSPOSES and name == "w"):
                 arguments = spoil(case.arguments(), name)
                 assert_matches_reference(target.run(case.function, **arguments), case, arguments)
 

@@ -1,6 +1,7 @@
 """Image and signal filters, for those who come from OpenCV and SciPy."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,7 +10,8 @@ from convjit.api.route import route
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
 from convjit.problem import OPERATIONS
-from convjit.problem.filters import join_factors
+from convjit.problem.dtypes import is_float
+from convjit.problem.filters import gain_of, join_factors, split_factors
 
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
@@ -100,17 +102,27 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
-    joined, lengths = join_factors(kernels, device.as_host_input)
+    values, lengths = join_factors(kernels, device.as_host_input)
+    joined = values
     if any(map(host.is_tensor, kernels)):
         from convjit.torch import autograd
 
-        joined = autograd.rejoin(joined, kernels)
+        joined = autograd.rejoin(values, kernels)
+    if is_float(values.dtype) and np.count_nonzero(np.isfinite(values)) < values.size:
+        with np.errstate(all="ignore"):
+            if not np.isnan(values).any():  # an infinite tap must meet each pixel, and not a sum of them
+                return _filter(f"filter{len(lengths)}d", x, prod(split_factors(joined, lengths)), out, options)
+            joined = joined + joined.sum()  # all NaN, as every result is, even where a factor is all zeros
     return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
 
 
 def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
-    # Skipping zeros takes a slower kernel, so look for them wherever that is free.
+    # Skipping zeros takes a slower kernel, and a sum that may pass int64 many passes. Rule both out where that is free.
     if isinstance(kernel, list | tuple):
         kernel = host.as_input(kernel, "kernel")
-    dense = type(kernel) is np.ndarray and np.count_nonzero(kernel) == kernel.size
-    return route(OPERATIONS[name], (x, kernel, None, None, out), {**options, "skip_zeros": not dense})
+    options = {**options, "skip_zeros": True, "gain": None}
+    if type(kernel) is np.ndarray:
+        options["skip_zeros"] = int(np.count_nonzero(kernel)) < kernel.size
+        if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
+            options["gain"] = gain_of(split_factors(kernel, options["lengths"]) if "lengths" in options else [kernel])
+    return route(OPERATIONS[name], (x, kernel, None, None, out), options)

@@ -30,7 +30,7 @@ def as_input(array: Any, name: str) -> DeviceArray | np.ndarray:
     if seen is None:
         return host.as_input(array, name)
     _check_aligned(seen, name)
-    return seen._replace(dtype=_UINT8) if seen.dtype.kind == "b" else seen
+    return seen
 
 
 def as_host_input(array: Any, name: str) -> np.ndarray:

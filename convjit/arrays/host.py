@@ -47,7 +47,7 @@ def as_input(array: Any, name: str) -> np.ndarray:
     if array.dtype != bool:
         return array
     # Any byte but 0 is True, and PIL writes 255.
-    return array.view(np.uint8) if array.view(np.uint8).max(initial=0) <= 1 else array.astype(np.uint8)
+    return array if array.view(np.uint8).max(initial=0) <= 1 else array.view(np.uint8).astype(bool)
 
 
 def as_output(out: Any) -> np.ndarray:

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from convjit.geometry import Axis, most_reads, smallest_input
-from convjit.problem.dtypes import FLOAT64, Types, check_dtype, for_length, is_float, product_types
+from convjit.problem.dtypes import (
+    FLOAT64,
+    INT64,
+    Types,
+    check_dtype,
+    for_length,
+    is_float,
+    magnitude,
+    may_wrap,
+    product_types,
+)
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Sliding, Spec, View
 from convjit.problem.options import (
@@ -82,6 +92,7 @@ class Layer:
             types.operand,
             w=self.layout.weight_view(w_slot, w, self.groups),
             precision=parse_name("precision", self.options["precision"], PRECISIONS),
+            unwraps=types.unwraps,
             reuses_weights=self.options.get("reuses_weights", False),
             **fields,
         )
@@ -194,6 +205,8 @@ def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -
         fields["residual"] = layer.layout.view(RESIDUAL, residual)
     addends: list[np.dtype] = [spec.dtype for spec in (bias, residual) if spec is not None]
     types = product_types(x.dtype, w.dtype, addends, terms, activation not in (None, "relu", "relu6"))
+    if activation and types.sum == INT64:  # which would turn on the sign of a wrapped sum
+        types = types._replace(unwraps=may_wrap(x.dtype, terms * magnitude(w.dtype)))
     return for_length(types, terms), fields
 
 

@@ -14,6 +14,7 @@ class Types(NamedTuple):
     result: np.dtype
     sum: np.dtype
     operand: np.dtype
+    unwraps: bool = False  # the sum may pass int64, and the result must not wrap
 
 
 def named(name: str) -> np.dtype:
@@ -91,18 +92,36 @@ def for_length(types: Types, terms: int) -> Types:
 
 def selection_types(x: np.dtype) -> Types:
     """The types for picking cells of x, as `pad` and max pooling do."""
-    x = np.dtype("uint8") if x.kind == "b" else x
     wide = INT32 if np.can_cast(x, INT32) else INT64
     return floating(x) if is_float(x) else Types(x, wide, wide)
 
 
-def filter_types(x: np.dtype, kernel: np.dtype, terms: int, requested: np.dtype | None) -> Types:
+def may_wrap(x: np.dtype, gain: int) -> bool:
+    """Whether int64 can overflow on integers of type x, under weights whose magnitudes add up to `gain`."""
+    return magnitude(x) * gain >= 2**63
+
+
+def magnitude(dtype: np.dtype) -> int:
+    """The largest of any integer of this type."""
+    return max(map(abs, integer_range(dtype)))
+
+
+def filter_types(
+    x: np.dtype, kernel: np.dtype, terms: int, requested: np.dtype | None, gain: int | None = None
+) -> Types:
+    """`gain` bounds the sum of an integer kernel's magnitudes, where its values are known."""
     small_image = x in INTEGERS and x.itemsize <= 2 and is_float(kernel)
     natural = floating(FLOAT32) if small_image else product_types(x, kernel, [], terms)
-    if requested is None or requested == natural.result:
+    if is_float(natural.sum):
+        # Taps keep the sum's type: rounded to 16 bits, those of a blur would no longer add up to one.
+        outgrows_float32 = requested is not None and requested != FLOAT32 and requested.itemsize >= 4
+        wide = FLOAT64 if outgrows_float32 else natural.sum
+        return Types(natural.result if requested is None else requested, wide, wide)
+    if requested is None:
         return natural
-    wide = FLOAT64 if requested == FLOAT64 and is_float(natural.sum) else natural.sum
-    return Types(requested, wide, wide)
+    gain = gain or terms * magnitude(kernel)
+    exact = INT32 if magnitude(x) * gain < 2**31 else natural.sum
+    return Types(requested, exact, exact, exact == INT64 and may_wrap(x, gain))
 
 
 def _promote(dtypes: list[np.dtype]) -> np.dtype:

@@ -1,14 +1,14 @@
 """Filters: one kernel along chosen axes of an array of any rank, as a depthwise problem."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convjit.geometry import UNIT_AXIS, Axis
-from convjit.problem.dtypes import filter_types, for_length, integer_range, is_float, parse_dtype
+from convjit.problem.dtypes import filter_types, for_length, is_float, magnitude, parse_dtype
 from convjit.problem.layout import result_spec
 from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Sliding, Spec, View
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
@@ -42,8 +42,8 @@ def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any
     requested = None if options["dtype"] is None else parse_dtype(options["dtype"])
     terms = prod(size)
     if "lengths" in options and not is_float(kernel.dtype):  # each tap of the whole is a product of factors
-        terms *= max(map(abs, integer_range(kernel.dtype))) ** (len(size) - 1)
-    types = for_length(filter_types(x.dtype, kernel.dtype, terms, requested), prod(kernel.shape))
+        terms *= magnitude(kernel.dtype) ** (len(size) - 1)
+    types = for_length(filter_types(x.dtype, kernel.dtype, terms, requested, options.get("gain")), prod(kernel.shape))
     outputs = {number: axis.outputs for number, axis in zip(filtered, axes, strict=True)}
     shape = tuple(outputs.get(number, extent) for number, extent in enumerate(x.shape))
     order = sorted(range(len(shape)), key=lambda number: -abs(x.strides[number]))
@@ -75,6 +75,7 @@ def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any
             padding_value=value,
             precision=precision,
             skip_zeros=options["skip_zeros"],
+            unwraps=types.unwraps,
             **weights,
         )
 
@@ -97,6 +98,17 @@ def join_factors(kernels: Any, as_array: Callable[[Any, str], np.ndarray]) -> tu
         return np.concatenate(factors, axis=None), lengths
     except np.exceptions.DTypePromotionError:
         raise TypeError(f"kernels have no common type: {[str(factor.dtype) for factor in factors]}.") from None
+
+
+def split_factors(joined: Any, lengths: Sequence[int]) -> list[Any]:
+    """The factors that lie end to end in an array or tensor, shaped so that their product is the whole kernel."""
+    ends = enumerate(pairwise(accumulate(lengths, initial=0)))
+    return [joined[start:stop].reshape(-1, *(1,) * (len(lengths) - 1 - axis)) for axis, (start, stop) in ends]
+
+
+def gain_of(factors: Sequence[np.ndarray]) -> int:
+    """A power of two, so that kernels share plans, above the sum of the magnitudes of the factors' outer product."""
+    return 1 << prod(max(sum(map(abs, factor.ravel().tolist())), 1) for factor in factors).bit_length()
 
 
 def parse_axes(value: Any, rank: int, shape: Sequence[int]) -> list[int]:

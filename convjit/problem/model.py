@@ -124,6 +124,8 @@ class Problem:
     precision: str = "high"
     reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
+    unwraps: bool = False  # the int64 sum may overflow, and the result must not show it; lowering removes this
+    on_bools: bool = False  # x and y are bools, seen as uint8, so no cell may exceed 1
 
     @property
     def views(self) -> list[View]:
@@ -151,12 +153,17 @@ class Problem:
         return prod(self.y.shape[:4])
 
     @property
+    def ignored_value(self) -> float:
+        identity = self.reduction.identity(self.x.dtype)
+        return min(identity, 1) if self.on_bools else identity
+
+    @property
     def fill(self) -> np.ndarray:
         """The values of ZERO, CONSTANT and IGNORED cells: three rows, a column per channel, in x's type."""
         fill = np.zeros((3, self.x.shape[4]), self.x.dtype)
         with np.errstate(over="ignore"):
             fill[1] = self.padding_value
-        fill[2] = self.reduction.identity(self.x.dtype)
+        fill[2] = self.ignored_value
         return fill
 
     def __str__(self) -> str:

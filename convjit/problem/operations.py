@@ -1,13 +1,15 @@
 """The table of public operations: their operands, their options with defaults, and what describes them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from convjit.problem import convolution, filters, pooling
 from convjit.problem.dtypes import check_dtype
-from convjit.problem.model import Call, Reduction, Spec
+from convjit.problem.model import Call, Problem, Reduction, Spec
 from convjit.problem.options import check_option_names
 
 _PADDED = {"padding": "VALID", "padding_mode": "zeros", "padding_value": 0, "backend": "auto"}
@@ -58,10 +60,20 @@ class Operation:
             elif name in self.inputs:
                 raise TypeError(f"{name} must be an array, not None.")
         call = self.build(self.rank, operands, self.complete(options))
-        return call if call.result.nbytes else call._replace(problems=())
+        return call._replace(problems=tuple(map(_with_bools_as_bytes, call.problems)) if call.result.nbytes else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
+
+
+def _with_bools_as_bytes(problem: Problem) -> Problem:
+    """Kernels know no bool."""
+
+    def seen(view: Any) -> Any:
+        return view._replace(dtype=np.dtype("uint8")) if view and view.dtype.kind == "b" else view
+
+    views = {name: seen(getattr(problem, name)) for name in ("x", "y", "w", "bias", "residual")}
+    return replace(problem, factors=tuple(map(seen, problem.factors)), **views)
 
 
 def _named(name: str) -> Operation:
@@ -84,7 +96,9 @@ OPERATIONS = {
         *_ranked("min_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MINIMUM)),
         *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE)),
         Operation("pad", None, ("x",), _PAD, pooling.pad),
-        *_ranked("filter", ("x", "kernel"), _FILTER, filters.filter_, ("skip_zeros",)),
-        Operation("separable_filter", None, ("x", "kernels"), _FILTER, filters.filter_, ("skip_zeros", "lengths")),
+        *_ranked("filter", ("x", "kernel"), _FILTER, filters.filter_, ("skip_zeros", "gain")),
+        Operation(
+            "separable_filter", None, ("x", "kernels"), _FILTER, filters.filter_, ("skip_zeros", "gain", "lengths")
+        ),
     )
 }

@@ -43,6 +43,9 @@ def _reduce(
         types = for_length(product_types(x.dtype, None, [], prod(kernel), needs_fractions=True), prod(kernel))
     shape = layout.reshaped(x.shape, [axis.outputs for axis in axes], channels)
     result = result_spec(shape, types.result, layout.memory_order(x), operands[OUT])
+    padding_value = parse_padding_value(value, window.mode, channels, x.dtype)
+    if (on_bools := result.dtype.kind == "b") and max(padding_value, default=0) > 1:
+        raise ValueError(f"padding_value={value!r} does not fit x's type, bool; give True or False, or convert x.")
     problem = Problem(
         layout.view(FIRST, x),
         layout.view(OUT, result),
@@ -51,7 +54,8 @@ def _reduce(
         types.sum,
         types.operand,
         reduction=reduction,
-        padding_value=parse_padding_value(value, window.mode, channels, x.dtype),
+        padding_value=padding_value,
+        on_bools=on_bools,
     )
     sliding = Sliding((*layout.spatial_axes,), layout.channel_axis, axes, problem.padding_value, reduction=reduction)
     return Call(result, (problem,), sliding)

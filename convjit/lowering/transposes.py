@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.counts import ceil_div
-from convjit.geometry import UNIT_AXIS, Axis, period, source_index
-from convjit.problem import Direction, Problem, Reduction, Spec, View
+from convjit.geometry import Axis, period, source_index
+from convjit.lowering.cellwise import copy, fill, temporary
+from convjit.problem import Direction, Problem, View
 
 _MOST_RUNS = 128
 
@@ -43,9 +44,7 @@ class _Phase(NamedTuple):
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    """Forward or weight-gradient passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
-    if problem.direction is not Direction.INPUT_GRADIENT:
-        return [problem]
+    """Forward passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
     if prod(len(list(islice(_runs(axis), _MOST_RUNS))) + 1 for axis in problem.axes) > _MOST_RUNS:
         return _through_temporary(problem, spare)
     phases = [list(_phases(axis)) for axis in problem.axes]
@@ -60,7 +59,7 @@ def lower(problem: Problem, spare: int) -> list[Problem]:
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
     if covered and not folds:
         return [_forward_pass(problem, parts, final=True) for parts in combinations]
-    passes = [] if covered else [_clear(problem)]
+    passes = [] if covered else [fill(problem.x, problem.sum_dtype)]
     passes += [_forward_pass(problem, parts, final=False) for parts in combinations]
     return [*passes, _finish(problem, problem.x)] if finishes else passes
 
@@ -75,14 +74,12 @@ def _through_temporary(problem: Problem, spare: int) -> list[Problem]:
         for axis, lead in zip(problem.axes, leads, strict=True)
     ]
     shape = (result.shape[0], *(axis.size for axis in axes), result.shape[4])
-    order = (0, 1, 2, 3, 4) if abs(result.strides[4]) <= abs(result.strides[3]) else (0, 4, 1, 2, 3)
-    cells = View.of(spare, Spec.dense(shape, problem.sum_dtype, order), range(5))
+    cells = temporary(spare, shape, problem.sum_dtype, result)
     passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None), spare - 1)
     for number, (axis, lead) in enumerate(zip(problem.axes, leads, strict=True), 1):
         for start, length, cell, direction in _folds(axis):
             target = cells.take(number, lead + cell, length, direction)
-            fold = _copy(problem, cells.take(number, lead + start, length), target)
-            passes.append(replace(fold, residual=target, operand_dtype=problem.sum_dtype))
+            passes.append(copy(cells.take(number, lead + start, length), target, problem.sum_dtype, residual=target))
         cells = cells.take(number, lead, axis.size)
     return [*passes, _finish(problem, cells)]
 
@@ -135,21 +132,9 @@ def _widen(view: View, channels: int, step: int) -> View:
     return view._replace(shape=(*view.shape[:-1], channels), strides=(*view.strides[:-1], step))
 
 
-def _copy(problem: Problem, source: View, target: View) -> Problem:
-    axes = tuple(UNIT_AXIS._replace(size=size, outputs=size) for size in source.shape[1:4])
-    types = problem.sum_dtype, problem.operand_dtype
-    return Problem(source, target, axes, source.shape[4], *types, reduction=Reduction.MAXIMUM)
-
-
 def _finish(problem: Problem, sums: View) -> Problem:
-    return replace(_copy(problem, sums, problem.x), bias=problem.bias, activation=problem.activation)
-
-
-def _clear(problem: Problem) -> Problem:
-    """Shift the result wholly into zero padding."""
-    copy = _copy(problem, problem.x, problem.x)
-    depth, *others = copy.axes
-    return replace(copy, axes=(depth._replace(before=depth.size, after=-depth.size), *others))
+    fields = {"operand_dtype": problem.operand_dtype, "bias": problem.bias, "activation": problem.activation}
+    return copy(sums, problem.x, problem.sum_dtype, **fields)
 
 
 def _phases(axis: Axis) -> Iterator[_Phase]:
