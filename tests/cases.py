@@ -3,7 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import convjit
+from tests.kernels import POOLS, TRANSPOSES, expected_of
 from tests.memory import ORDERS, guarded_bytes, place
 
-TRANSPOSES = ("conv_transpose", "conv_grad_input")
 LINEAR = ("conv", *TRANSPOSES, "conv_grad_weight")
 PRODUCTS = (*LINEAR, "filter", "separable_filter")
-OPERATIONS = (*PRODUCTS, "max_pool", "min_pool", "avg_pool", "pad")
+OPERATIONS = (*PRODUCTS, *POOLS)
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "bool")
 MODES = ("zeros", "constant", "reflect", "symmetric", "replicate", "circular")
@@ -284,15 +284,18 @@ def samples(target, operation, count, **limits):
     return cases
 
 
-def pairings(targets, operations, space=SMALL, **limits):
-    """Each target with each of the operations that can reach its kernel, for `pytest.mark.parametrize`."""
-    return [pair for pair in product(targets, operations) if _reaches(*pair, space, **limits)]
+def pairings(targets, operations, **limits):
+    """Each target with each of the operations that its kernel must take, for `pytest.mark.parametrize`."""
+    space = replace(SMALL, **limits)
 
+    def must_take(target, operation):
+        if target.kernel is None:
+            return True
+        kernel = expected_of(target)
+        precisions, dtypes = set(space.precisions) & set(kernel.precisions), set(space.dtypes) - set(kernel.declines)
+        return operation in kernel.takes and precisions and dtypes
 
-@cache
-def _reaches(target, operation, space, **limits):
-    # A kernel that takes no convolution meets a transpose only in the pass that clears the result.
-    return bool(search(target, "conv" if operation in TRANSPOSES else operation, 1, space, **limits))
+    return [pair for pair in product(targets, operations) if must_take(*pair)]
 
 
 def for_cases(target, operation, count, space=SMALL, **limits):

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from tests.cases import FLOATS, layer
+from tests.kernels import KERNELS, loosest_bound
 from tests.targets import REFERENCE, TARGETS
 
 COMPILED = [target for target in TARGETS if target is not REFERENCE]
@@ -46,10 +47,10 @@ def assert_same(result, expected, case=""):
 def check(target, case, values=None):
     """Run the case on the target, and compare with the reference."""
     arguments = case.arguments(values)
-    assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+    assert_matches_reference(target.run(case.function, **arguments), case, arguments, target.backend)
 
 
-def assert_matches_reference(result, case, arguments):
+def assert_matches_reference(result, case, arguments, backend=None):
     """Selections and integer sums are exact. Other sums are within the bound, before the result's own rounding."""
     expected = REFERENCE.run(case.function, **arguments)
     arrays = [arguments[name] for name in case.operands]
@@ -63,7 +64,10 @@ def assert_matches_reference(result, case, arguments):
     sums = REFERENCE.run(case.function, **arguments | unbounded) if unbounded else expected
     factors = arrays if case.name == "separable_filter" else arrays[:2]
     scale = max(_largest(sums), np.prod([_largest(array) for array in factors]))
-    bound = BOUNDS["float64" if expected.dtype == np.float64 else arguments.get("precision", "high")]
+    precision = "float64" if expected.dtype == np.float64 else arguments.get("precision", "high")
+    bound = BOUNDS[precision]
+    if precision == "fast":  # the contract's bound is so wide that it would hide faults
+        bound = max(BOUNDS["high"], *(loosest_bound(name, "fast") for name in ([backend] if backend else KERNELS)))
     floating = expected.dtype.name in FLOATS
     np.testing.assert_allclose(
         result.astype(np.float64),

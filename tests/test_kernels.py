@@ -6,16 +6,29 @@ import numpy as np
 import pytest
 
 import convjit
-from tests.cases import LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples, search
-from tests.checks import COMPILED, QUICK, assert_matches_reference, check
+from tests.cases import FLOATS, LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples, search
+from tests.checks import COMPILED, CPU, QUICK, assert_matches_reference, check
+from tests.kernels import KERNELS, expected_of
 from tests.memory import WRITEABLE_ORDERS, guards_intact, place
 from tests.targets import REFERENCE, TARGETS
 
 EDGES = [*range(1, 20), *(edge + step for edge in (24, 28, 32, 48, 64, 96, 128, 256) for step in (-1, 0, 1))]
 
 
-def test_every_kernel_is_reached():
-    assert {target for target, _ in pairings(TARGETS, OPERATIONS)} == set(TARGETS)
+def test_every_expected_kernel_exists():
+    assert {target.kernel for target in CPU} - {None} == set(KERNELS["cpu"])
+
+
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.kernel], ids=str)
+def test_a_kernel_takes_what_is_expected_of_it(target):
+    expected = expected_of(target)
+    assert expected.takes
+    for operation in expected.takes:
+        assert samples(target, operation, 1)
+    for precision in expected.precisions:
+        assert samples(target, expected.takes[0], 1, precisions=(precision,))
+    for dtype in set(FLOATS) - set(expected.declines):
+        assert samples(target, expected.takes[0], 1, dtypes=(dtype,), mixed_types=False)
 
 
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, OPERATIONS), ids=str)

@@ -1,5 +1,6 @@
 """The promises of docs/precision.md, on every kernel that may be chosen."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,7 +9,10 @@ import pytest
 import convjit
 from tests.cases import OPERATIONS, PRODUCTS, TRANSPOSES, Case, Operand, accepted, layer, pairings, samples
 from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, measured_error, relative_error
+from tests.kernels import error_bound, expected_of
 from tests.targets import REFERENCE
+
+FORCED = [target for target in COMPILED if target.kernel]
 
 # The three promises hold for these.
 CAREFUL = {"dtypes": ("float32", "float32", "float64"), "mixed_types": False, "precisions": ("high", "high", "highest")}
@@ -45,7 +49,27 @@ def test_error_bounds_hold_for_sums_of_any_length(target, operation):
         if wanted and not (target.tiny and name in LONG_SUMS) and accepted(target, layer(*sizes, **options)):
             errors[name, bound] = measured_error(target, sizes, **options)
     assert errors
-    assert {key: error for key, error in errors.items() if not error <= BOUNDS[key[1]]} == {}
+    limits = {
+        name: BOUNDS[name] if name == "float64" else min(BOUNDS[name], error_bound(target, name)) for name in BOUNDS
+    }
+    assert {key: error for key, error in errors.items() if not error <= limits[key[1]]} == {}
+
+
+@pytest.mark.parametrize(("target", "operation"), pairings(FORCED, (*PRODUCTS, "avg_pool")), ids=str)
+def test_each_kernel_keeps_its_own_error_bound(target, operation, effort):
+    for precision in expected_of(target).precisions:
+        # A mirrored cell under several taps can make a whole small result cancel.
+        limits = LINEAR_PART | {"modes": ("zeros",), "paddings": ("SAME", "FULL"), "widths": (9, 17)}
+        limits |= {"dtypes": ("float32",), "precisions": (precision,)}
+        results, exact = [], []
+        for case in samples(target, operation, 2 * effort, **limits):
+            arguments = case.arguments()
+            results.append(target.run(case.function, **arguments).ravel())
+            wide = {name: arguments[name].astype(np.float64) for name in case.operands}
+            exact.append(REFERENCE.run(case.function, **arguments | wide).ravel())
+        results, exact = np.concatenate(results), np.concatenate(exact)
+        counted = ~np.isnan(exact)  # a dilated average may have no cell
+        assert relative_error(results[counted], exact[counted]) <= error_bound(target, precision), precision
 
 
 @pytest.mark.parametrize("target", [target for target in QUICK if accepted(target, GLOBAL_AVERAGE)], ids=str)
@@ -68,7 +92,9 @@ def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort
         for name in case.operands:
             if not (operation in TRANSPOSES and name == "w"):
                 arguments = spoil(case.arguments(), name)
-                assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+                # An infinite factor makes a separable filter a whole one.
+                runner = replace(target, kernel=None) if operation == "separable_filter" and name != "x" else target
+                assert_matches_reference(runner.run(case.function, **arguments), case, arguments)
 
 
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, TRANSPOSES, **CAREFUL), ids=str)
