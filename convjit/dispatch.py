@@ -43,7 +43,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     else:
         host.check_overlap(arrays, operation.operand_names)
     plan.run(arrays, packs)
-    return host.like(arrays[OUT], operands[FIRST]) if out is None else out
+    return host.like(arrays[OUT], operands[FIRST], options.get("dtype") is not None) if out is None else out
 
 
 def plain_spec(array: Any) -> Any:

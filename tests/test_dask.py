@@ -1,6 +1,9 @@
 """Dask arrays give the in-memory result, however they are chunked, from a small and frugal graph."""
 
+import os
 import random
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -52,7 +55,7 @@ def nothing_computed():
         yield
 
 
-@pytest.mark.parametrize("operation", ["conv", "filter", "separable_filter", "max_pool", "avg_pool", "pad"])
+@pytest.mark.parametrize("operation", ["conv", "filter", "separable_filter", "max_pool", "min_pool", "avg_pool", "pad"])
 def test_any_call_with_any_chunks(operation, effort):
     space = replace(SMALL, channels=((1, 1, 1), (1, 3, 2), (4, 1, 1), (3, 1, 2), (3, 2, 3)))
     for seed in range(int(50 * effort)):
@@ -214,6 +217,9 @@ class ForeignArray(NDArrayOperatorsMixin):
     def __getitem__(self, index):
         return ForeignArray(self.cells[index])
 
+    def copy(self):
+        return ForeignArray(self.cells.copy())
+
     def __setitem__(self, index, value):
         self.cells[index] = value.cells
 
@@ -259,3 +265,20 @@ def test_bad_options_fail_at_once_with_the_usual_message(options):
 def test_what_cannot_be_lazy_is_refused_at_once(call, error, message):
     with nothing_computed(), pytest.raises(error, match=message):
         call(da.from_array(IMAGE, 8))
+
+
+PLANNED = """
+import dask.array as da, numpy as np, convjit
+x, w = np.arange(60.0).reshape(6, 10), np.arange(9.0).reshape(3, 3)
+def call(x):
+    blurred = convjit.filter2d(x[1:] + 1, w, backend="numpy")
+    return convjit.conv2d(blurred, w, padding="SAME", residual=x[:-1], backend="numpy")[1:] * 2
+assert da.array_expr_enabled() and np.array_equal(call(da.from_array(x, 4)).compute(), call(x))
+assert convjit.filter1d(da.ones((3, 0)), [1]).compute().shape == (3, 0)
+"""
+
+
+def test_with_query_planning():
+    subprocess.run(
+        [sys.executable, "-c", PLANNED], env={**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}, check=True
+    )

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from convjit import dispatch
+from convjit import dispatch, xarray
 from convjit.arrays.host import is_tensor
 from convjit.backend import Packs
 from convjit.dispatch import plain_spec
@@ -17,6 +18,8 @@ def route(operation: Operation, operands: Sequence[Any], options: dispatch.Optio
         specs = spec, plain_spec(second), plain_spec(bias), None, None
         if False not in specs and (key := dispatch.options_key(options)):
             return dispatch.run_plain(dispatch.cached_plan(operation, key, *specs), first, second, bias, packs)
+    if any(map(xarray.is_labelled, operands)):
+        return xarray.execute(partial(route, packs=packs), operation, operands, options)
     if any(map(is_lazy, operands)):
         from convjit import dask
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from convjit.problem import OUT, RESIDUAL
+from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import is_bfloat16, named
 
 
@@ -19,14 +20,15 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     """A view of `array` if it is one in host memory, in any byte order; anything else is converted."""
     if type(array) is np.ndarray:
         return array
-    if isinstance(array, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value).")
+    check_bare(array, name)
     try:
-        return _convert(array)
+        converted = _convert(array)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
     except (TypeError, RuntimeError, BufferError) as error:
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    check_bare(converted, name)  # a file's variable may turn out to be masked only when it is read
+    return np.asarray(converted)
 
 
 def _convert(array: Any) -> np.ndarray:
@@ -37,7 +39,7 @@ def _convert(array: Any) -> np.ndarray:
         return array.numpy(force=array.is_cpu)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         return np.from_dlpack(array)
-    return np.asarray(array)
+    return np.asanyarray(array)
 
 
 def as_input(array: Any, name: str) -> np.ndarray:
@@ -75,16 +77,23 @@ def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
             raise ValueError(f"out overlaps {names[slot]}; it may only be `residual` itself, or separate memory.")
 
 
-def like(result: np.ndarray, x: Any) -> Any:
-    """`result` as the same kind of array as x."""
+def like(result: np.ndarray, x: Any, typed: bool = False) -> Any:
+    """`result` as the same kind of array as x. If the caller has `typed` the result, no other type will do."""
     if is_tensor(x):
         torch = sys.modules["torch"]
         if is_bfloat16(result.dtype):
             return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(result)
-    if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray):
-        converted = x.__array_namespace__().asarray(result)
-        if result.dtype.kind == "i" and not np.array_equal(converted, result):
-            raise TypeError(f"The result needs {result.dtype}, which x's library narrows; in JAX, set jax_enable_x64.")
-        return converted
+    if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray | np.generic):
+        return _in_namespace(result, x, typed)
     return result
+
+
+def _in_namespace(result: np.ndarray, x: Any, typed: bool) -> Any:
+    converted, device = x.__array_namespace__().asarray(result), getattr(x, "device", None)
+    narrowed = isinstance(converted.dtype, np.dtype) and converted.dtype != result.dtype
+    if narrowed and (typed or not np.array_equal(converted, result, equal_nan=True)):
+        raise TypeError(f"The result needs {result.dtype}, which x's library narrows; in JAX, set jax_enable_x64.")
+    if hasattr(device, "mesh") and result.shape != x.shape:  # JAX's shards of x may not divide another shape
+        device = type(device)(device.mesh, type(device.spec)())  # type: ignore[union-attr, misc]
+    return converted if device == getattr(converted, "device", None) else converted.to_device(device)

@@ -10,9 +10,10 @@ import numpy as np
 
 from convjit import dispatch
 from convjit.arrays import device, host
-from convjit.dask import graph
+from convjit.dask import graph, internals
 from convjit.dask.tiling import Tiling
-from convjit.problem import FIRST, OUT, SECOND, Direction, Operation, Spec
+from convjit.problem import FIRST, OUT, Direction, Operation, Spec
+from convjit.problem.bare import check_bare
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Options) -> da.Array:
@@ -22,17 +23,17 @@ def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Opt
     named = list(zip(operands[:OUT], operation.operand_names, strict=False))
     arrays: list[Any] = [None if array is None else _as_input(array, name) for array, name in named]
     specs = [None if array is None else Spec.dense(array.shape, array.dtype) for array in arrays]
-    result, problems, _ = operation.describe([*specs, None], options)
+    call = operation.describe([*specs, None], options)
     dispatch.backend_name(options.get("backend", "auto"))  # only the name: the workers may have other hardware
-    x, w = arrays[FIRST], arrays[SECOND]
-    if not problems:
+    x, result = arrays[FIRST], call.result
+    if not call.problems:
         return da.empty_like(x, result.dtype, shape=result.shape, chunks=-1)
-    if problems[0].direction is not Direction.FORWARD:
+    if any(problem.direction is not Direction.FORWARD for problem in call.problems):
         raise TypeError(
             f"{operation.name} does not take Dask arrays; convolutions, pools, filters and pad do. Compute the arrays "
             "first, or call it on chunks of whole images with dask.array.map_blocks."
         )
-    tiling = Tiling.of(problems[0], x.shape, () if w is None else w.shape, deepcopy(operation.complete(options)))
+    tiling = Tiling.of(call, x.shape, deepcopy(options))
     return graph.build(operation, arrays, tiling, result.dtype)
 
 
@@ -42,5 +43,5 @@ def _as_input(array: Any, name: str) -> Any:
         return device.as_host_input(array, name)
     if any(map(isnan, array.shape)):
         raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first.")
-    sample = array._meta if isinstance(array._meta, np.ndarray) else np.empty(0, array.dtype)
-    return array.astype(host.as_input(sample, name).dtype)
+    check_bare(internals.sample(array), f"Each chunk of {name}")
+    return array.astype(host.as_input(np.empty(0, array.dtype), name).dtype)

@@ -6,16 +6,16 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.chunk import getitem
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from convjit import dispatch
 from convjit.backend.cpu.runtime.threads import single_threaded
+from convjit.dask import internals
 from convjit.dask.blocks import Piece, split
 from convjit.dask.tiling import Tiling
 from convjit.problem import Operation
+from convjit.problem.bare import check_bare
 
 
 def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: np.dtype) -> da.Array:
@@ -26,22 +26,22 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
     chunks = [tuple(tiling.extent(axis, block) for block in along) for axis, along in enumerate(blocks)]
     # For each other operand: which of its axes run along which of the result's.
     follows: list[Mapping[Any, Any]] = [
-        {tiling.weight_axis: tiling.channel_axis},
-        {0: tiling.channel_axis},
+        dict(tiling.sliding.weight_axes),
+        {0: tiling.sliding.channel_axis},
         {axis: axis for axis in range(x.ndim)},
     ]
     others = [_Aligned(array, axes, chunks) for array, axes in zip((w, bias, residual), follows, strict=True)]
     arrays = [x, *(other.array for other in others)]
     token = tokenize(operation.name, arrays, tiling.options)
-    name, tasks = f"{operation.name}-{token}", {}
+    name, x_name, tasks = f"{operation.name}-{token}", internals.chunk_name(x), {}
 
     def piece(parts: Sequence[Piece]) -> TaskRef:
-        chunk = TaskRef((x.name, *(part.chunk for part in parts)))
+        chunk = TaskRef((x_name, *(part.chunk for part in parts)))
         if all(part.stop - part.start == sizes[part.chunk] for part, sizes in zip(parts, x.chunks, strict=True)):
             return chunk
         # Cut in a task of its own, a halo travels between workers alone and keeps no neighbour in memory.
         key = (f"halo-{token}", *(number for part in parts for number in part))
-        tasks[key] = Task(key, getitem, chunk, tuple(slice(part.start, part.stop) for part in parts))
+        tasks[key] = Task(key, _cut, chunk, tuple(slice(part.start, part.stop) for part in parts))
         return TaskRef(key)
 
     for index in np.ndindex(*map(len, blocks)):
@@ -50,8 +50,7 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
         sizes = [[part.stop - part.start for part in side.pieces] for side in block]
         options, rest = tiling.block_options(block), (other.chunk(index) for other in others)
         tasks[name, *index] = Task((name, *index), _compute_block, operation, options, pieces, sizes, *rest)
-    graph = HighLevelGraph.from_collections(name, tasks, [array for array in arrays if array is not None])
-    return da.Array(graph, name, chunks, dtype, meta=x)
+    return internals.assemble(name, tasks, [array for array in arrays if array is not None], chunks, dtype)
 
 
 class _Aligned:
@@ -63,11 +62,17 @@ class _Aligned:
             self._axes = [follows.get(axis) for axis in range(array.ndim)]
             own = tuple(-1 if axis is None else chunks[axis] for axis in self._axes)
             self.array = array.rechunk(own) if isinstance(array, da.Array) else da.from_array(array, own)
+            self._name = internals.chunk_name(self.array)
 
     def chunk(self, index: Sequence[int]) -> TaskRef | None:
         if self.array is None:
             return None
-        return TaskRef((self.array.name, *(0 if axis is None else index[axis] for axis in self._axes)))
+        return TaskRef((self._name, *(0 if axis is None else index[axis] for axis in self._axes)))
+
+
+def _cut(chunk: Any, place: tuple[slice, ...]) -> Any:
+    """A copy, since a view would keep the whole chunk in memory."""
+    return chunk[place].copy()
 
 
 def _compute_block(
@@ -81,6 +86,7 @@ def _join(pieces: Sequence[Any], sizes: Sequence[Sequence[int]]) -> Any:
     """A grid of pieces as one array of their kind, in one copy. CuPy has no `np.block`."""
     if len(pieces) == 1:
         return pieces[0]
+    check_bare(pieces, "x")  # Dask knows the kind of its chunks only as far as it has been told
     tile = np.empty_like(max(pieces, key=lambda piece: piece.size), shape=tuple(map(sum, sizes)))
     places = ([slice(*ends) for ends in pairwise(accumulate(along, initial=0))] for along in sizes)
     for place, piece in zip(product(*places), pieces, strict=True):

@@ -101,6 +101,9 @@ class Layer:
         layout, axes = self.layout, problem.axes[-self.layout.rank :]
         spatial_axes, value = (*layout.spatial_axes,), problem.padding_value
         sliding = Sliding(spatial_axes, layout.channel_axis, axes, value, self.groups, problem.activation)
+        if layout.channel_axis is not None:
+            outputs_axis = len(self.w_shape) - 1 if layout.channels_last else 0
+            sliding = sliding._replace(weight_axes=((outputs_axis, layout.channel_axis),))
         return Call(result, (problem,), sliding)
 
     def _channel_mismatch(self, x_shape: Shape, channels: int) -> str:

@@ -203,6 +203,7 @@ class Sliding(NamedTuple):
     flip: bool = False
     separable: bool = False  # the kernel holds a 1-D factor for each axis, end to end
     reduction: Reduction = Reduction.MULTIPLY
+    weight_axes: tuple[tuple[int, int], ...] = ()  # each axis of w that runs along one of the result's, and that one
 
 
 class Call(NamedTuple):

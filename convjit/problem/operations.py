@@ -47,6 +47,11 @@ class Operation:
     def operand_names(self) -> tuple[str, ...]:
         return (*(*self.inputs, "")[:2], "bias", "residual", "out")
 
+    @property
+    def gives_weights(self) -> bool:
+        """Whether the result is shaped like w, where all others have the axes of the first operand."""
+        return self.build is convolution.weight_gradient
+
     def complete(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options` with the defaults filled in."""
         check_option_names(self.name, (name for name in options if name not in self.derived), self.defaults)

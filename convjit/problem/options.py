@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from convjit.problem.bare import check_bare
+
 # Border tables grow with the padding, so this bounds the memory that a plan can ask for.
 LARGEST_OPTION = 2**26
 
@@ -28,9 +30,12 @@ _FOREIGN_OPTIONS = {
 }
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, argument: str = "An option") -> Any:
     """Arrays, tensors and NumPy scalars as Python lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+    if not hasattr(value, "tolist") or isinstance(value, type):
+        return value
+    check_bare(value, argument)
+    return value.tolist()
 
 
 def is_sequence(value: Any) -> bool:
@@ -65,7 +70,7 @@ def parse_name(argument: str, value: Any, choices: Sequence[str], hints: dict[st
 
 
 def parse_int(argument: str, value: Any, least: int = 1, most: int = LARGEST_OPTION) -> int:
-    value = plain(value)
+    value = plain(value, argument)
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):  # which a compiler's symbolic sizes have too
         raise TypeError(f"{argument} takes whole numbers, not {reprlib.repr(value)}.")
     if value < least:
@@ -116,7 +121,7 @@ def parse_per_axis(
     argument: str, value: Any, rank: int, channels_last: bool | None = None, most: int = LARGEST_OPTION
 ) -> tuple[int, ...]:
     """A positive number for each spatial axis. TensorFlow's longer form needs a layout."""
-    value = plain(value)
+    value = plain(value, argument)
     entries = [parse_int(argument, entry, most=most) for entry in (value if is_sequence(value) else [value])]
     if len(entries) == 1:
         return (*entries,) * rank

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.geometry import PADDING_NAMES, UNIT_AXIS, Axis, Padding, make_axis
+from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import integer_range, is_float
 from convjit.problem.options import (
     LARGEST_OPTION,
@@ -120,6 +121,7 @@ def parse_padding(value: Any, rank: int, channels_last: bool | None) -> tuple[Pa
 
 
 def parse_padding_value(value: Any, modes: Sequence[str], channels: int, dtype: np.dtype) -> tuple[float, ...]:
+    check_bare(value, "padding_value")
     value = plain(value)
     values = tuple(map(plain, value)) if is_sequence(value) else (value,)
     if not all(isinstance(number, Real) for number in values):

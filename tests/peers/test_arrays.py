@@ -114,3 +114,13 @@ def test_jax_does_not_narrow_an_exact_result():
     assert convjit.conv1d(jnp.array([1, 2]), jnp.array([2, 2])).tolist() == [6]
     with pytest.raises(TypeError, match="jax_enable_x64"):
         convjit.conv1d(jnp.array([2**30] * 3), jnp.array([2, 2]))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_jax_gives_the_type_asked_for_or_an_error(dtype):
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        convjit.filter1d(jnp.ones(3), [1], dtype=dtype)
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        convjit.filter1d(jnp.array([2**24 + 1]), [1.0])
+    with jax.enable_x64():
+        assert convjit.filter1d(jnp.ones(3, "float32"), [1], dtype=dtype).dtype == dtype

@@ -1,0 +1,162 @@
+"""Masks, units, labels and laziness are honoured or refused by name, on every operand."""
+
+import os
+import subprocess
+import sys
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pint
+import pytest
+import torch
+import xarray as xr
+from astropy import units
+from astropy.convolution import Gaussian2DKernel
+from astropy.nddata import CCDData, NDData, NDDataArray, StdDevUncertainty
+from astropy.table import Column, MaskedColumn
+from astropy.utils.masked import Masked
+
+import convjit
+from tests.checks import assert_same
+from tests.test_dask import nothing_computed
+
+ONES = np.ones(4)
+MASK = np.array([True, False, False, False])
+METRE = pint.UnitRegistry().m
+
+
+class FileVariable:
+    def __array__(self, *_, **__):
+        return np.ma.array(ONES, mask=MASK)
+
+
+CARRIERS = {
+    "CCDData": (lambda: CCDData(ONES, mask=MASK, unit="adu"), "mask and unit"),
+    "NDData": (lambda: NDData(ONES, mask=MASK), "mask"),
+    "uncertain": (lambda: NDDataArray(ONES, uncertainty=StdDevUncertainty(ONES)), "uncertainty"),
+    "Masked": (lambda: Masked(ONES.copy(), MASK), "mask"),
+    "Quantity": (lambda: ONES * units.km, "unit"),
+    "Column": (lambda: Column(ONES, unit="km"), "unit"),
+    "MaskedColumn": (lambda: MaskedColumn(ONES, mask=MASK, unit="km"), "unit"),
+    "pint": (lambda: ONES * METRE, "unit"),
+    "pint in xarray": (lambda: xr.DataArray(ONES * METRE), "unit"),
+    "list of quantities": (lambda: [1, 1, 1, 1 * units.km], "unit"),
+    "list of masked cells": (lambda: list(np.ma.array(ONES, mask=MASK)), "mask"),
+    "tensor": (lambda: torch.masked.masked_tensor(torch.ones(4), torch.tensor(MASK)), "mask"),
+}
+PLACES = {
+    "x": lambda a: convjit.conv1d(a, [1.0]),
+    "x of a filter": lambda a: convjit.filter1d(a, [1.0]),
+    "x of a pool": lambda a: convjit.max_pool1d(a, 2),
+    "x of pad": lambda a: convjit.pad(a, [(1, 1)]),
+    "rows of x": lambda a: convjit.filter1d([a, a], [1.0]),
+    "w": lambda a: convjit.conv1d(ONES, a),
+    "w of a layer": convjit.Conv,
+    "w beside a lazy x": lambda a: convjit.conv1d(da.ones(4), a),
+    "w beside a gradient": lambda a: convjit.conv1d(torch.ones(4, requires_grad=True), a),
+    "kernel": lambda a: convjit.filter1d(ONES, a),
+    "kernels": lambda a: convjit.separable_filter(ONES, [a]),
+    "dy": lambda a: convjit.conv_grad_weight(ONES, a, (1,)),
+    "bias": lambda a: convjit.conv1d(np.ones((2, 1)), np.ones((1, 1, 4)), a),
+    "residual": lambda a: convjit.conv1d(ONES, [1.0], residual=a),
+    "padding_value": lambda a: convjit.pad(np.ones((2, 4)), [(1, 1)], padding_mode="constant", padding_value=a),
+    "padding_value beside a gradient": lambda a: convjit.pad(
+        torch.ones(2, 4, requires_grad=True), [(1, 1)], padding_mode="constant", padding_value=a
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_what_would_be_lost_is_refused_by_name(carrier):
+    make, lost = CARRIERS[carrier]
+    for place, call in PLACES.items():
+        with pytest.raises(TypeError, match=f"{lost} would be lost"):  # noqa: PT012
+            call(make())
+            pytest.fail(f"it was taken as {place}")
+
+
+@pytest.mark.parametrize("out", [np.zeros(4) * units.km, Masked(np.zeros(4), MASK), np.ma.array(np.zeros(4))])
+def test_out_is_refused_too_and_left_alone(out):
+    with pytest.raises(TypeError, match=r"out is .* would be lost"):
+        convjit.conv1d(ONES, [1.0], out=out)
+    assert not np.asarray(out).any()
+
+
+def test_a_mask_that_shows_only_when_the_cells_are_read():
+    with pytest.raises(TypeError, match="mask would be lost"):
+        convjit.conv1d(FileVariable(), [1.0])
+    chunks = da.ones(8, chunks=4).map_blocks(lambda chunk: np.ma.array(chunk, mask=MASK), meta=ONES)
+    with pytest.raises(TypeError, match="mask would be lost"):
+        convjit.conv1d(chunks, [1.0, 1, 1], padding=1, padding_mode="wrap").compute()
+
+
+def test_what_only_looks_like_a_mask_or_a_unit_is_read():
+    table = pd.DataFrame({"mask": [1.0, 2], "unit": [3.0, 4]})
+    assert convjit.max_pool2d(table, 2).tolist() == [[4]]
+    assert convjit.conv1d(NDDataArray(ONES), Column(ONES)).tolist() == [4]
+    np.testing.assert_allclose(convjit.filter2d(np.ones((3, 3)), Gaussian2DKernel(1)), 1)
+
+
+def globe():
+    cells = np.random.default_rng(0).integers(0, 99, (2, 6, 8)).astype(np.float32)
+    coordinates = {"time": [3, 4], "lat": np.arange(6), "lon": np.arange(8), "area": (("lat", "lon"), cells[0]), "z": 2}
+    return xr.DataArray(cells, coordinates, ("time", "lat", "lon"), "rain", {"units": "mm"})
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_data_array_comes_back_as_one(lazy):
+    x, kernel = globe(), np.arange(6).reshape(2, 3)
+    with nothing_computed():
+        result = convjit.filter2d(x.chunk(lat=4) if lazy else x, kernel, axes=("lon", "lat"))
+    assert isinstance(result.data, da.Array) == lazy
+    xr.testing.assert_identical(result.compute(), x.copy(data=convjit.filter2d(x.data, kernel, axes=(2, 1))))
+
+
+def test_a_resized_axis_loses_its_coordinates():
+    x = globe()
+    result = convjit.min_pool2d(x, (1, 2), layout="channels_first")
+    assert (result.dims, set(result.coords), set(result.xindexes)) == (x.dims, {"time", "lat", "z"}, {"time", "lat"})
+    assert type(convjit.conv_grad_weight(x, x, (1, 8, 8))) is np.ndarray
+
+
+def test_other_labelled_operands():
+    x, w = globe()[0], np.ones((1, 1))
+    with nothing_computed():
+        result = convjit.conv2d(x, xr.DataArray(w), residual=x.T.chunk())
+        assert isinstance(convjit.Conv(w)(x.variable.chunk()).data, da.Array)
+    assert_same(result.values, 2 * x.values)
+    out = xr.zeros_like(x)
+    assert convjit.conv2d(x, w, out=out) is out
+    assert out.equals(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: convjit.filter1d(x, [1], axes="height"), ValueError, "height"),
+        (lambda x: convjit.filter1d(x.to_dataset(), [1]), TypeError, "Dataset.map"),
+        (lambda x: convjit.filter1d([x, x], [1]), TypeError, "computed whole"),
+        (lambda x: convjit.filter1d([x.data, x.data], [1]), TypeError, "computed whole"),
+        (lambda x: convjit.conv_transpose2d(x[0], [[1]]), TypeError, "does not take Dask"),
+    ],
+)
+def test_nothing_lazy_is_computed_whole(call, error, message):
+    with nothing_computed(), pytest.raises(error, match=message):
+        call(globe().chunk())
+
+
+SHARDED = """
+import jax, numpy as np, convjit
+x = jax.device_put(np.ones(6, np.float32), jax.devices()[1])
+assert convjit.conv1d(x, [1, 1]).device == x.device
+mesh = jax.sharding.Mesh(jax.devices(), "cells")
+x = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("cells")))
+assert convjit.filter1d(x, [1, 1]).sharding == x.sharding
+assert convjit.conv1d(x, [1, 1]).devices() == x.devices()
+"""
+
+
+def test_a_jax_result_stays_on_the_devices_of_x():
+    subprocess.run([sys.executable, "-c", SHARDED], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
