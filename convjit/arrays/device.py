@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from convjit.arrays import driver, host, libraries
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.problem import Spec
+from convjit.problem.bare import check_bare
 
 _UINT8 = np.dtype("uint8")
 
@@ -29,6 +30,8 @@ def as_input(array: Any, name: str) -> DeviceArray | np.ndarray:
     seen = libraries.view(array)
     if seen is None:
         return host.as_input(array, name)
+    if seen.foreign:
+        check_bare(array, name)
     _check_aligned(seen, name)
     return seen
 
@@ -47,6 +50,8 @@ def as_output(out: Any, x: DeviceArray | np.ndarray) -> DeviceArray | np.ndarray
         sys.modules["torch"].autograd.graph.increment_version(out)
     if seen is None:
         return host.as_output(out)
+    if seen.foreign:
+        check_bare(out, "out")
     if not seen.writeable:
         raise ValueError("out is read-only; pass a writeable array.")
     _check_aligned(seen, "out")

@@ -94,6 +94,4 @@ def _in_namespace(result: np.ndarray, x: Any, typed: bool) -> Any:
     narrowed = isinstance(converted.dtype, np.dtype) and converted.dtype != result.dtype
     if narrowed and (typed or not np.array_equal(converted, result, equal_nan=True)):
         raise TypeError(f"The result needs {result.dtype}, which x's library narrows; in JAX, set jax_enable_x64.")
-    if hasattr(device, "mesh") and result.shape != x.shape:  # JAX's shards of x may not divide another shape
-        device = type(device)(device.mesh, type(device.spec)())  # type: ignore[union-attr, misc]
     return converted if device == getattr(converted, "device", None) else converted.to_device(device)

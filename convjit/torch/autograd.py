@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 from convjit import dispatch
 from convjit.arrays import host
 from convjit.problem import FIRST, OUT, Operation
+from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import check_dtype
 from convjit.torch import gradients
 from convjit.torch.kernel import LIBRARY, OPERANDS
@@ -31,6 +32,9 @@ def is_needed(operands: Sequence[Any]) -> bool:
 
 def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> Tensor:
     """`dispatch.execute` as an operator. Operands of other kinds become tensors, and so does the result."""
+    if not torch.compiler.is_compiling():
+        for name, value in (*zip(operation.operand_names, operands, strict=True), *options.items()):
+            check_bare(value, name)
     if operands[OUT] is not None:
         if _needs_gradient(operands):
             raise ValueError("out cannot be used when an operand needs a gradient; leave it out, or use no_grad().")

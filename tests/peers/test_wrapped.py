@@ -147,16 +147,12 @@ def test_nothing_lazy_is_computed_whole(call, error, message):
         call(globe().chunk())
 
 
-SHARDED = """
+SECOND_DEVICE = """
 import jax, numpy as np, convjit
 x = jax.device_put(np.ones(6, np.float32), jax.devices()[1])
 assert convjit.conv1d(x, [1, 1]).device == x.device
-mesh = jax.sharding.Mesh(jax.devices(), "cells")
-x = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("cells")))
-assert convjit.filter1d(x, [1, 1]).sharding == x.sharding
-assert convjit.conv1d(x, [1, 1]).devices() == x.devices()
 """
 
 
-def test_a_jax_result_stays_on_the_devices_of_x():
-    subprocess.run([sys.executable, "-c", SHARDED], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
+def test_a_jax_result_stays_on_the_device_of_x():
+    subprocess.run([sys.executable, "-c", SECOND_DEVICE], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
