@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
+from convjit import hosting
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem, Spec
 
@@ -45,7 +45,7 @@ GPU_NAMES = ("cupy", "numba-cuda")  # the faster first. Their runners take `Devi
 
 @cache
 def load(name: str) -> Backend:
-    backend = cast(Backend, import_module(f"{__name__}.{_MODULES[name]}"))
+    backend = cast(Backend, hosting.imported(f"{__name__}.{_MODULES[name]}"))
     backend.describe()
     return backend
 

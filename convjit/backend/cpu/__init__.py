@@ -3,10 +3,10 @@
 import numba
 
 from convjit import lowering
-from convjit.backend.cpu.kernels import depthwise, direct, fft, gradient, pad, planar, separable, winograd
-from convjit.backend.cpu.runtime import machine, threads
+from convjit.backend.cpu.kernels import depthwise, direct, gradient, pad, planar, separable, winograd
+from convjit.backend.cpu.runtime import compiler, machine, threads
+from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
-from convjit.backend.sequence import link as link
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
 
@@ -16,7 +16,6 @@ KERNELS = [
     depthwise.KERNEL,
     planar.KERNEL,
     separable.KERNEL,
-    fft.KERNEL,
     pad.KERNEL,
     *gradient.KERNELS,
 ]
@@ -26,7 +25,10 @@ def lower(problem: Problem, spare: int) -> list[Problem]:
     return [simplify(part) for part in lowering.lower(problem, spare)]
 
 
+link = Linked
+
+
 def describe() -> str:
     if numba.config.DISABLE_JIT:
         raise BackendUnavailableError("The 'cpu' back end needs Numba's JIT: unset NUMBA_DISABLE_JIT, or use 'numpy'.")
-    return f"{machine.CPU_NAME}, {machine.ISA}, {threads.MOST_THREADS} threads"
+    return f"{compiler.CPU_NAME}, {machine.ISA}, {threads.MOST_THREADS} threads"

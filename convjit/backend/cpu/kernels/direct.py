@@ -1,6 +1,6 @@
 """The direct core: output channels in the lanes, and every product of the window taken as it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -8,36 +8,37 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.forward import Core, plan_forward
-from convjit.backend.cpu.microkernels.product import Run, Tile, plan_panels, product_routine
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.microkernels.product import Multiply, ProductTile, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.machine import L2_BYTES
-from convjit.backend.cpu.runtime.memory import WORD, List, Tables, call, get, item, record
-from convjit.backend.cpu.runtime.schedule import Program, shared_memory, useful_threads
+from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.memory import List, Tables, get
+from convjit.backend.cpu.runtime.records import WORD, item, record
+from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
-from convjit.backend.cpu.tiling.jobs import Tiling, deal, fit_box, within
+from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.transfer.finish import finish_cycles
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
+from convjit.backend.cpu.tuning import L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 
-_LARGEST_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
-_SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
-
 
 class Direct(NamedTuple):
-    multiply: int
+    multiply: Multiply
     panels: List
     rows: int
     item_size: int
     blocks: int
     weights: int  # in shared memory
     block_bytes: int
-    steps: Entries
+    entry_pitches: Entries
     entries: int  # these three are scratch
     targets: int
     discard: int
@@ -52,7 +53,7 @@ def declines(problem: Problem) -> str | None:
 
 
 def staging_for(problem: Problem) -> Staging:
-    merges = problem.groups == 1 and problem.group_inputs < _SHORT_RUN and problem.axes[2].kernel > 1
+    merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN and problem.axes[2].kernel > 1
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=merges, dense=merges)
 
 
@@ -61,7 +62,7 @@ def _skips_padding(problem: Problem) -> bool:
     dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
     return (
         dilated
-        and prod(axis.span for axis in problem.axes) <= _LARGEST_WINDOW
+        and prod(axis.span for axis in problem.axes) <= tuning.LARGEST_UNCUT_WINDOW
         and staging_for(problem).reads_in_place(problem)
     )
 
@@ -75,14 +76,14 @@ def _share_off_padding(axis: Axis, tile_extent: int) -> float:
     return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
 
 
-def edge_cycles(problem: Problem, tile: Tile) -> float:
+def edge_cycles(problem: Problem, tile: ProductTile) -> float:
     """What stage and finish cost for each output pixel."""
-    staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).cell_step)
-    return staging + finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0)) + 3
+    staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).spacing)
+    return staging + finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0)) + tuning.PIXEL_CYCLES
 
 
 def cost(problem: Problem) -> float:
-    tile = Tile.for_outputs(problem.sum_dtype, problem.group_outputs)
+    tile = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs)
     runs = problem.taps // (problem.axes[2].kernel if staging_for(problem).dense else 1)
     overhead = (runs + tile.vectors) * ceil_div(problem.group_outputs, tile.width)
     per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
@@ -92,12 +93,13 @@ def cost(problem: Problem) -> float:
     return round_up(problem.pixels, tile.rows) * per_pixel + packing_cycles(problem, problem.taps)
 
 
-def plan(problem: Problem) -> Program:
-    tile, tables = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
+def plan(problem: Problem) -> Pass:
+    tile, tables = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
     blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
     cycles, staging, skips = cost(problem), staging_for(problem), _skips_padding(problem)
     cuts = list(map(Cut.whole if skips else Cut.along, problem.axes))
-    tiling = tile_pixels(problem, staging, blocks, cuts, 64 * tile.rows, 8 * tile.rows, cycles)
+    most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
+    tiling = tile_pixels(problem, staging, blocks, cuts, most, least, cycles)
     data = plan_direct(problem, staging, tiling, tile, blocks, tables, skips)
     core = Core(_core_routine(), tables.add(data))
     packing = plan_packing(problem, blocks, layout, tables)
@@ -115,31 +117,32 @@ def tile_pixels(
 ) -> Tiling:
     """Jobs of about `pixels` outputs, or fewer if their inputs and sums would crowd the cache."""
     size = problem.sum_dtype.itemsize
-    bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, 4096), len(blocks))
+    bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, tuning.BAND_BYTES), len(blocks))
     cell_bytes = problem.x.shape[4] * size // bands + WORD
     pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
-    # A direct panel reads only some of a pixel's channels at a time, so more pixels fit.
-    pixels = min(pixels, max(L2_BYTES // pixel_bytes, least_pixels * (4 if cuts[2].unit == 1 else 1)))
-    if staging.reads_in_place(problem):  # small boxes cost nothing, and deal out evenly
-        cells = L2_BYTES / WORD
-        fitted = fit_box(cuts, pixels / 4, cells / 8, widest=pixels, flat=True)
+    pixels = min(
+        pixels, max(L2_ROOM // pixel_bytes, least_pixels * (tuning.PANEL_PIXEL_GAIN if cuts[2].unit == 1 else 1))
+    )
+    if staging.reads_in_place(problem):  # small boxes cost nothing, and share out evenly
+        cells = L2_ROOM / WORD
+        fitted = fit_box(cuts, pixels / tuning.BOXES_PER_JOB, cells / tuning.MOST_HALO_ROOMS, widest=pixels, flat=True)
     else:  # halos are copied, so boxes are larger and squarer
-        cells, tall = 8 * L2_BYTES / cell_bytes, cuts[1].window > 1
-        pixels = max(pixels, 384) if tall else pixels
-        fitted = fit_box(cuts, pixels, cells, widest=64 if tall else pixels)
-    pixels = within(fitted, pixels, cells)
+        cells, tall = tuning.MOST_HALO_ROOMS * L2_ROOM / cell_bytes, cuts[1].window > 1
+        pixels = max(pixels, tuning.COPIED_BOX_PIXELS) if tall else pixels
+        fitted = fit_box(cuts, pixels, cells, widest=tuning.COPIED_BOX_WIDTH if tall else pixels)
+    pixels = limit_by_halos(fitted, pixels, cells)
     threads = useful_threads(cycles)
     # Where weights outweigh pixels, threads share out the weights, so that each packs and keeps its own.
     if problem.taps * problem.y.shape[4] > problem.pixels * problem.groups and len(blocks) % threads == 0:
         bands = max(bands, threads)
-    return deal(problem.batch, fitted, blocks, threads, pixels, least_pixels, bands)
+    return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, least_pixels, bands)
 
 
 def plan_direct(
     problem: Problem,
     staging: Staging,
     tiling: Tiling,
-    tile: Tile,
+    tile: ProductTile,
     blocks: Sequence[Block],
     tables: Tables,
     skips: bool = False,
@@ -147,7 +150,7 @@ def plan_direct(
     _, y, x = tiling.cuts
     size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
     depth, rows, columns = (
-        range(0, c.window, max(a.dilation // c.cell_step, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
+        range(0, c.window, max(a.dilation // c.spacing, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
     )
     taps = product(depth, rows, columns[::merged])
     runs = [Run((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
@@ -160,7 +163,7 @@ def plan_direct(
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
         block_bytes=Format.of(problem, tile.width).nbytes,
-        steps=Entries.of(tiling.cuts),
+        entry_pitches=Entries.of(tiling.cuts),
         entries=tables.scratch(list_bytes),
         targets=tables.scratch(list_bytes),
         discard=tables.scratch((tiling.outputs_per_job + tile.width) * size),
@@ -175,10 +178,10 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
         box = item(Box, boxes, number)
         for z in range(box.z.length):
             for y in range(box.y.length):
-                entry = box.sources + z * plan.steps.z + y * plan.steps.y
-                target = box.target + z * box.steps.z + y * box.steps.y
-                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.steps.x)
-                put_sequence(targets + pixels * WORD, box.x.length, target, box.steps.x)
+                entry = box.sources + z * plan.entry_pitches.z + y * plan.entry_pitches.y
+                target = box.target + z * box.strides.z + y * box.strides.y
+                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.entry_pitches.x)
+                put_sequence(targets + pixels * WORD, box.x.length, target, box.strides.x)
                 pixels += box.x.length
     put_sequence(entries + pixels * WORD, plan.rows, get(entries, 0), 0)
     put_sequence(targets + pixels * WORD, plan.rows, scratch + plan.discard, 0)
@@ -186,20 +189,18 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
 
 
 @routine
-def _core_routine() -> Callable[..., int]:
-    def direct(at: int, run: int, scratch: int, boxes: int, count: int, band_at: int) -> int:
-        plan, band = record(Direct, at), record(Band, band_at)
+def _core_routine() -> Compute:
+    def direct(plan: Direct, context: Context, boxes: int, count: int, band: Band) -> None:
+        scratch = context.scratch
         pixels = list_pixels(plan, scratch, boxes, count)
         for number in range(band.first_block, band.stop_block):
             block = item(Block, plan.blocks, number)
-            call(
-                plan.multiply, plan.panels.address, plan.panels.length,
-                scratch + plan.entries, scratch + plan.targets, pixels,
-                shared_memory(run) + plan.weights + number * plan.block_bytes,
+            plan.multiply(
+                plan.panels, scratch + plan.entries, scratch + plan.targets, pixels,
+                context.shared + plan.weights + number * plan.block_bytes,
                 (block.first_input - band.channels.first_input) * plan.item_size,
                 (block.first_output - band.channels.first_output) * plan.item_size, record(Box, boxes).zero,
             )  # fmt: skip
-        return 0
 
     return direct
 

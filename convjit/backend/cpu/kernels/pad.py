@@ -1,19 +1,21 @@
 """`pad`: stage alone, gathering each box straight into the result."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import L2_BYTES
-from convjit.backend.cpu.runtime.memory import Tables, call, quotient, record, size_of
-from convjit.backend.cpu.runtime.schedule import Phase, Program, place, useful_threads
+from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.memory import Tables, quotient
+from convjit.backend.cpu.runtime.records import record, size_of
+from convjit.backend.cpu.runtime.schedule import Context, Job, Step, place
 from convjit.backend.cpu.tiling.blocks import Block
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Steps, find_box
-from convjit.backend.cpu.tiling.jobs import deal, fit_box
-from convjit.backend.cpu.transfer.finish import Output, address_of
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
+from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
+from convjit.backend.cpu.transfer.finish import Output, first_output_of
 from convjit.backend.cpu.transfer.gather import Source
 from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.counts import ceil_div
@@ -26,7 +28,7 @@ class _Copy(NamedTuple):
     stacks: int
     channels: int
     band_channels: int
-    source: int
+    source: Source
     result: Output
     box: int  # scratch
 
@@ -37,49 +39,52 @@ def declines(problem: Problem) -> str | None:
 
 
 def cost(problem: Problem) -> float:
-    return problem.pixels * problem.y.shape[4] * problem.y.dtype.itemsize / 64
+    return problem.pixels * problem.y.shape[4] * problem.y.dtype.itemsize / LINE
 
 
-def plan(problem: Problem) -> Program:
-    y, tables, cycles = problem.y, Tables(), 6 * cost(problem)
+def plan(problem: Problem) -> Pass:
+    y, tables, cycles = problem.y, Tables(), tuning.COPY_CYCLES_PER_LINE * cost(problem)
     channels, size = y.shape[4], y.dtype.itemsize
     planes = abs(y.strides[4]) > abs(y.strides[3])
     band_channels = (
-        int(np.clip(L2_BYTES // 16 // (problem.pixels // problem.batch * size), 1, channels)) if planes else channels
+        int(np.clip(tuning.COPY_PLANE_BYTES // (problem.pixels // problem.batch * size), 1, channels))
+        if planes
+        else channels
     )
-    pixels = L2_BYTES / 4 / (band_channels * size)
+    pixels = tuning.COPY_BOX_BYTES / (band_channels * size)
     cuts = fit_box([Cut.along(axis) for axis in problem.axes], pixels, np.inf, widest=pixels)
-    tiling = deal(problem.batch, cuts, [Block(0, channels, 0, channels)], useful_threads(cycles), pixels, 1)
-    steps = Steps(*y.strides)
+    tiling = plan_jobs(problem.batch, cuts, [Block(0, channels, 0, channels)], cycles, pixels, 1)
+    strides = Strides(*y.strides)
     source = plan_source(problem, Staging(False, y.dtype, always_copy=True, into=y), tiling, tables)
-    result = Output(place(y), steps, steps, 0)
+    result = Output(place(y), strides, strides, None)
     data = _Copy(
         tiling.cuts,
         tiling.boxes,
         tiling.stacks,
         channels,
         band_channels,
-        tables.add(source),
+        source,
         result,
         tables.scratch(size_of(Box)),
     )
     jobs = tiling.stacks * ceil_div(channels, band_channels)
-    return Program(tables, [Phase(_job_routine(), tables.add(data), jobs)], cycles, jobs)
+    return Pass(tables, [Step(_job_routine(), tables.add(data), jobs)], cycles)
 
 
 @routine
-def _job_routine() -> Callable[..., int]:
-    def copy_job(at: int, run: int, scratch: int, job: int) -> int:
-        plan = record(_Copy, at)
-        box, gather = record(Box, scratch + plan.box), record(Source, plan.source).gather
+def _job_routine() -> Job:
+    def copy_job(plan: _Copy, context: Context, job: int) -> None:
+        box = record(Box, context.scratch + plan.box)
         bands = quotient(plan.channels + plan.band_channels - 1, plan.band_channels)
         stack = quotient(job, bands)
         first = (job - stack * bands) * plan.band_channels
         for number in range(quotient(stack * plan.boxes, plan.stacks), quotient((stack + 1) * plan.boxes, plan.stacks)):
             find_box(plan.cuts, number, box)
-            channels, target = min(plan.band_channels, plan.channels - first), address_of(plan.result, run, box, first)
-            call(gather, plan.source, run, scratch + plan.box, first, channels, target)
-        return 0
+            channels, target = (
+                min(plan.band_channels, plan.channels - first),
+                first_output_of(plan.result, context, box, first),
+            )
+            plan.source.gather(plan.source, context, box, first, channels, target)
 
     return copy_job
 

@@ -1,15 +1,17 @@
 """The planar core: pixels of a row in the lanes, and the window sliding along y. It suits few channels."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.forward import Core, plan_forward
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
 from convjit.backend.cpu.microkernels.sweep import Sweep, plan_sweep, run_sweep, shape_for
 from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
-from convjit.backend.cpu.runtime.memory import WORD, Tables, item, record
-from convjit.backend.cpu.runtime.schedule import Program, shared_memory
+from convjit.backend.cpu.runtime.memory import Tables
+from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.backend.cpu.tiling.rows import Row, edge_cycles, tile_rows
@@ -38,14 +40,17 @@ def cost(problem: Problem) -> float:
     vectors = problem.y.shape[4] / lanes(problem.sum_dtype)
     # Rows are often short where channels are many, and then much of a tile is idle. The real width is left out of this,
     # so that a new image size does not bring in another kernel.
-    idle = 1 + min(problem.groups, 64) / 64 + min(problem.group_inputs * problem.group_outputs, 2048) / 1024
-    if problem.axes[2].outputs <= 4 and problem.axes[2].kernel > 4:  # a window over nearly the whole row
+    idle = 1 + min(problem.groups / tuning.GROUPS_THAT_IDLE, 1)
+    idle += min(problem.group_inputs * problem.group_outputs / tuning.CHANNEL_PAIRS_THAT_IDLE, 2)
+    if problem.axes[2].outputs <= tuning.SPARSE_STRIDE < problem.axes[2].kernel:  # a window over nearly the whole row
         idle *= lanes(problem.sum_dtype) / problem.axes[2].outputs
-    per_vector = (shape.cycles * problem.taps * problem.group_inputs + 2) * idle
-    return problem.pixels * (vectors * per_vector + edge_cycles(problem)) + 8 * packing_cycles(problem, problem.taps)
+    per_vector = (shape.cycles * problem.taps * problem.group_inputs + tuning.VECTOR_CYCLES) * idle
+    return problem.pixels * (
+        vectors * per_vector + edge_cycles(problem)
+    ) + tuning.PLANAR_PACKING_SLOWDOWN * packing_cycles(problem, problem.taps)
 
 
-def plan(problem: Problem) -> Program:
+def plan(problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(problem)
     shape = shape_for(problem)
     row = Row.along(problem.axes[2], shape.row_vectors * lanes(dtype))
@@ -54,7 +59,7 @@ def plan(problem: Problem) -> Program:
     tiling = tile_rows(problem, cuts, row, blocks, cycles)
     z, y, x = tiling.cuts
     data = _Planar(
-        sweep=plan_sweep(problem, shape, z, y, y.halo, row.starts(x.halo, dtype.itemsize), layout.steps, tables),
+        sweep=plan_sweep(problem, shape, z, y, y.halo, row.starts(x.halo, dtype.itemsize), layout.strides, tables),
         item_size=dtype.itemsize,
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
@@ -67,22 +72,20 @@ def plan(problem: Problem) -> Program:
 
 
 @routine
-def _core_routine() -> Callable[..., int]:
-    def planar(at: int, run: int, _scratch: int, boxes: int, count: int, band_at: int) -> int:
-        plan, band = record(_Planar, at), record(Band, band_at)
+def _core_routine() -> Compute:
+    def planar(plan: _Planar, context: Context, boxes: int, count: int, band: Band) -> None:
         for box_number in range(count):
             box = item(Box, boxes, box_number)
             for number in range(band.first_block, band.stop_block):
-                block, steps = item(Block, plan.blocks, number), box.steps
+                block, strides = item(Block, plan.blocks, number), box.strides
                 first_input = block.first_input - band.channels.first_input
                 first_output = block.first_output - band.channels.first_output
                 run_sweep(
                     plan.sweep, box, first_input, first_output, box.sources + first_input * plan.channel_entries,
-                    shared_memory(run) + plan.weights + number * plan.block_bytes,
-                    box.target + first_output * steps.channel, steps.z, steps.y,
+                    context.shared + plan.weights + number * plan.block_bytes,
+                    box.target + first_output * strides.channel, strides.z, strides.y,
                     box.y.length, box.x.length * plan.item_size,
                 )  # fmt: skip
-        return 0
 
     return planar
 

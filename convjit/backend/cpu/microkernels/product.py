@@ -4,16 +4,18 @@ Each pixel is an entry of an address table. A `Span` says where, from that entry
 and a `Panel` is the spans whose weights are used on all the pixels before the next are touched.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from operator import and_
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import LONGEST_SUM, REGISTERS, VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import WORD, List, Tables, item, size_of
+from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import List, Tables
+from convjit.backend.cpu.runtime.records import WORD, item, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -29,21 +31,30 @@ from convjit.backend.cpu.simd import (
     word,
 )
 from convjit.backend.cpu.simd.value import BOOL
+from convjit.backend.cpu.tuning import LONGEST_SUM
 from convjit.counts import ceil_div, covered
 
-_PANEL_BYTES = 64 << 10
-_MOST_ROWS = 10  # each needs a general register for its address
+
+class Multiply(Protocol):
+    """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
+
+    def __call__(
+        self, panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int
+    ) -> None: ...
 
 
-class Tile(NamedTuple):
+class ProductTile(NamedTuple):
     dtype: np.dtype
     rows: int
     vectors: int
 
     @classmethod
-    def for_outputs(cls, dtype: np.dtype, outputs: int) -> "Tile":
-        shapes = [(min((REGISTERS - 1) // vectors - 1, _MOST_ROWS), vectors) for vectors in (4, 3, 2, 5, 6, 1)]
-        tiles = [cls(dtype, rows if vectors == 1 else min(rows, 8), vectors) for rows, vectors in shapes if rows >= 4]
+    def for_outputs(cls, dtype: np.dtype, outputs: int) -> "ProductTile":
+        tiles = [
+            cls(dtype, min(rows, tuning.MOST_NARROW_ROWS if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)
+            for vectors in tuning.PRODUCT_VECTORS
+            if (rows := (REGISTERS - 1) // vectors - 1) >= tuning.PRODUCT_ROWS[0]
+        ]
         return min(tiles, key=lambda tile: tile.cycles(outputs))
 
     @property
@@ -51,9 +62,10 @@ class Tile(NamedTuple):
         return self.vectors * lanes(self.dtype)
 
     def cycles(self, outputs: int) -> float:
-        """For one input of one pixel: two multiply-adds a cycle, slowed a little by each load."""
+        """For one input of one pixel: its multiply-adds, slowed a little by each load."""
         loads = (self.rows + self.vectors) / (self.rows * self.vectors)
-        return outputs * covered(outputs, self.width) / lanes(self.dtype) / 2 * (1 + loads**2 / 5)
+        vectors = outputs * covered(outputs, self.width) / lanes(self.dtype)
+        return vectors / tuning.MULTIPLY_ADDS_PER_CYCLE * (1 + loads**2 * tuning.LOAD_SLOWDOWN)
 
 
 class Run(NamedTuple):
@@ -78,10 +90,10 @@ class Panel(NamedTuple):
     accumulates: bool
 
 
-def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[Run]]], tables: Tables) -> List:
+def plan_panels(tile: ProductTile, sums: Iterable[tuple[int, Iterable[Run]]], tables: Tables) -> List:
     """Panels for `sums`: each a target offset, and its runs of inputs."""
     size = tile.dtype.itemsize
-    deepest = min(LONGEST_SUM, _PANEL_BYTES // (tile.width * size))
+    deepest = min(LONGEST_SUM, tuning.PANEL_BYTES // (tile.width * size))
     spans: list[Span] = []
     panels: list[Panel] = []
     for target, runs in sums:
@@ -99,12 +111,12 @@ def plan_panels(tile: Tile, sums: Iterable[tuple[int, Iterable[Run]]], tables: T
                 panels[-1] = panels[-1]._replace(
                     stop_span=len(spans), weight_bytes=(deepest - room) * tile.width * size
                 )
-    base, step = tables.list(spans).address, size_of(Span)
-    return tables.list([(base + panel[0] * step, base + panel[1] * step, *panel[2:]) for panel in panels])
+    base, pitch = tables.list(spans).address, size_of(Span)
+    return tables.list([Panel(base + panel[0] * pitch, base + panel[1] * pitch, *panel[2:]) for panel in panels])
 
 
 @routine
-def product_routine(tile: Tile, skips_padding: bool) -> Callable[..., int]:
+def product_routine(tile: ProductTile, skips_padding: bool) -> Multiply:
     dtype, rows, vectors = tile
     width = lanes(dtype)
 
@@ -147,19 +159,10 @@ def product_routine(tile: Tile, skips_padding: bool) -> Callable[..., int]:
         return select(flaws.value.any() > 0, 0, weights.like(1))
 
     def multiply(
-        panels: int,
-        count: int,
-        entries: int,
-        targets: int,
-        pixels: int,
-        weights: int,
-        inputs: int,
-        outputs: int,
-        zero: int,
-    ) -> int:
-        """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
-        for number in range(count):
-            panel = item(Panel, panels, number)
+        panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int
+    ) -> None:
+        for number in range(panels.length):
+            panel = item(Panel, panels.address, number)
             # Zero times an infinite weight is NaN, so that product cannot be skipped.
             skippable = zero if skips_padding and all_finite(weights, panel.weight_bytes) else 0
             for first in range(0, pixels * WORD, rows * WORD):
@@ -168,6 +171,5 @@ def product_routine(tile: Tile, skips_padding: bool) -> Callable[..., int]:
                     inputs, outputs + panel.target, panel.accumulates, skippable,
                 )  # fmt: skip
             weights += panel.weight_bytes
-        return 0
 
     return multiply

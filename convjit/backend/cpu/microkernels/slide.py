@@ -7,13 +7,14 @@ sliding axis, for one input channel and one position on the other axes.
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import LINE, LONGEST_SUM
-from convjit.backend.cpu.runtime.memory import WORD, List, Tables, size_of
+from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.memory import List, Tables
+from convjit.backend.cpu.runtime.records import WORD, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -32,8 +33,19 @@ from convjit.backend.cpu.simd import (
     word,
 )
 from convjit.backend.cpu.simd.reductions import join
+from convjit.backend.cpu.tuning import LONGEST_SUM
 from convjit.problem import Reduction
 from convjit.problem.dtypes import is_float
+
+
+class Slide(Protocol):
+    """`count` positions, over `lane_bytes` of channels or pixels. The last four say what to prefetch."""
+
+    def __call__(
+        self, edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
+        target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
+        inputs: int, input_pitch: int, results: int, result_pitch: int,
+    ) -> None: ...  # fmt: skip
 
 
 class Term(NamedTuple):
@@ -49,7 +61,7 @@ class Section(NamedTuple):
     group_input: int = 0
 
 
-class Slider(NamedTuple):
+class SlideTile(NamedTuple):
     """All that the code of a tile depends on."""
 
     dtype: np.dtype
@@ -67,10 +79,10 @@ class Slider(NamedTuple):
     in_blocks: bool = False
 
 
-def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[Slider, List]:
-    """Complete `slider` for these terms, and list for each block of the sum where its sections begin and end."""
+def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[SlideTile, List]:
+    """Complete `tile` for these terms, and list for each block of the sum where its sections begin and end."""
     sections = sorted({section for section, _ in terms})
-    rounds = is_float(slider.dtype) and not slider.reduction.selects
+    rounds = is_float(tile.dtype) and not tile.reduction.selects
     per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
     ordered: list[Term] = []
     edges = []
@@ -80,7 +92,7 @@ def plan_terms(slider: Slider, terms: Sequence[tuple[Section, Term]], tables: Ta
         edges.append(list(accumulate(map(len, parts), initial=len(ordered))))
         ordered += [term for part in parts for term in part]
     addresses = tables.list(ordered).address + np.array(edges) * size_of(Term)
-    return slider._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
+    return tile._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
 
 
 def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int) -> Value:
@@ -91,29 +103,29 @@ def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_
 
 
 @routine
-def slide_routine(slider: Slider) -> Callable[..., int]:
+def slide_routine(tile: SlideTile) -> Slide:
     # What is left of a row of pixels gets narrow tiles, if those do less work than a last whole one.
-    narrow = slider._replace(positions=1) if slider.along_row else slider._replace(vectors=1)
-    whole_tile, narrow_tile = _tile(slider), _tile(narrow)
-    vector_bytes = slider.width * slider.dtype.itemsize
-    tile_bytes = slider.vectors * vector_bytes * (slider.positions if slider.along_row else 1)
-    has_narrow, (input_bytes, result_bytes) = narrow != slider, slider.prefetch
-    group_inputs, group_outputs = slider.group or (1, 1)
+    narrow = tile._replace(positions=1) if tile.along_row else tile._replace(vectors=1)
+    whole_tile, narrow_tile = _unrolled_tile(tile), _unrolled_tile(narrow)
+    vector_bytes = tile.width * tile.dtype.itemsize
+    tile_bytes = tile.vectors * vector_bytes * (tile.positions if tile.along_row else 1)
+    has_narrow, (input_bytes, result_bytes) = narrow != tile, tile.prefetch
+    group_inputs, group_outputs = tile.group or (1, 1)
 
     @unrolled
-    def prefetch_rows(inputs: Value, input_step: Value, results: Value, result_step: Value) -> None:
-        for row in range(1 if slider.along_row else slider.positions):
+    def prefetch_rows(inputs: Value, input_pitch: Value, results: Value, result_pitch: Value) -> None:
+        for row in range(1 if tile.along_row else tile.positions):
             for line in range(0, input_bytes, LINE):
-                prefetch(inputs + input_step * row + line)
+                prefetch(inputs + input_pitch * row + line)
             for line in range(0, result_bytes, LINE):
-                prefetch(results + result_step * row + line + 2 * result_bytes, to_write=True)
+                prefetch(results + result_pitch * row + line + 2 * result_bytes, to_write=True)
 
     def slide(
-        edges: int, blocks: int, entries: int, weights: int, weights_step: int,
-        target: int, position_step: int, output_step: int, count: int, lane_bytes: int,
-        inputs: int, input_step: int, results: int, result_step: int,
-    ) -> int:  # fmt: skip
-        """`count` positions, over `lane_bytes` of channels or pixels. The last tile steps back rather than overhang."""
+        edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
+        target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
+        inputs: int, input_pitch: int, results: int, result_pitch: int,
+    ) -> None:  # fmt: skip
+        # The last tile steps back rather than overhang.
         stop = lane_bytes
         if has_narrow:
             stop = lane_bytes - tile_bytes // 2 if lane_bytes >= tile_bytes else 0
@@ -121,22 +133,21 @@ def slide_routine(slider: Slider) -> Callable[..., int]:
         while first < stop:
             offset = max(min(first, lane_bytes - tile_bytes), 0)
             start = offset * group_inputs // group_outputs
-            prefetch_rows(inputs, input_step, results, result_step)
+            prefetch_rows(inputs, input_pitch, results, result_pitch)
             inputs, results = inputs + input_bytes, results + result_bytes
-            whole_tile(edges, blocks, entries, start, weights, target + offset, position_step, output_step, count)
-            first, weights = first + tile_bytes, weights + weights_step
+            whole_tile(edges, blocks, entries, start, weights, target + offset, position_pitch, output_pitch, count)
+            first, weights = first + tile_bytes, weights + weights_pitch
         while has_narrow and first < lane_bytes:
             offset = max(min(first, lane_bytes - vector_bytes), 0)
-            narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_step, output_step, count)
+            narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count)
             first += vector_bytes
-        return 0
 
     return slide
 
 
-def _tile(slider: Slider) -> Callable[..., int]:
-    dtype, reduction, width, stride, group = slider.dtype, slider.reduction, slider.width, slider.stride, slider.group
-    positions, vectors, outputs, along_row = slider.positions, slider.vectors, slider.outputs, slider.along_row
+def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
+    dtype, reduction, width, stride, group = tile.dtype, tile.reduction, tile.width, tile.stride, tile.group
+    positions, vectors, outputs, along_row = tile.positions, tile.vectors, tile.outputs, tile.along_row
     vector_bytes = width * dtype.itemsize
     cells = list(product(range(positions), range(vectors), range(outputs)))
     tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
@@ -147,7 +158,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
 
     def combine(total: Value, x: Value, weight: Callable[[], Value]) -> Value:
         updated = multiply_add(x, weight(), total) if reduction is Reduction.MULTIPLY else join(reduction, total, x)
-        return select(weight().equals(0), total, updated) if slider.skip_zeros else updated
+        return select(weight().equals(0), total, updated) if tile.skip_zeros else updated
 
     def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
         weight = cache(partial(load_weight, weights))
@@ -168,7 +179,7 @@ def _tile(slider: Slider) -> Callable[..., int]:
     def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
         initial = constant(reduction.identity(dtype), dtype, width)
         sums = {cell: Register(initial) for cell in cells}
-        for number, section in enumerate(slider.sections):
+        for number, section in enumerate(tile.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
                 add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
         return {cell: total.value for cell, total in sums.items()}
@@ -179,21 +190,21 @@ def _tile(slider: Slider) -> Callable[..., int]:
         for address in totals.values():
             store(address, constant(0, dtype, width))
         for block in loop(0, blocks):
-            for cell, part in sum_block(edges + block * ((len(slider.sections) + 1) * WORD), *arguments).items():
+            for cell, part in sum_block(edges + block * ((len(tile.sections) + 1) * WORD), *arguments).items():
                 store(totals[cell], load(totals[cell], dtype, width) + part)
         return {cell: load(address, dtype, width) for cell, address in totals.items()}
 
     @unrolled
     def slide_tile(
         edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
-        target: Value, position_step: Value, output_step: Value, count: Value,
+        target: Value, position_pitch: Value, output_pitch: Value, count: Value,
     ) -> None:  # fmt: skip
         arguments = entries, start, weights
-        sums = sum_blocks(edges, blocks, *arguments) if slider.in_blocks else sum_block(edges, *arguments)
+        sums = sum_blocks(edges, blocks, *arguments) if tile.in_blocks else sum_block(edges, *arguments)
         for position in range(positions):
-            row = target + (position * vector_bytes if along_row else position_step * position)
+            row = target + (position * vector_bytes if along_row else position_pitch * position)
             with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
-                    store(row + output_step * output + vector * vector_bytes, sums[position, vector, output])
+                    store(row + output_pitch * output + vector * vector_bytes, sums[position, vector, output])
 
     return slide_tile

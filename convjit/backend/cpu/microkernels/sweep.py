@@ -5,16 +5,16 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convjit.backend.cpu.microkernels.slide import Section, Slider, Term, plan_terms, slide_routine
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Term, plan_terms, slide_routine
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import REGISTERS, lanes
-from convjit.backend.cpu.runtime.memory import WORD, List, Tables, call
+from convjit.backend.cpu.runtime.memory import List, Tables
+from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.counts import covered, split_taps
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
-
-_MOST_TAPS = 16
 
 
 class Shape(NamedTuple):
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 class Sweep(NamedTuple):
     """A slide routine with its terms, and the bytes in the table of sources from one output to the next."""
 
-    slide: int
+    slide: Slide
     edges: List
     rows: int
     z_entries: int
@@ -48,14 +48,16 @@ class Sweep(NamedTuple):
 @lru_cache(maxsize=256)
 def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> Shape:
     """For groups of `outputs` channels, under terms of `taps` taps."""
-    tiles = product(range(2, 15), [1]) if along_row else product(range(1, most_rows + 1), (4, 2))
+    tiles = product(tuning.ROW_POSITIONS, [1]) if along_row else product(range(1, most_rows + 1), tuning.SWEEP_VECTORS)
     shapes = []
-    for (positions, vectors), together in product(tiles, range(1, min(outputs, 8) + 1)):
+    for (positions, vectors), together in product(tiles, range(1, min(outputs, tuning.MOST_SWEEP_OUTPUTS) + 1)):
         sums, weights = positions * vectors * together, min(taps, positions) * together
         if sums + weights + 1 <= REGISTERS:
-            # Most loads straddle two cache lines, and count twice; eight sums hide a multiply-add's latency.
+            # Most loads straddle two cache lines, and count twice.
             products, loads = sums * taps, 2 * (positions + taps - 1) * vectors + taps * together
-            cycles = (max(products, loads, 8 * taps) + (loads + 6) / 4) / 2
+            slots = max(products, loads, tuning.SUMS_TO_HIDE_LATENCY * taps)
+            slots += (loads + tuning.TERM_INSTRUCTIONS) / tuning.INSTRUCTIONS_PER_SLOT
+            cycles = slots / tuning.MULTIPLY_ADDS_PER_CYCLE
             shapes.append(
                 Shape(cycles / products * covered(outputs, together), positions, vectors, together, along_row)
             )
@@ -65,14 +67,13 @@ def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> 
 def _row_pieces(problem: Problem) -> list[tuple[int, int]]:
     """Pieces of the taps along x that lie a whole vector apart, and so read the same vectors."""
     x = problem.axes[2]
-    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), _MOST_TAPS if x.dilation == 1 else 1)
+    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), tuning.MOST_SWEEP_TAPS if x.dilation == 1 else 1)
 
 
 def shape_for(problem: Problem) -> Shape:
     y, along_row = Cut.along(problem.axes[1]), problem.axes[1] == UNIT_AXIS
-    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, _MOST_TAPS)
-    # More rows would be more streams than memory serves well.
-    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else 4)
+    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, tuning.MOST_SWEEP_TAPS)
+    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else tuning.MOST_SWEEP_ROWS)
 
 
 def plan_sweep(
@@ -82,19 +83,19 @@ def plan_sweep(
     y: Cut,
     rows: int,
     starts: Sequence[int],
-    steps: Sequence[int],
+    strides: Sequence[int],
     tables: Tables,
     first: bool = True,
     last: bool = True,
 ) -> Sweep:
     """A sweep over planes of `rows` table entries, whose taps along x read from `starts`.
 
-    `steps` are the weights', along (KD, KH, KW, input). A box's first sweep prefetches input, and its last the result.
+    `strides` are the weights', along (KD, KH, KW, input). A box's first sweep prefetches x, and its last the result.
     """
     if shape.along_row:
         stride, pieces = problem.axes[2].stride, [(0, *piece) for piece in _row_pieces(problem) if len(starts) > 1]
     else:
-        along_y = split_taps(y.window, y.cell_stride, _MOST_TAPS)
+        along_y = split_taps(y.window, y.cell_stride, tuning.MOST_SWEEP_TAPS)
         stride, pieces = y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(len(starts))]
     depth = z.halo
     terms = [
@@ -103,7 +104,7 @@ def plan_sweep(
             Term(
                 entry=((channel * depth + kz) * rows + ky) * WORD,
                 start=starts[kx],
-                weights=kz * steps[0] + ky * steps[1] + kx * steps[2] + channel * steps[3],
+                weights=kz * strides[0] + ky * strides[1] + kx * strides[2] + channel * strides[3],
             ),
         )
         for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces or [(0, 0, 1)])
@@ -111,7 +112,7 @@ def plan_sweep(
     dtype, pixels = problem.sum_dtype, shape.row_vectors * lanes(problem.sum_dtype) * shape.outputs
     reads = min(problem.group_inputs * problem.axes[2].stride / shape.outputs, 2)
     prefetch = int(pixels * reads) * problem.x.dtype.itemsize * first, pixels * problem.y.dtype.itemsize * last
-    slider = Slider(
+    tile = SlideTile(
         dtype,
         problem.reduction,
         problem.skip_zeros,
@@ -123,23 +124,23 @@ def plan_sweep(
         prefetch=prefetch,
         along_row=shape.along_row,
     )
-    slider, edges = plan_terms(slider, terms, tables)
-    return Sweep(slide_routine(slider), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
+    tile, edges = plan_terms(tile, terms, tables)
+    return Sweep(slide_routine(tile), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
 
 
 @helper
 def run_sweep(
     sweep: Sweep, box: Box, first_input: int, first_output: int, entries: int, weights: int,
-    target: int, z_step: int, y_step: int, rows: int, row_bytes: int,
+    target: int, z_pitch: int, y_pitch: int, rows: int, row_bytes: int,
 ) -> None:  # fmt: skip
     """Channels count from the band's first."""
     inputs, results = box.next_input, box.result
     for z in range(box.z.length):
         for y in range(0, rows, sweep.rows):
-            call(
-                sweep.slide, sweep.edges.address, sweep.edges.length,
+            sweep.slide(
+                sweep.edges.address, sweep.edges.length,
                 entries + z * sweep.z_entries + y * sweep.y_entries, weights, 0,
-                target + z * z_step + y * y_step, y_step, box.steps.channel, rows - y, row_bytes,
+                target + z * z_pitch + y * y_pitch, y_pitch, box.strides.channel, rows - y, row_bytes,
                 inputs.address + z * inputs.z + y * inputs.y + first_input * inputs.channel, inputs.y,
                 results.address + z * results.z + y * results.y + first_output * results.channel, results.y,
             )  # fmt: skip

@@ -1,32 +1,44 @@
-"""The vector unit that Numba compiles for, and the cache sizes that tiles are cut to."""
+"""The vector unit that routines are compiled for, and the sizes of the caches."""
 
 import platform
+from pathlib import Path
 
 import numpy as np
-from numba.core.registry import cpu_target
 
+from convjit.backend.cpu.runtime import compiler
 from convjit.counts import ceil_div, round_up
 
-CODEGEN = cpu_target.target_context.codegen()
-_, CPU_NAME, FEATURES = CODEGEN.magic_tuple()
+# A processor may be given by name alone, so we ask LLVM what it would use on it.
+_PROBE = """
+define void @probe(ptr %cells) "min-legal-vector-width"="512" {
+  %narrow = load <16 x half>, ptr %cells
+  %wide = fpext <16 x half> %narrow to <16 x float>
+  store <16 x float> %wide, ptr %cells
+  ret void
+}"""
+_CODE = compiler.assembly(_PROBE)
 
 # REGISTERS is how many a tile may fill.
 if platform.machine().lower() in ("aarch64", "arm64"):
     ISA, VECTOR_BYTES, REGISTERS = "NEON", 16, 30  # of 32: LLVM loads a few operands ahead
-elif "+avx512f" in FEATURES.split(","):
-    ISA, VECTOR_BYTES, REGISTERS = "AVX-512", 64, 32
-elif "+f16c" in FEATURES.split(",") or (not FEATURES and CPU_NAME not in ("generic", "x86-64")):
-    ISA, VECTOR_BYTES, REGISTERS = "AVX2", 32, 16
-else:
+elif "vcvtph2ps" not in _CODE:
     ISA, VECTOR_BYTES, REGISTERS = "128-bit vectors", 16, 16
-CONVERTS_FLOAT16 = ISA != "128-bit vectors"
+elif "zmm" in _CODE:
+    ISA, VECTOR_BYTES, REGISTERS = "AVX-512", 64, 32
+else:
+    ISA, VECTOR_BYTES, REGISTERS = "AVX2", 32, 16
+CONVERTS_FLOAT16 = "extendhfsf" not in _CODE  # which is a library function that Python need not have
 
 LINE = 64
-L1_BYTES = 32 << 10
-L2_BYTES = 512 << 10  # the share of a core's second-level cache that a job's own data may fill
 
-# The rounding error of a float32 sum grows with the root of its length, so longer sums are added up in blocks.
-LONGEST_SUM = 1024
+# Bytes by level, for the first core. Only Linux lists them.
+_DATA_CACHES = {
+    int((size.parent / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    if (size.parent / "type").read_text().strip() != "Instruction"
+}
+L1_BYTES = _DATA_CACHES.get(1) or 48 << 10
+L2_BYTES = _DATA_CACHES.get(2) or 1 << 20
 
 
 def lanes(dtype: np.dtype) -> int:

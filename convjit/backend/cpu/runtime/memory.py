@@ -1,26 +1,18 @@
-"""Raw memory for routines: words, records, atomics and calls by address.
+"""Raw memory for routines: a plan's tables, words, atomics, the stack, and C's functions."""
 
-A record is a `NamedTuple` of words, or of such records. Python lays one out with `Tables.add`, and a routine reads and
-writes its fields by name through `record(Type, address)`.
-"""
-
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from convjit.backend.cpu.runtime.compiler import WORD_TYPE, on_words
 from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.records import WORD, offset_of, word_at, words_of
 from convjit.counts import round_up
 
-WORD = 8
-_WORD = ir.IntType(64)
-
-Record = Any  # one that a routine writes to, which a NamedTuple's type would forbid
+_BYTE = ir.IntType(8)
 
 
 class List(NamedTuple):
@@ -31,7 +23,7 @@ class List(NamedTuple):
 
 
 class Tables:
-    """Owns the constant memory of a plan, and deals out each thread's scratch memory."""
+    """Owns the constant memory of a pass, and shares out each thread's scratch memory."""
 
     def __init__(self) -> None:
         self._arrays: list[np.ndarray] = []
@@ -42,12 +34,13 @@ class Tables:
         return array.ctypes.data
 
     def add(self, item: tuple) -> int:
-        return self.keep(np.array(item, _layout(type(item))))
+        return self.list([item]).address
 
     def list(self, items: Sequence[Any] | np.ndarray) -> List:
         """Words, or records."""
-        kind: Any = type(items[0]) if len(items) and hasattr(items[0], "_fields") else int
-        return List(self.keep(np.array(items, _layout(kind), order="C")), len(items))
+        are_records = len(items) and hasattr(items[0], "_fields")
+        words = list(chain.from_iterable(map(words_of, items))) if are_records else items
+        return List(self.keep(np.array(words, np.int64, order="C")), len(items))
 
     def scratch(self, nbytes: int) -> int:
         """The offset of `nbytes` of each thread's own memory. A line of slack follows, for whole-vector writes."""
@@ -56,96 +49,101 @@ class Tables:
         return offset
 
 
-@cache
-def _layout(kind: Any) -> np.dtype:
-    if kind in (int, bool):
-        return np.dtype(np.int64)
-    return np.dtype([(name, _layout(field)) for name, field in kind.__annotations__.items()], align=True)
+class Cell:
+    """A record that lasts as long as the process, and that Python may change."""
+
+    def __init__(self, initial: tuple) -> None:
+        self._kind, self._words = type(initial), np.array([*words_of(initial)], np.int64)
+        self.address = self._words.ctypes.data
+
+    def set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            self._words[offset_of(self._kind, name) // WORD] = value or 0
 
 
-def size_of(kind: type) -> int:
-    return _layout(kind).itemsize
+def call_symbol(builder: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    """Emit a call of a C function or an LLVM intrinsic."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
 
 
-def on_words(emit: Callable[..., Any]) -> Any:
-    """An intrinsic that takes integers and gives a word, from `emit(builder, *words)`."""
+def c_function(name: str, arity: int, result_bits: int = 64) -> Any:
+    """A function of words from C's library or Python's, for routines to call."""
 
-    def typer(_context: Any, *arguments: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            pairs = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], strict=True)
-            result = emit(builder, *(context.cast(builder, value, kind, types.intp) for value, kind in pairs))
-            return _WORD(0) if result is None else result
+    def emit(builder: Any, *words: Any) -> Any:
+        if len(words) != arity:
+            raise TypeError(f"{name} takes {arity} arguments, not {len(words)}.")
+        return builder.sext(call_symbol(builder, name, ir.IntType(result_bits), words), WORD_TYPE)
 
-        return types.intp(types.StarArgTuple.from_types(arguments)), generate
-
-    typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
-    return intrinsic(typer)
+    return on_words(emit)
 
 
-def _word_at(builder: Any, address: Any, index: Any = None) -> Any:
-    pointer = builder.inttoptr(address, _WORD.as_pointer())
-    return pointer if index is None else builder.gep(pointer, [index])
+def on_stack(builder: Any, kind: Any, count: int | None = None) -> Any:
+    """Emit room for values that lasts until the function returns."""
+    entry = ir.IRBuilder()
+    entry.position_at_start(builder.function.entry_basic_block)
+    slot = entry.alloca(kind, count)
+    builder.position_at_end(builder.block)  # which may be the block that has just grown
+    return slot
 
 
-@intrinsic
-def item(_context: Any, kind: Any, _address: Any, _index: Any) -> Any:
-    """Record `index` of those of type `kind` at `address`."""
-    layout = _layout(kind.instance_class)
+def stack_bytes(nbytes: int) -> Any:
+    """A function for routines, which gives the address of `nbytes` of their stack."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.add(values[1], builder.mul(values[2], _WORD(layout.itemsize)))
-        return builder.inttoptr(address, context.get_value_type(signature.return_type))
+    def emit(builder: Any) -> Any:
+        slot = on_stack(builder, _BYTE, nbytes)
+        slot.align = LINE
+        return builder.ptrtoint(slot, WORD_TYPE)
 
-    return from_dtype(layout)(kind, types.intp, types.intp), generate
+    return on_words(emit)
 
 
-@intrinsic
-def record(_context: Any, kind: Any, _address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[1], context.get_value_type(signature.return_type))
-
-    return from_dtype(_layout(kind.instance_class))(kind, types.intp), generate
+@on_words
+def address(_builder: Any, record: Any) -> Any:
+    """Of a record or a routine."""
+    return record
 
 
 @on_words
 def get(builder: Any, address: Any, index: Any) -> Any:
-    return builder.load(_word_at(builder, address, index))
+    return builder.load(word_at(builder, address, index))
 
 
 @on_words
 def put(builder: Any, address: Any, index: Any, value: Any) -> None:
-    builder.store(value, _word_at(builder, address, index))
-
-
-@on_words
-def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
-    return builder.atomic_rmw("add", _word_at(builder, address), amount, "acq_rel")
+    builder.store(value, word_at(builder, address, index))
 
 
 @on_words
 def peek(builder: Any, address: Any) -> Any:
-    """Read a word that other threads add to."""
-    return builder.load_atomic(_word_at(builder, address), "acquire", WORD)
+    """Read a word that other threads change."""
+    return builder.load_atomic(word_at(builder, address, WORD_TYPE(0)), "acquire", WORD)
+
+
+@on_words
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", word_at(builder, address, WORD_TYPE(0)), amount, "acq_rel")
+
+
+@on_words
+def exchange(builder: Any, address: Any, value: Any) -> Any:
+    return builder.atomic_rmw("xchg", word_at(builder, address, WORD_TYPE(0)), value, "acq_rel")
+
+
+@on_words
+def compare_and_set(builder: Any, address: Any, expected: Any, value: Any) -> Any:
+    """Whether the word was `expected`, and so became `value`."""
+    outcome = builder.cmpxchg(word_at(builder, address, WORD_TYPE(0)), expected, value, "acq_rel", "acquire")
+    return builder.zext(builder.extract_value(outcome, 1), WORD_TYPE)
 
 
 @on_words
 def clear(builder: Any, address: Any, nbytes: Any) -> None:
-    cgutils.memset(builder, builder.inttoptr(address, cgutils.voidptr_t), nbytes, 0)
+    arguments = [builder.inttoptr(address, _BYTE.as_pointer()), _BYTE(0), nbytes, ir.IntType(1)(0)]
+    call_symbol(builder, "llvm.memset.p0.i64", ir.VoidType(), arguments)
 
 
 @on_words
 def quotient(builder: Any, dividend: Any, divisor: Any) -> Any:
     """`//` for numbers that are not negative, without the code for those that are."""
     return builder.udiv(dividend, divisor)
-
-
-@on_words
-def call(builder: Any, address: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
-    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
-
-
-@on_words
-def data_of(builder: Any, array_id: Any) -> Any:
-    """A NumPy array's first element, from its `id`: what C's PyArray_DATA reads, at a tenth of `ctypes.data`'s cost."""
-    return builder.load(_word_at(builder, builder.add(array_id, _WORD(object.__basicsize__))))

@@ -1,7 +1,10 @@
 """Runs one routine on several threads, under Numba's `prange` wherever that is safe.
 
 It is not safe in a forked child (GNU OpenMP dies or hangs, even if only PyTorch used it in the parent), nor beside
-other Python threads under the workqueue layer (which aborts). There, plain Python threads run the same routine.
+other Python threads under the workqueue layer (which aborts). There, each launch starts threads of its own.
+
+Threads that wait for each other do great harm when they share cores with another program. So each one notes how long
+it was kept from its core, and after such a delay calls use fewer threads for a while.
 """
 
 import ctypes
@@ -9,31 +12,271 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import time
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import numba
 
-from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.memory import call
+from convjit import hosting
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime import compiler
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.memory import Cell, address, c_function, exchange, fetch_add, get, stack_bytes
+from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, record, size_of
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
 
-_CYCLES_PER_PYTHON_THREAD = 500_000
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags field of /proc/self/stat
+_INT = 0xFFFFFFFF  # the part of a word that a C `int` fills
+_POSIX = os.name == "posix"
+_TIME_UTC, _THREAD_CLOCK = 1, getattr(time, "CLOCK_THREAD_CPUTIME_ID", 0)
 
-_single_threaded = ContextVar("single_threaded", default=False)
+_timespec_get = c_function("timespec_get" if _POSIX else "_timespec64_get", 2, 32)
+_clock_gettime = c_function("clock_gettime", 2, 32)
+_pthread_create, _pthread_join = c_function("pthread_create", 4, 32), c_function("pthread_join", 2, 32)
+_python_thread_state = c_function("PyGILState_GetThisThreadState", 0)
+_timespec = stack_bytes(2 * WORD)
 
 
-class _Process:
-    """What a fork makes stale."""
+class Work(Protocol):
+    """Any one thread must be able to do all of it."""
 
-    def __init__(self, forked: bool) -> None:
-        self.forked = forked
-        self.busy = threading.Lock()
+    def __call__(self, data: Any, thread: int) -> Any: ...
+
+
+class Launch(NamedTuple):
+    """One run of `work` on each of `threads`, which report any delay."""
+
+    work: Work
+    data: int
+    threads: int
+    useful_threads: int  # the others have nothing to do
+    started: int
+    delayed: int  # how many were kept from their cores
+    delay: int
+
+
+class _Driver(Protocol):
+    def __call__(self, team: Any, launch: Launch) -> None: ...
+
+
+class _Member(Protocol):
+    def __call__(self, launch: Launch, thread: int) -> None: ...
+
+
+class _Getter(Protocol):
+    def __call__(self) -> int: ...
+
+
+class _Setter(Protocol):
+    def __call__(self, count: int) -> None: ...
+
+
+class _Thread(NamedTuple):
+    member: _Member
+    launch: int
+    number: int
+    failed: int
+    handle: int
+
+
+class _ThreadMain(Protocol):
+    def __call__(self, thread: _Thread) -> None: ...
+
+
+class Team(NamedTuple):
+    """The threads of the process. Times are in nanoseconds."""
+
+    busy: int = 0  # a call has them
+    driver: _Driver | None = None
+    cycles_per_thread: int = 0
+    member: _Member | None = None
+    thread_main: _ThreadMain | None = None
+    users_threads: _Getter | None = None  # what `numba.set_num_threads` has set
+    in_openmp: _Getter | None = None
+    get_prange_threads: _Getter | None = None
+    set_prange_threads: _Setter | None = None
+    limit: int = 0  # on threads, until `limit_ends`
+    limit_ends: int = 0
+    backoff: int = 0
+    calm: int = 0
+
+
+TEAM = Cell(Team())
+
+
+def useful_threads(cycles: float) -> int:
+    return max(1, min(MOST_THREADS, int(cycles // tuning.CYCLES_PER_THREAD)))
+
+
+def available() -> int:
+    """The most threads that a call from this Python thread may use. Call it before each one that could use two."""
+    most = min(MOST_THREADS, hosting.thread_limit.get())
+    if most > 1:
+        _use_prange(not _forked and (_start_prange() or threading.active_count() == 1))
+    return most
+
+
+@helper
+def now() -> int:
+    moment = _timespec()
+    _timespec_get(moment, _TIME_UTC)
+    return get(moment, 0) * 1_000_000_000 + (get(moment, 1) & _INT)
+
+
+@helper
+def _time_on_core() -> int:
+    moment = _timespec()
+    _clock_gettime(_THREAD_CLOCK, moment)
+    return get(moment, 0) * 1_000_000_000 + get(moment, 1)
+
+
+@helper
+def in_users_prange(team: Team) -> bool:
+    """Numba's own threads are unknown to Python, and OpenMP also knows when the caller's has joined them."""
+    return not _python_thread_state() or bool(team.in_openmp and team.in_openmp() & _INT)
+
+
+@helper
+def reserve(team: Team, cycles: int, most: int) -> int:
+    """How many threads a call has. With more than one, it must `release` them."""
+    if most < 2 or not team.driver or cycles < 2 * team.cycles_per_thread:
+        return 1
+    if team.users_threads:
+        most = min(most, team.users_threads() & _INT)
+    return 1 if most < 2 or exchange(address(team), 1) else most
+
+
+@helper
+def release(team: Team) -> None:
+    exchange(address(team), 0)
+
+
+@helper
+def run_launch(team: Record, launch: Record) -> None:
+    if 0 < team.limit_ends - launch.started <= tuning.LONGEST_BACKOFF_NANOSECONDS:
+        launch.threads = min(launch.threads, team.limit)
+    if launch.threads == 1:
+        launch.work(launch.data, 0)
+        return
+    launch.delayed = 0
+    team.driver(team, launch)
+    ended = now()
+    team.calm = 0 if launch.delayed else team.calm + ended - launch.started
+    if launch.delayed:
+        team.backoff = min(2 * team.backoff + 1, tuning.MOST_BACKOFF)
+        team.limit = max(launch.threads - launch.delayed, 1)
+        team.limit_ends = ended + min(team.backoff * launch.delay, tuning.LONGEST_BACKOFF_NANOSECONDS)
+    elif team.calm > tuning.CALM_NANOSECONDS:
+        team.backoff = 0
+
+
+@routine
+def _member_routine() -> _Member:
+    def member(launch: Launch, thread: int) -> None:
+        on_core = _time_on_core() if _POSIX else 0
+        launch.work(launch.data, thread)
+        elapsed = now() - launch.started
+        if _POSIX and elapsed > tuning.DELAY_NANOSECONDS:
+            delay, report = elapsed - (_time_on_core() - on_core), record(Launch, address(launch))
+            if delay > max(tuning.DELAY_NANOSECONDS, elapsed >> 2):
+                fetch_add(address(launch) + _DELAYED, 1)
+                report.delay = delay
+
+    return member
+
+
+_DELAYED = offset_of(Launch, "delayed")
+
+
+@partial(routine, uses_prange=True)
+def _prange_routine() -> _Driver:
+    def run_under_prange(team: Team, launch: Launch) -> None:
+        before, member = team.get_prange_threads(), team.member
+        team.set_prange_threads(launch.threads)
+        for thread in numba.prange(launch.threads):
+            member(launch, thread)
+        team.set_prange_threads(before)
+
+    return run_under_prange
+
+
+@routine
+def _thread_main_routine() -> _ThreadMain:
+    def thread_main(thread: _Thread) -> None:
+        thread.member(record(Launch, thread.launch), thread.number)
+
+    return thread_main
+
+
+@routine
+def _new_threads_routine(most: int) -> _Driver:
+    room, handle = stack_bytes(most * size_of(_Thread)), offset_of(_Thread, "handle")
+
+    def run_on_new_threads(team: Team, launch: Launch) -> None:
+        threads, count = room(), min(launch.threads, launch.useful_threads)
+        for number in range(1, count):
+            thread = item(_Thread, threads, number)
+            thread.member, thread.launch, thread.number = team.member, address(launch), number
+            thread.failed = _pthread_create(address(thread) + handle, 0, team.thread_main, thread)
+        team.member(launch, 0)
+        for number in range(1, count):
+            if not item(_Thread, threads, number).failed:
+                _pthread_join(item(_Thread, threads, number).handle, 0)
+
+    return run_on_new_threads
+
+
+def _use_prange(is_safe: bool) -> None:
+    global _uses_prange
+    if is_safe is _uses_prange:
+        return
+    if is_safe:
+        TEAM.set(member=_member_routine(), cycles_per_thread=tuning.CYCLES_PER_THREAD, driver=_prange_routine())
+    else:
+        TEAM.set(member=_member_routine(), thread_main=_thread_main_routine())
+        driver = _new_threads_routine(MOST_THREADS) if _POSIX else None
+        TEAM.set(cycles_per_thread=tuning.CYCLES_PER_NEW_THREAD, driver=driver)
+    if users_layer := compiler.started_layer():
+        TEAM.set(users_threads=users_layer.get_num_threads)
+    _uses_prange = is_safe
+
+
+@cache
+def _start_prange() -> bool:
+    """Choose the threading layer, and say whether it is safe beside other Python threads."""
+    with hosting.undisturbed():
+        if not compiler.started_layer():
+            _start_numba()
+        name = numba.threading_layer()
+        # Numba prefers TBB wherever some package has loaded it, but PyTorch's threads are OpenMP's.
+        with suppress(ImportError):
+            TEAM.set(in_openmp=_openmp_query(compiler.threading_layer("omp")))
+            name = "omp" if numba.config.THREADING_LAYER == "default" else name
+        layer = compiler.threading_layer(name)
+        compiler.run_prange_on(layer)
+        TEAM.set(get_prange_threads=layer.get_num_threads, set_prange_threads=layer.set_num_threads)
+    return name != "workqueue"
+
+
+def _openmp_query(layer: ModuleType) -> int | None:
+    """Only POSIX finds a function through a library that links to it."""
+    return ctypes.cast(ctypes.CDLL(layer.__file__).omp_in_parallel, ctypes.c_void_p).value if _POSIX else None
+
+
+def _start_numba() -> None:
+    """Start Numba's threading layer without its side effects."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    # It sets OpenMP's thread count, which PyTorch shares, for the thread that starts it.
+    starter = threading.Thread(target=numba.get_num_threads)
+    starter.start()
+    starter.join()
+    numba.get_num_threads()  # raises here, if the layer could not start
+    multiprocessing.set_start_method(start_method, force=True)
 
 
 def _forked_before_import() -> bool:
@@ -42,83 +285,13 @@ def _forked_before_import() -> bool:
     return bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
 
 
-_process = _Process(_forked_before_import())
+def _forget_parents_threads() -> None:
+    global _forked, _uses_prange
+    _forked, _uses_prange = True, None
+    TEAM.set(busy=0, driver=None)
+
+
+_forked = _forked_before_import()
+_uses_prange: bool | None = None
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: globals().update(_process=_Process(forked=True)))
-
-
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """Keep this thread's calls on this thread, for callers that already fill the cores."""
-    token = _single_threaded.set(True)
-    try:
-        yield
-    finally:
-        _single_threaded.reset(token)
-
-
-def callable_at(address: int, arguments: int) -> Callable[..., int]:
-    """The routine as a Python function, which releases the GIL."""
-    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_void_p] * arguments)(address)
-
-
-def available() -> int:
-    """How many threads a call from this thread may use; `numba.set_num_threads` lowers it."""
-    if MOST_THREADS == 1 or _single_threaded.get():
-        return 1
-    if not _process.forked:
-        _start_numba()
-    return numba.get_num_threads() if _start_numba.cache_info().currsize else MOST_THREADS
-
-
-def run(work: int, argument: int, count: int, cycles: float, memory: object) -> None:
-    """Call `work(argument, thread)` for each thread below `count`. Any one of them must be able to do all the work.
-
-    `memory` holds all that the work touches, which must outlive any thread that Ctrl-C leaves running.
-    """
-    process = _process
-    if process.busy.locked():  # another call has the cores
-        callable_at(work, 2)(argument, 0)
-        return
-    with process.busy:
-        if process.forked or (_start_numba() == "workqueue" and threading.active_count() > 1):
-            worthwhile = min(count, int(cycles // _CYCLES_PER_PYTHON_THREAD) + 1)
-            in_python(lambda thread: (callable_at(work, 2)(argument, thread), memory), worthwhile)
-        else:
-            _driver()(work, argument, count)
-
-
-def in_python(function: Callable[[int], object], count: int) -> None:
-    """Call `function(thread)` on `count` Python threads, this one included. An executor refuses once `main` ends."""
-    others = [threading.Thread(target=function, args=(thread,)) for thread in range(1, count)]
-    for thread in others:
-        thread.start()
-    function(0)
-    for thread in others:
-        thread.join()
-
-
-@cache
-def _start_numba() -> str:
-    """Start Numba's threading layer without its side effects, and return its name."""
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    # It sets OpenMP's thread count, which PyTorch shares, for the thread that starts it.
-    in_python(lambda thread: thread and numba.get_num_threads(), 2)
-    numba.get_num_threads()  # raises here, if the layer could not start
-    multiprocessing.set_start_method(start_method, force=True)
-    return numba.threading_layer()
-
-
-@cache
-def _driver() -> Callable[..., int]:
-    return callable_at(_prange_routine(), 3)
-
-
-@partial(routine, parallel=True)
-def _prange_routine() -> Callable[..., int]:
-    def run_on_threads(work: int, argument: int, count: int) -> int:
-        for thread in numba.prange(count):
-            call(work, argument, thread)
-        return 0
-
-    return run_on_threads
+    os.register_at_fork(after_in_child=_forget_parents_threads)

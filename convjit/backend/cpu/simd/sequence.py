@@ -1,7 +1,7 @@
 """Fills address tables a vector at a time."""
 
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import WORD
+from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.simd.value import Register, Value, constant, loop, splat, store, unrolled
 from convjit.problem.dtypes import INT64
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
-from convjit.backend.cpu.runtime.memory import WORD, on_words
+from convjit.backend.cpu.runtime.compiler import on_words
+from convjit.backend.cpu.runtime.memory import call_symbol, on_stack
+from convjit.backend.cpu.runtime.records import WORD
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT64
 
 BOOL = np.dtype(bool)
@@ -104,7 +105,8 @@ class Register:
     """A value that changes from one turn of a `loop` to the next."""
 
     def __init__(self, initial: Value) -> None:
-        self._slot, self._dtype = cgutils.alloca_once_value(builder.get(), initial.code), initial.dtype
+        self._slot, self._dtype = on_stack(builder.get(), initial.code.type), initial.dtype
+        self.value = initial
 
     @property
     def value(self) -> Value:
@@ -208,12 +210,12 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
 
 def prefetch(address: Value, to_write: bool = False) -> None:
     """Start to fetch a line. Any address is harmless."""
-    pointer = builder.get().inttoptr(address.code, cgutils.voidptr_t)
+    pointer = builder.get().inttoptr(address.code, ir.IntType(8).as_pointer())
     _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(3), _INDEX(1)])
 
 
 def stack_memory(nbytes: int) -> Value:
-    slot = cgutils.alloca_once(builder.get(), ir.IntType(8), size=nbytes)
+    slot = on_stack(builder.get(), ir.IntType(8), nbytes)
     slot.align = 64
     return Value(builder.get().ptrtoint(slot, llvm_type(INT64, None)), INT64)
 
@@ -228,5 +230,4 @@ def _suffix(kind: Any) -> str:
 
 
 def _intrinsic(name: str, result: Any, arguments: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.get().call(cgutils.get_or_insert_function(builder.get().module, kind, f"llvm.{name}"), arguments)
+    return call_symbol(builder.get(), f"llvm.{name}", result, arguments)

@@ -7,34 +7,36 @@ see dilation. The input cells that a box reads are its halo.
 from math import gcd
 from typing import NamedTuple
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper
-from convjit.backend.cpu.runtime.memory import WORD, Record, quotient
+from convjit.backend.cpu.runtime.memory import quotient
+from convjit.backend.cpu.runtime.records import WORD, Record
 from convjit.counts import ceil_div
 from convjit.geometry import Axis
 
 
 class Cut(NamedTuple):
-    """How one axis is cut: into `phases` sub-grids, each in `strips` nearly equal strips of whole `unit`s."""
+    """How one axis is cut: into `subgrids`, each in `strips` nearly equal strips of whole `unit`s."""
 
     outputs: int
-    phases: int
+    subgrids: int
     strips: int
     unit: int
     overhang: int  # a strip's halo covers its outputs rounded up to a multiple of this
     stride: int
     before: int
-    cell_step: int  # positions from one halo cell to the next
+    spacing: int  # positions from one halo cell to the next
     cell_stride: int  # halo cells from one output to the next
     window: int  # halo cells under one output
 
     @classmethod
     def along(cls, axis: Axis, unit: int = 1) -> "Cut":
         """The axis on its sub-grids, still uncut."""
-        step = axis.dilation if axis.kernel > 1 else axis.stride
-        common = gcd(axis.stride, step)
-        phases = min(step // common, axis.outputs)
+        spacing = axis.dilation if axis.kernel > 1 else axis.stride
+        common = gcd(axis.stride, spacing)
+        subgrids = min(spacing // common, axis.outputs)
         cell_stride = axis.stride // common
-        return cls(axis.outputs, phases, 1, unit, unit, axis.stride, axis.before, step, cell_stride, axis.kernel)
+        return cls(axis.outputs, subgrids, 1, unit, unit, axis.stride, axis.before, spacing, cell_stride, axis.kernel)
 
     @classmethod
     def whole(cls, axis: Axis) -> "Cut":
@@ -44,11 +46,11 @@ class Cut(NamedTuple):
     @property
     def is_sparse(self) -> bool:
         """Whether a tile of neighbouring outputs would mostly cover cells that no output reads."""
-        return self.cell_stride > 4 or (self.outputs == 1 and self.window > 4)
+        return max(self.cell_stride, self.window if self.outputs == 1 else 0) > tuning.SPARSE_STRIDE
 
     @property
     def units(self) -> int:
-        return ceil_div(ceil_div(self.outputs, self.phases), self.unit)
+        return ceil_div(ceil_div(self.outputs, self.subgrids), self.unit)
 
     @property
     def extent(self) -> int:
@@ -91,7 +93,7 @@ class Strip(NamedTuple):
     cells: int
 
 
-class Steps(NamedTuple):
+class Strides(NamedTuple):
     """Bytes from one element to the next along each axis."""
 
     image: int
@@ -117,7 +119,7 @@ class Box(NamedTuple):
     x: Strip
     sources: int  # the table of halo addresses that stage fills
     target: int  # where the core writes the first output, in the result itself or in scratch memory
-    steps: Steps  # of the target
+    strides: Strides  # of the target
     in_place: bool
     zero: int  # what the table holds for a cell of zero padding, if the input is read in place
     next_input: Upcoming
@@ -127,15 +129,15 @@ class Box(NamedTuple):
 @helper
 def _find_strip(cut: Cut, number: int, strip: Record) -> int:
     """Fill in `strip` from the low digit of a box's number, and return the other digits."""
-    rest = quotient(number, cut.phases * cut.strips)
-    number -= rest * cut.phases * cut.strips
+    rest = quotient(number, cut.subgrids * cut.strips)
+    number -= rest * cut.subgrids * cut.strips
     # Sub-grids vary fastest, since they share cache lines.
-    index = quotient(number, cut.phases)
-    phase = number - index * cut.phases
-    outputs = quotient(cut.outputs - phase + cut.phases - 1, cut.phases)
+    index = quotient(number, cut.subgrids)
+    subgrid = number - index * cut.subgrids
+    outputs = quotient(cut.outputs - subgrid + cut.subgrids - 1, cut.subgrids)
     units = quotient(outputs + cut.unit - 1, cut.unit)
     start = quotient(index * units, cut.strips) * cut.unit
-    strip.first = phase + start * cut.phases
+    strip.first = subgrid + start * cut.subgrids
     strip.length = min(quotient((index + 1) * units, cut.strips) * cut.unit, outputs) - start
     strip.position = strip.first * cut.stride - cut.before
     outputs = quotient(strip.length + cut.overhang - 1, cut.overhang) * cut.overhang
@@ -151,7 +153,7 @@ def find_box(cuts: Cuts, number: int, box: Record) -> bool:
 
 
 @helper
-def announce(rows: Record, address: int, steps: Steps, columns: int) -> None:
+def expect_rows(rows: Record, address: int, strides: Strides, columns: int) -> None:
     """Interleaved channels each take a share of the row."""
-    rows.address, rows.z, rows.y = address, steps.z, steps.y
-    rows.channel = steps.channel if steps.channel > steps.x else steps.channel * columns
+    rows.address, rows.z, rows.y = address, strides.z, strides.y
+    rows.channel = strides.channel if strides.channel > strides.x else strides.channel * columns

@@ -1,9 +1,11 @@
-"""Sizes boxes for the cache, and deals them out as jobs: some consecutive boxes, and one band of channels."""
+"""Sizes boxes for the cache, and shares them out as jobs: some consecutive boxes, and one band of channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, Block, bands_of
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div
@@ -13,7 +15,7 @@ from convjit.counts import ceil_div
 class Tiling:
     cuts: Cuts
     boxes: int
-    stacks: int  # how many runs of consecutive boxes there are; a job is one of them, and one band
+    stacks: int  # of consecutive boxes; a job is one stack and one band
     bands: Sequence[Band]
 
     @property
@@ -50,42 +52,50 @@ def fit_box(cuts: Sequence[Cut], pixels: float, halo_cells: float, widest: float
     return Cuts(*fitted)
 
 
-def within(cuts: Cuts, pixels: float, halo_cells: float) -> float:
+def limit_by_halos(cuts: Cuts, pixels: float, halo_cells: float) -> float:
     """At most `pixels`, and no more boxes than have `halo_cells` between them: small maps are mostly halo."""
     boxes = max(halo_cells // prod(cut.halo for cut in cuts), 1)
     return min(pixels, boxes * prod(cut.extent for cut in cuts))
 
 
-def deal(
-    batch: int, cuts: Cuts, blocks: Sequence[Block], threads: int, pixels: float, least_pixels: float, bands: int = 1
+def plan_jobs(
+    batch: int, cuts: Cuts, blocks: Sequence[Block], cycles: float, pixels: float, least_pixels: float, bands: int = 1
 ) -> Tiling:
     """Jobs of at most about `pixels` outputs, made smaller, down to `least_pixels`, until threads get equal shares."""
-    total = batch * prod(cut.phases * cut.units * cut.unit for cut in cuts)
-    dealt = bands_of(blocks, bands)
+    threads, least_jobs = useful_threads(cycles), ceil(cycles / tuning.MOST_CYCLES_PER_JOB)
+    total = batch * prod(cut.subgrids * cut.units * cut.unit for cut in cuts)
+    banded = bands_of(blocks, bands)
 
     def balanced(stacks: int) -> bool:
-        jobs = stacks * len(dealt)
-        return jobs % threads == 0 or jobs >= 64 * threads
+        jobs = stacks * len(banded)
+        return jobs % threads == 0 or jobs >= tuning.JOBS_THAT_BALANCE * threads
 
     def count_boxes() -> int:
-        return batch * prod(cut.phases * cut.strips for cut in cuts)
+        return batch * prod(cut.subgrids * cut.strips for cut in cuts)
 
-    stacks = max(round(total / max(pixels, prod(cut.extent for cut in cuts))), 1)
-    while not balanced(stacks) and (stacks > 4 * threads or total / (stacks + 1) >= least_pixels):
+    stacks = max(round(total / max(pixels, prod(cut.extent for cut in cuts))), ceil_div(least_jobs, len(banded)), 1)
+    while not balanced(stacks) and (
+        stacks > tuning.STACKS_WORTH_SPLITTING * threads or total / (stacks + 1) >= least_pixels
+    ):
         stacks += 1
     # Reuse of weights rules out smaller jobs, so split the channels, and only failing that, give it up.
     while not balanced(stacks) and bands < len(blocks):
         bands += 1
-        dealt = bands_of(blocks, bands)
+        banded = bands_of(blocks, bands)
     while not balanced(stacks):
         stacks += 1
     # Unequal stacks of a few boxes would undo the balance.
     for name in "zyx":
-        while (boxes := count_boxes()) < stacks or (boxes < 8 * threads and not balanced(boxes)):
+        while (boxes := count_boxes()) < stacks or (
+            boxes < tuning.BOXES_THAT_BALANCE * threads and not balanced(boxes)
+        ):
             cut = getattr(cuts, name)
             if cut.strips == cut.units:
                 break
-            cuts = cuts._replace(**{name: cut._replace(strips=cut.strips + 1)})
+            strips = min(max(cut.strips + 1, cut.strips * stacks // boxes), cut.units)
+            cuts = cuts._replace(**{name: cut._replace(strips=strips)})
     if boxes < 2 * stacks:
         stacks = boxes
-    return Tiling(cuts, boxes, stacks, dealt)
+    if stacks * len(banded) < least_jobs:
+        banded = bands_of(blocks, min(ceil_div(least_jobs, stacks), len(blocks)))
+    return Tiling(cuts, boxes, stacks, banded)

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from convjit.backend.cpu.runtime.machine import L2_BYTES, VECTOR_BYTES
-from convjit.backend.cpu.runtime.schedule import CYCLES_PER_LAUNCH, useful_threads
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Cut
-from convjit.backend.cpu.tiling.jobs import Tiling, deal, fit_box, within
+from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.transfer.finish import finish_cycles
-from convjit.backend.cpu.transfer.move import MOST_WAYS
 from convjit.backend.cpu.transfer.stage import Staging
+from convjit.backend.cpu.tuning import L2_ROOM, MOST_WAYS
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Problem
-
-_LONGEST_GAP = 1024  # taps further apart along x get a segment each, so that a copied row stays short
 
 
 class Row(NamedTuple):
@@ -33,7 +31,7 @@ class Row(NamedTuple):
         latest: dict[int, tuple[int, int]] = {}  # by phase: its last segment and tap
         for offset in range(0, axis.span, axis.dilation):
             segment, previous = latest.get(offset % axis.stride, (-1, 0))
-            if segment < 0 or offset - previous > _LONGEST_GAP * axis.stride:
+            if segment < 0 or offset - previous > tuning.LONGEST_GAP * axis.stride:
                 segment = len(segments)
                 segments.append(offset)
             latest[offset % axis.stride] = segment, offset
@@ -56,15 +54,21 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
     # Channels that share cache lines are staged together, and planes one at a time unless they are small.
     size, x = problem.sum_dtype.itemsize, problem.x
     shared_lines = abs(x.strides[4]) < abs(x.strides[3]) or abs(problem.y.strides[4]) < abs(problem.y.strides[3])
-    together = 2 * MOST_WAYS if shared_lines else L2_BYTES // 8 // (prod(x.shape[1:4]) * size)
+    together = 2 * MOST_WAYS if shared_lines else tuning.SMALL_PLANE_BYTES // (prod(x.shape[1:4]) * size)
     bands = ceil_div(problem.groups, max(together // problem.group_inputs, 1))
     inputs, outputs = ceil_div(x.shape[4], bands), ceil_div(problem.y.shape[4], bands)
     cell_bytes = inputs * size * len(row.segments)
-    pixels = L2_BYTES / 2 / (cell_bytes * cuts[0].cell_stride * cuts[1].cell_stride + outputs * size)
+    pixels = L2_ROOM / 2 / (cell_bytes * cuts[0].cell_stride * cuts[1].cell_stride + outputs * size)
     # Boxes are several windows tall and deep, or copying their halos would outweigh the sums.
-    least_rows = (4 * cuts[1].window + cuts[1].unit) * (2 * cuts[0].window - 1) if cuts[1].outputs > 1 else 1
-    pixels = max(pixels, least_rows * cuts[2].unit) if cuts[1].outputs > 1 else max(pixels / 8, 4 * cuts[2].window)
-    pixels = min(pixels, CYCLES_PER_LAUNCH * problem.pixels * bands / cycles)
-    fitted = fit_box(cuts, pixels, 8 * L2_BYTES / cell_bytes, widest=pixels / least_rows)
-    pixels = within(fitted, pixels, L2_BYTES / 8 / cell_bytes)
-    return deal(problem.batch, fitted, blocks, useful_threads(cycles), pixels, 1, bands)
+    least_rows = (
+        (tuning.WINDOWS_PER_BOX * cuts[1].window + cuts[1].unit) * (2 * cuts[0].window - 1)
+        if cuts[1].outputs > 1
+        else 1
+    )
+    if cuts[1].outputs > 1:
+        pixels = max(pixels, least_rows * cuts[2].unit)
+    else:
+        pixels = max(pixels / tuning.SIGNAL_BOXES_PER_ROOM, tuning.WINDOWS_PER_BOX * cuts[2].window)
+    fitted = fit_box(cuts, pixels, tuning.MOST_HALO_ROOMS * L2_ROOM / cell_bytes, widest=pixels / least_rows)
+    pixels = limit_by_halos(fitted, pixels, tuning.SMALL_PLANE_BYTES / cell_bytes)
+    return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, bands)

@@ -1,22 +1,33 @@
 """Finish: the only part of a pass that knows bias, residual, activation and the result's type and layout."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch, skewed
-from convjit.backend.cpu.runtime.memory import WORD, Tables, call, put, quotient, record
-from convjit.backend.cpu.runtime.schedule import Place, locate, place, shared_memory
+from convjit.backend.cpu.runtime.memory import Tables, put, quotient
+from convjit.backend.cpu.runtime.records import WORD
+from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import ACTIVATIONS
-from convjit.backend.cpu.tiling.boxes import Box, Steps, Strip
+from convjit.backend.cpu.tiling.boxes import Box, Strides, Strip
 from convjit.backend.cpu.tiling.jobs import Tiling
-from convjit.backend.cpu.transfer.move import MOST_WAYS, Side, find_pattern, mover
+from convjit.backend.cpu.transfer.move import Mover, Side, find_pattern, mover
+from convjit.backend.cpu.tuning import MOST_WAYS
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
 from convjit.problem.dtypes import INT64
+
+
+class Epilogue(Protocol):
+    """Finishes one plane of a box's sums in place. Its residual lies `to_addend` bytes further on."""
+
+    def __call__(
+        self, plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
+        bias: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
+    ) -> None: ...  # fmt: skip
 
 
 class Counted(NamedTuple):
@@ -26,31 +37,35 @@ class Counted(NamedTuple):
     stop: int
     kernel: int
     dilation: int
-    step: int  # positions from one output of a box to the next
+    spacing: int  # positions from one output of a box to the next
     counts: int  # scratch
 
 
 class Output(NamedTuple):
-    """An array of the result's shape, with the steps between the outputs of a box."""
+    """An array of the result's shape, with the strides between the outputs of a box."""
 
     start: Place
-    steps: Steps
-    box_steps: Steps
-    move: int
+    strides: Strides
+    box_strides: Strides
+    move: Mover | None
 
 
 class Finish(NamedTuple):
     result: Output
     residual: Output
     least_columns: int  # a core may write a box straight into the result if it is this wide
-    sums: Steps  # of a box in scratch memory; `image` is from one box to the next
+    sums: Strides  # of a box in scratch memory; `image` is from one box to the next
     addends: int  # scratch, for one plane of the residual
-    epilogue: int
+    epilogue: Epilogue | None
     item_size: int
     averages: bool
     z: Counted
     y: Counted
     x: Counted
+
+
+class FinishBox(Protocol):
+    def __call__(self, finish: Finish, context: Context, box: Box, first_channel: int, channels: int) -> None: ...
 
 
 _NEVER = 2**62
@@ -60,17 +75,17 @@ def _scratch_side(dtype: np.dtype, planar: bool) -> Side:
     return Side(dtype, (dtype.itemsize, None) if planar else (None, dtype.itemsize))
 
 
-def writes_in_place(problem: Problem, planar: bool, short_by: int) -> bool:
+def writes_in_place(problem: Problem, planar: bool, spare_outputs: int) -> bool:
     """Never with a residual, which may be the result itself."""
     y = problem.y
-    whole = y.strides[3 if planar else 4] == y.dtype.itemsize and short_by == 0
+    whole = y.strides[3 if planar else 4] == y.dtype.itemsize and spare_outputs == 0
     return whole and y.dtype == problem.sum_dtype and problem.residual is None
 
 
-def finish_cycles(problem: Problem, planar: bool, short_by: int) -> float:
+def finish_cycles(problem: Problem, planar: bool, spare_outputs: int) -> float:
     """Roughly, for each output pixel."""
     y = problem.y
-    if writes_in_place(problem, planar, short_by):
+    if writes_in_place(problem, planar, spare_outputs):
         return 0
     pattern = find_pattern(
         Side(y.dtype, (y.strides[3], y.strides[4])), _scratch_side(problem.sum_dtype, planar), y.shape[4]
@@ -79,47 +94,47 @@ def finish_cycles(problem: Problem, planar: bool, short_by: int) -> float:
     return pattern.cycles * (max(vectors, 1) if pattern.name == "across" or not planar else vectors)
 
 
-def plan_finish(problem: Problem, planar: bool, short_by: int, tiling: Tiling, tables: Tables) -> Finish:
-    """`short_by` is how many channels a core writes beyond the last of a block."""
+def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tiling, tables: Tables) -> Finish:
+    """`spare_outputs` is how many channels a core writes beyond the last of a block."""
     dtype, size, cuts = problem.sum_dtype, problem.sum_dtype.itemsize, tiling.cuts
     depth, rows, columns = (cut.extent for cut in cuts)
-    channels = tiling.outputs_per_job + short_by
+    channels = tiling.outputs_per_job + spare_outputs
     if planar:
         row = skewed(columns * size)
         plane = skewed(rows * row)
-        sums = Steps(depth * channels * plane, channels * plane, row, size, plane)
+        sums = Strides(depth * channels * plane, channels * plane, row, size, plane)
     else:
         pixel = pixel_pitch(channels * size)
-        sums = Steps(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
-    in_place = writes_in_place(problem, planar, short_by)
+        sums = Strides(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
+    in_place = writes_in_place(problem, planar, spare_outputs)
     scratch = _scratch_side(dtype, planar)
     fixed_channels = problem.y.shape[4] if len(tiling.bands) == 1 and problem.y.shape[4] <= MOST_WAYS else None
 
-    def output(view: View, move: Callable[[Side], int]) -> Output:
+    def output(view: View, move: Callable[[Side], Mover | None]) -> Output:
         image, *spatial, channel = view.strides
-        z, y, x = (step * cut.phases for step, cut in zip(spatial, cuts, strict=True))
+        z, y, x = (pitch * cut.subgrids for pitch, cut in zip(spatial, cuts, strict=True))
         side = Side(view.dtype, (x, channel))
-        return Output(place(view), Steps(*view.strides), Steps(image, z, y, x, channel), move(side))
+        return Output(place(view), Strides(*view.strides), Strides(image, z, y, x, channel), move(side))
 
-    result = output(problem.y, lambda side: 0 if in_place and not planar else mover(side, scratch, fixed_channels))
-    residual = result._replace(move=0)
+    result = output(problem.y, lambda side: None if in_place and not planar else mover(side, scratch, fixed_channels))
+    residual = result._replace(move=None)
     if problem.residual:
         residual = output(problem.residual, lambda side: mover(scratch, side, via=problem.operand_dtype))
     averages = problem.reduction is Reduction.AVERAGE
     stages = (averages, problem.bias is not None, problem.residual is not None, problem.activation)
 
-    def counted(axis: Axis, phases: int, extent: int) -> Counted:
+    def counted(axis: Axis, subgrids: int, extent: int) -> Counted:
         counts = tables.scratch(extent * WORD if averages else 0)
-        return Counted(*axis.counted, axis.kernel, axis.dilation, axis.stride * phases, counts)
+        return Counted(*axis.counted, axis.kernel, axis.dilation, axis.stride * subgrids, counts)
 
-    z, y, x = (counted(axis, cut.phases, cut.extent) for axis, cut in zip(problem.axes, cuts, strict=True))
+    z, y, x = (counted(axis, cut.subgrids, cut.extent) for axis, cut in zip(problem.axes, cuts, strict=True))
     return Finish(
         result=result,
         residual=residual,
         least_columns=_NEVER if not in_place else lanes(dtype) if planar else 0,
         sums=sums,
         addends=tables.scratch(sums.z if problem.residual else 0),
-        epilogue=_epilogue_routine(dtype, planar, *stages) if any(stages) else 0,
+        epilogue=_epilogue_routine(dtype, planar, *stages) if any(stages) else None,
         item_size=size,
         averages=averages,
         z=z,
@@ -129,10 +144,10 @@ def plan_finish(problem: Problem, planar: bool, short_by: int, tiling: Tiling, t
 
 
 @helper
-def address_of(output: Output, run: int, box: Box, channel: int) -> int:
-    steps = output.steps
-    offset = box.z.first * steps.z + box.y.first * steps.y + box.x.first * steps.x
-    return locate(run, output.start) + box.image * steps.image + offset + channel * steps.channel
+def first_output_of(output: Output, context: Context, box: Box, channel: int) -> int:
+    strides = output.strides
+    offset = box.z.first * strides.z + box.y.first * strides.y + box.x.first * strides.x
+    return locate(context, output.start) + box.image * strides.image + offset + channel * strides.channel
 
 
 @helper
@@ -140,7 +155,7 @@ def _count_cells(axis: Counted, strip: Strip, scratch: int) -> int:
     """List how many cells each output's average is over, and return where."""
     counts = scratch + axis.counts
     for output in range(strip.length):
-        first, count = strip.position + output * axis.step, axis.kernel
+        first, count = strip.position + output * axis.spacing, axis.kernel
         if first < axis.low or first + (count - 1) * axis.dilation >= axis.stop:
             reached = min(quotient(max(axis.stop - first, 0) + axis.dilation - 1, axis.dilation), count)
             count = max(reached - quotient(max(axis.low - first, 0) + axis.dilation - 1, axis.dilation), 0)
@@ -149,11 +164,11 @@ def _count_cells(axis: Counted, strip: Strip, scratch: int) -> int:
 
 
 @routine
-def finish_routine(averages: bool) -> Callable[..., int]:
-    def finish_box(at: int, run: int, box_at: int, first_channel: int, channels: int, scratch: int) -> int:
-        finish, box = record(Finish, at), record(Box, box_at)
-        sums, rows, columns, addends = box.steps, box.y.length, box.x.length, scratch + finish.addends
-        bias = shared_memory(run) + first_channel * finish.item_size
+def finish_routine(averages: bool) -> FinishBox:
+    def finish_box(finish: Finish, context: Context, box: Box, first_channel: int, channels: int) -> None:
+        scratch = context.scratch
+        sums, rows, columns, addends = box.strides, box.y.length, box.x.length, scratch + finish.addends
+        bias = context.shared + first_channel * finish.item_size
         depths = row_counts = column_counts = 0
         if averages:
             depths = _count_cells(finish.z, box.z, scratch)
@@ -161,25 +176,24 @@ def finish_routine(averages: bool) -> Callable[..., int]:
         for z in range(box.z.length):
             plane = box.target + z * sums.z
             if finish.residual.move:
-                steps = finish.residual.box_steps
-                start = address_of(finish.residual, run, box, first_channel) + z * steps.z
-                call(
-                    finish.residual.move, addends, sums.y, sums.x, sums.channel,
-                    start, steps.y, steps.x, steps.channel, rows, columns, channels,
+                strides = finish.residual.box_strides
+                start = first_output_of(finish.residual, context, box, first_channel) + z * strides.z
+                finish.residual.move(
+                    addends, sums.y, sums.x, sums.channel,
+                    start, strides.y, strides.x, strides.channel, rows, columns, channels,
                 )  # fmt: skip
             if finish.epilogue:
-                call(
-                    finish.epilogue, plane, sums.y, sums.x, sums.channel, rows, columns, channels,
+                finish.epilogue(
+                    plane, sums.y, sums.x, sums.channel, rows, columns, channels,
                     bias, addends - plane, depths + z * WORD, row_counts, column_counts,
                 )  # fmt: skip
             if not box.in_place:
-                steps = finish.result.box_steps
-                start = address_of(finish.result, run, box, first_channel) + z * steps.z
-                call(
-                    finish.result.move, start, steps.y, steps.x, steps.channel,
+                strides = finish.result.box_strides
+                start = first_output_of(finish.result, context, box, first_channel) + z * strides.z
+                finish.result.move(
+                    start, strides.y, strides.x, strides.channel,
                     plane, sums.y, sums.x, sums.channel, rows, columns, channels,
                 )  # fmt: skip
-        return 0
 
     return finish_box
 
@@ -187,7 +201,7 @@ def finish_routine(averages: bool) -> Callable[..., int]:
 @routine
 def _epilogue_routine(
     dtype: np.dtype, planar: bool, averages: bool, has_bias: bool, has_residual: bool, activation: str | None
-) -> Callable[..., int]:
+) -> Epilogue:
     width, size = lanes(dtype), dtype.itemsize
 
     @unrolled
@@ -220,18 +234,17 @@ def _epilogue_routine(
         return word(depth) * word(row_count) if averages else depth
 
     def epilogue(
-        plane: int, row_step: int, column_step: int, channel_step: int, rows: int, columns: int, channels: int,
+        plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
         bias: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
-    ) -> int:  # fmt: skip
+    ) -> None:  # fmt: skip
         for y in range(rows):
-            row, cells = plane + y * row_step, cells_in_row(depth, row_counts + y * WORD)
+            row, cells = plane + y * row_pitch, cells_in_row(depth, row_counts + y * WORD)
             if planar:
                 for channel in range(channels):
-                    line = row + channel * channel_step
+                    line = row + channel * channel_pitch
                     finish_line(line, columns, bias + channel * size, to_addend, cells, column_counts)
             else:
                 for x in range(columns):
-                    finish_line(row + x * column_step, channels, bias, to_addend, cells, column_counts + x * WORD)
-        return 0
+                    finish_line(row + x * column_pitch, channels, bias, to_addend, cells, column_counts + x * WORD)
 
     return epilogue

@@ -1,20 +1,29 @@
 """Copies a strided 3-D block and converts its type. Apart from tiles used in place, only this touches callers' arrays.
 
-A move routine takes (target, 3 target steps, source, 3 source steps, 3 counts), with steps in bytes. Its `Pattern` says
-what it may assume about the last two axes: one of them goes in the vector lanes, and the other is called "rows".
+A mover's `Pattern` says what it may assume about the last two axes: one of them goes in the vector lanes, and the other
+is called "rows".
 """
 
-from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.simd import Value, convert, load, loop, minimum, shuffle, splat, store, unrolled, when
+from convjit.backend.cpu.tuning import MOST_WAYS
 
-MOST_WAYS = 8  # the longest step, in elements, that shuffles follow faster than a transposition does
+
+class Mover(Protocol):
+    """Pitches are in bytes, and the numbers name the axes, from the outermost."""
+
+    def __call__(
+        self, target: int, target_pitch_0: int, target_pitch_1: int, target_pitch_2: int,
+        source: int, source_pitch_0: int, source_pitch_1: int, source_pitch_2: int,
+        count_0: int, count_1: int, count_2: int, /,
+    ) -> None: ...  # fmt: skip
 
 
 class Pattern(NamedTuple):
@@ -34,17 +43,19 @@ class Pattern(NamedTuple):
     @property
     def cycles(self) -> float:
         """Roughly, for a vector's worth of elements."""
-        return {"across": 4, "scalar": 20}.get(self.name, 1 + self.ways / 2)
+        return {"across": tuning.TRANSPOSE_CYCLES, "scalar": tuning.SCALAR_MOVE_CYCLES}.get(
+            self.name, 1 + self.ways * tuning.SHUFFLE_CYCLES
+        )
 
 
 class Side(NamedTuple):
-    """One end of a move: its type, and the byte steps of its last two axes, or None for one that varies."""
+    """One end of a move: its type, and the byte strides of its last two axes, or None for one that varies."""
 
     dtype: np.dtype
-    steps: tuple[int | None, int | None]
+    strides: tuple[int | None, int | None]
 
     def ways(self, axis: int) -> float | None:
-        step = self.steps[axis]
+        step = self.strides[axis]
         return None if step is None else step / self.dtype.itemsize
 
 
@@ -66,28 +77,29 @@ def find_pattern(target: Side, source: Side, last_count: int | None = None) -> P
     return Pattern("scalar", int(target.ways(0) != 1))
 
 
-def mover(target: Side, source: Side, last_count: int | None = None, via: np.dtype | None = None) -> int:
+def mover(target: Side, source: Side, last_count: int | None = None, via: np.dtype | None = None) -> Mover:
     """The routine for moves between these sides. Values are rounded to `via` on the way."""
     types = dict.fromkeys((source.dtype, via or target.dtype))
     return _move_routine((*types, target.dtype), find_pattern(target, source, last_count))
 
 
 @routine
-def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[..., int]:
+def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
     source_size, target_size = types[0].itemsize, types[-1].itemsize
     width, ways = VECTOR_BYTES // max(dtype.itemsize for dtype in types), pattern.ways
     lanes_first = pattern.lane_axis == 0
     contiguous = pattern.name == "along" and ways == 1
+    merges_rows = contiguous and not lanes_first
     together = width if pattern.name == "across" else 1 if contiguous and lanes_first else 0
 
     def read(source: Value, lanes: int | None = width, count: Value | None = None) -> Value:
         return reduce(convert, types, load(source, types[0], lanes, count))
 
-    def scalar(target: Value, source: Value, block: _Block) -> None:
-        for row in loop(0, block.rows):
-            for lane in loop(0, block.lanes):
-                value = read(source + row * block.source_row + lane * block.source_lane, None)
-                store(target + row * block.target_row + lane * block.target_lane, value)
+    def scalar(target: Value, source: Value, plane: _Plane) -> None:
+        for row in loop(0, plane.rows):
+            for lane in loop(0, plane.lanes):
+                value = read(source + row * plane.source_row + lane * plane.source_lane, None)
+                store(target + row * plane.target_row + lane * plane.target_lane, value)
 
     def read_spaced(source: Value, count: Value | None) -> Value:
         if ways == 0:
@@ -97,100 +109,106 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Callable[...
         # The last load steps back, so that nothing beyond the last element is touched.
         starts = [min(part * width, (width - 1) * ways + 1 - width) for part in range(ways)]
         parts = [load(source + start * source_size, types[0], width) for start in starts]
-        picks = [at // width * width + at - starts[at // width] for at in range(0, width * ways, ways)]
+        picks = [cell // width * width + cell - starts[cell // width] for cell in range(0, width * ways, ways)]
         return reduce(convert, types, shuffle(parts, picks))
 
-    def along(target: Value, source: Value, block: _Block) -> None:
-        with when(block.lanes >= width):
-            for row in loop(0, block.rows):
-                for start in loop(0, block.lanes, width):
-                    lane = minimum(start, block.lanes - width)
-                    value = read_spaced(source + row * block.source_row + lane * (ways * source_size), None)
-                    store(target + row * block.target_row + lane * target_size, value)
-        with when(block.lanes < width):
+    def along(target: Value, source: Value, plane: _Plane) -> None:
+        with when(plane.lanes >= width):
+            for row in loop(0, plane.rows):
+                for start in loop(0, plane.lanes, width):
+                    lane = minimum(start, plane.lanes - width)
+                    value = read_spaced(source + row * plane.source_row + lane * (ways * source_size), None)
+                    store(target + row * plane.target_row + lane * target_size, value)
+        with when(plane.lanes < width):
             if ways > 1:
-                return scalar(target, source, block)
-            for row in loop(0, block.rows):
-                value = read_spaced(source + row * block.source_row, block.lanes)
-                store(target + row * block.target_row, value, block.lanes)
+                return scalar(target, source, plane)
+            for row in loop(0, plane.rows):
+                value = read_spaced(source + row * plane.source_row, plane.lanes)
+                store(target + row * plane.target_row, value, plane.lanes)
         return None
 
-    def interleave(target: Value, source: Value, block: _Block) -> None:
-        with when(block.lanes >= width):
-            for start in loop(0, block.lanes, width):
-                lane = minimum(start, block.lanes - width)
-                rows = [read(source + block.source_row * row + lane * source_size) for row in range(ways)]
+    def interleave(target: Value, source: Value, plane: _Plane) -> None:
+        with when(plane.lanes >= width):
+            for start in loop(0, plane.lanes, width):
+                lane = minimum(start, plane.lanes - width)
+                rows = [read(source + plane.source_row * row + lane * source_size) for row in range(ways)]
                 for first in range(0, ways * width, width):
-                    picks = [at % ways * width + at // ways for at in range(first, first + width)]
+                    picks = [cell % ways * width + cell // ways for cell in range(first, first + width)]
                     store(target + (lane * ways + first) * target_size, shuffle(rows, picks))
-        with when(block.lanes < width):
-            scalar(target, source, block)
+        with when(plane.lanes < width):
+            scalar(target, source, plane)
 
-    def deinterleave(target: Value, source: Value, block: _Block) -> None:
-        with when(block.lanes >= width):
-            for start in loop(0, block.lanes, width):
-                lane = minimum(start, block.lanes - width)
+    def deinterleave(target: Value, source: Value, plane: _Plane) -> None:
+        with when(plane.lanes >= width):
+            for start in loop(0, plane.lanes, width):
+                lane = minimum(start, plane.lanes - width)
                 parts = [read(source + (lane * ways + part * width) * source_size) for part in range(ways)]
                 for row in range(ways):
                     vector = shuffle(parts, range(row, ways * width, ways))
-                    store(target + block.target_row * row + lane * target_size, vector)
-        with when(block.lanes < width):
-            scalar(target, source, block)
+                    store(target + plane.target_row * row + lane * target_size, vector)
+        with when(plane.lanes < width):
+            scalar(target, source, plane)
 
-    def transpose(target: Value, source: Value, block: _Block, rows: Value | None, lanes: Value | None) -> None:
+    def transpose(target: Value, source: Value, plane: _Plane, rows: Value | None, lanes: Value | None) -> None:
         """One square; with `rows` and `lanes`, a part of one."""
         columns = [column if lanes is None else minimum(lanes - 1, column) for column in range(width)]
-        square = [read(source + block.source_lane * column, width, rows) for column in columns]
+        square = [read(source + plane.source_lane * column, width, rows) for column in columns]
         for row, vector in enumerate(_transposed(square)):
             if rows is None:
-                store(target + block.target_row * row, vector)
+                store(target + plane.target_row * row, vector)
             else:
                 with when(rows > row):
-                    store(target + block.target_row * row, vector, lanes)
+                    store(target + plane.target_row * row, vector, lanes)
 
-    def across(target: Value, source: Value, block: _Block) -> None:
+    def across(target: Value, source: Value, plane: _Plane) -> None:
         """At most one square's worth of the last axis."""
-        for start in loop(0, block.lanes if lanes_first else block.rows, width):
+        for start in loop(0, plane.lanes if lanes_first else plane.rows, width):
             if lanes_first:
-                rows, lanes = block.rows, block.lanes - start
-                to, at = target + start * target_size, source + start * block.source_lane
+                rows, lanes = plane.rows, plane.lanes - start
+                corner, origin = target + start * target_size, source + start * plane.source_lane
             else:
-                rows, lanes = block.rows - start, block.lanes
-                to, at = target + start * block.target_row, source + start * source_size
+                rows, lanes = plane.rows - start, plane.lanes
+                corner, origin = target + start * plane.target_row, source + start * source_size
             whole = minimum(rows, lanes) >= width
             with when(whole):
-                transpose(to, at, block, None, None)
+                transpose(corner, origin, plane, None, None)
             with when(~whole):
-                transpose(to, at, block, rows, lanes)
+                transpose(corner, origin, plane, rows, lanes)
 
     emit = {each.__name__: each for each in (along, interleave, deinterleave, across, scalar)}[pattern.name]
 
     @unrolled
-    def move_planes(target: Value, target_plane: Value, source: Value, source_plane: Value, *block: Value) -> None:
-        for plane in loop(0, block[0]):
-            emit(target + plane * target_plane, source + plane * source_plane, _Block(*block[1:]))
+    def move_planes(*words: Value) -> None:
+        """It takes a mover's arguments."""
+        (target, *target_pitches), (source, *source_pitches), counts = words[:4], words[4:8], words[8:]
+        axes = (2, 1) if lanes_first else (1, 2)
+        plane = _Plane(*(each[axis] for each in (counts, target_pitches, source_pitches) for axis in axes))
+        for number in loop(0, counts[0]):
+            emit(target + number * target_pitches[0], source + number * source_pitches[0], plane)
 
     def move(
-        to: int, to_0: int, to_1: int, to_2: int, at: int, at_0: int, at_1: int, at_2: int, n_0: int, n_1: int, n_2: int
-    ) -> int:
-        if contiguous and not lanes_first and to_1 == n_2 * target_size and at_1 == n_2 * source_size:
-            to_1, at_1, n_1, n_2, to_0, at_0, n_0 = to_0, at_0, n_0, n_1 * n_2, 0, 0, 1
-        if to_0 == n_1 * to_1 and at_0 == n_1 * at_1:
-            n_0, n_1 = 1, n_0 * n_1
+        target: int, target_0: int, target_1: int, target_2: int,
+        source: int, source_0: int, source_1: int, source_2: int,
+        count_0: int, count_1: int, count_2: int,
+    ) -> None:  # fmt: skip
+        if merges_rows and target_1 == count_2 * target_size and source_1 == count_2 * source_size:
+            target_1, source_1, count_0, count_1, count_2 = target_0, source_0, 1, count_0, count_1 * count_2
+        if target_0 == count_1 * target_1 and source_0 == count_1 * source_1:
+            count_0, count_1 = 1, count_0 * count_1
         # Planar channels are taken a few at a time, so that memory sees a few long streams.
-        step = together if together else n_2
-        for first in range(0, n_2, step):
-            target, source, count = to + first * to_2, at + first * at_2, min(n_2 - first, step)
-            if lanes_first:
-                move_planes(target, to_0, source, at_0, n_0, count, n_1, to_2, to_1, at_2, at_1)
-            else:
-                move_planes(target, to_0, source, at_0, n_0, n_1, count, to_1, to_2, at_1, at_2)
-        return 0
+        first, most = 0, together or count_2
+        while first < count_2:
+            move_planes(
+                target + first * target_2, target_0, target_1, target_2,
+                source + first * source_2, source_0, source_1, source_2,
+                count_0, count_1, min(count_2 - first, most),
+            )  # fmt: skip
+            first += most
 
     return move
 
 
-class _Block(NamedTuple):
+class _Plane(NamedTuple):
     rows: Value
     lanes: Value
     target_row: Value
@@ -206,5 +224,5 @@ def _transposed(vectors: list[Value]) -> list[Value]:
         for upper in (row for row in range(width) if not row & half):
             pair = vectors[upper], vectors[upper + half]
             picks = [lane - half + width if lane & half else lane for lane in range(width)]
-            vectors[upper], vectors[upper + half] = shuffle(pair, picks), shuffle(pair, [at + half for at in picks])
+            vectors[upper], vectors[upper + half] = shuffle(pair, picks), shuffle(pair, [pick + half for pick in picks])
     return vectors

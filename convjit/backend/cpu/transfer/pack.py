@@ -4,29 +4,29 @@ The packed memory holds the bias, and then a `Format` for each block of output c
 channel are zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.link import Packing
 from convjit.backend.cpu.runtime.machine import LINE
-from convjit.backend.cpu.runtime.memory import List, Tables, call, clear, item, record
-from convjit.backend.cpu.runtime.schedule import Phase, Place, locate, place, shared_memory
+from convjit.backend.cpu.runtime.memory import List, Tables, clear
+from convjit.backend.cpu.runtime.records import item, record
+from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
 from convjit.backend.cpu.tiling.blocks import Block
-from convjit.backend.cpu.transfer.move import Side, mover
+from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.counts import round_up, starts
 from convjit.problem import Problem, View
-
-_ROWS_PER_JOB = 576
-_CACHED_BYTES = 8 << 20
 
 
 class Dimension(NamedTuple):
     length: int
-    packed_step: int
-    raw_step: int
+    packed_pitch: int
+    raw_pitch: int
 
 
 class Offsets(NamedTuple):
@@ -39,7 +39,7 @@ class Transfer(NamedTuple):
 
     raw: Place
     unpacks: bool
-    move: int
+    move: Mover
     outer: Dimension
     middle: Dimension
     inner: Dimension
@@ -47,9 +47,9 @@ class Transfer(NamedTuple):
 
 
 class Format(NamedTuple):
-    """The byte steps of (KD, KH, KW, input) in a block, whose innermost axis is `width` output channels."""
+    """The byte strides of (KD, KH, KW, input) in a block, whose innermost axis is `width` output channels."""
 
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
     width: int
     nbytes: int
 
@@ -57,25 +57,24 @@ class Format(NamedTuple):
     def of(cls, problem: Problem, width: int, order: Sequence[int] = (0, 1, 2, 3), inputs: int = 0) -> "Format":
         """`order` lists those four axes from the outermost in."""
         lengths = [*(axis.kernel for axis in problem.axes), inputs or problem.group_inputs]
-        steps, step = [0] * 4, width * problem.sum_dtype.itemsize
+        strides, pitch = [0] * 4, width * problem.sum_dtype.itemsize
         for axis in reversed(order):
-            steps[axis], step = step, step * lengths[axis]
-        return cls((*steps,), width, step)
+            strides[axis], pitch = pitch, pitch * lengths[axis]
+        return cls((*strides,), width, pitch)
 
 
-class _Job(NamedTuple):
+class _Chunk(NamedTuple):
     transfer: int
     packed: int
     raw: int
     clear_bytes: int
 
 
-class Packing(NamedTuple):
-    """Phases that fill `nbytes` of shared memory. Two with the same `key` fill it alike from the same weights."""
-
-    phases: list[Phase]
-    nbytes: int
-    key: tuple
+def packing_of(problem: Problem, steps: Sequence[Step], nbytes: int, *form: object) -> Packing:
+    """The `repr` of `form` tells this way of packing the problem's weights from all others."""
+    weights = [view for view in (problem.w, *problem.factors, problem.bias) if view]
+    lasts = problem.reuses_weights and all(view.slot >= 0 for view in weights)
+    return Packing(steps, nbytes, repr((weights, problem.sum_dtype, problem.operand_dtype, form)) if lasts else None)
 
 
 def bias_bytes(problem: Problem) -> int:
@@ -85,8 +84,8 @@ def bias_bytes(problem: Problem) -> int:
 def packing_cycles(problem: Problem, rows: float) -> float:
     """To pack and first read `rows` rows of weights for each input channel."""
     nbytes = rows * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize if problem.w else 0
-    # Weights that are packed for one call and outgrow the caches make a trip to memory and back.
-    return nbytes / 16 + (0 if problem.reuses_weights else max(nbytes - _CACHED_BYTES, 0) / 3)
+    uncached = 0 if problem.reuses_weights else max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0)
+    return nbytes / tuning.PACKED_BYTES_PER_CYCLE + uncached / tuning.MEMORY_BYTES_PER_CYCLE
 
 
 def plan_transfer(
@@ -95,26 +94,29 @@ def plan_transfer(
     """The last dimension is the packed memory's innermost."""
     start = Offsets(0, 0)
     merged: list[Dimension] = []
-    for length, packed_step, raw_step in dimensions:
-        if raw_step < 0:
-            start = Offsets(start.packed + (length - 1) * packed_step, start.raw + (length - 1) * raw_step)
-            packed_step, raw_step = -packed_step, -raw_step
+    for length, packed_pitch, raw_pitch in dimensions:
+        if raw_pitch < 0:
+            start = Offsets(start.packed + (length - 1) * packed_pitch, start.raw + (length - 1) * raw_pitch)
+            packed_pitch, raw_pitch = -packed_pitch, -raw_pitch
         if length > 1:
-            if merged and merged[-1][1:] == (packed_step * length, raw_step * length):
+            if merged and merged[-1][1:] == (packed_pitch * length, raw_pitch * length):
                 length *= merged.pop().length
-            merged.append(Dimension(length, packed_step, raw_step))
-    merged.sort(key=lambda d: (d.packed_step == dtype.itemsize, d.raw_step == raw.dtype.itemsize, d.length))
+            merged.append(Dimension(length, packed_pitch, raw_pitch))
+    merged.sort(key=lambda d: (d.packed_pitch == dtype.itemsize, d.raw_pitch == raw.dtype.itemsize, d.length))
     *looped, outer, middle, inner = [Dimension(1, 0, 0)] * (3 - len(merged)) + merged
-    if middle.raw_step != raw.dtype.itemsize and outer.length > 1 and outer.raw_step < middle.raw_step:
+    if middle.raw_pitch != raw.dtype.itemsize and outer.length > 1 and outer.raw_pitch < middle.raw_pitch:
         outer, middle = middle, outer
     offsets = [
         Offsets(
-            start.packed + sum(i * d.packed_step for i, d in zip(index, looped, strict=True)),
-            start.raw + sum(i * d.raw_step for i, d in zip(index, looped, strict=True)),
+            start.packed + sum(i * d.packed_pitch for i, d in zip(index, looped, strict=True)),
+            start.raw + sum(i * d.raw_pitch for i, d in zip(index, looped, strict=True)),
         )
         for index in product(*(range(d.length) for d in looped))
     ]
-    packed_side, raw_side = Side(dtype, (None, inner.packed_step)), Side(raw.dtype, (middle.raw_step, inner.raw_step))
+    packed_side, raw_side = (
+        Side(dtype, (None, inner.packed_pitch)),
+        Side(raw.dtype, (middle.raw_pitch, inner.raw_pitch)),
+    )
     move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
     return Transfer(place(raw), unpack, move, outer, middle, inner, tables.list(offsets))
 
@@ -122,11 +124,11 @@ def plan_transfer(
 def block_dimensions(w: View, block: Block, layout: Format, inputs: int, item_size: int) -> list[Dimension]:
     """The dimensions of one block's weights, for `inputs` input channels."""
     outputs = min(block.outputs, w.shape[5])
-    taps = [Dimension(w.shape[axis], layout.steps[axis], w.strides[axis]) for axis in range(3)]
+    taps = [Dimension(w.shape[axis], layout.strides[axis], w.strides[axis]) for axis in range(3)]
     groups = Dimension(block.outputs // outputs, outputs * item_size, w.strides[3])
     return [
         *taps,
-        Dimension(inputs, layout.steps[3], w.strides[4]),
+        Dimension(inputs, layout.strides[3], w.strides[4]),
         groups,
         Dimension(outputs, item_size, w.strides[5]),
     ]
@@ -149,28 +151,27 @@ def plan_vectors(problem: Problem, vectors: Sequence[tuple[View, int]], nbytes: 
     for view, offset in vectors:
         dimension = Dimension(view.shape[0], dtype.itemsize, view.strides[0])
         jobs.append(
-            _Job(tables.add(plan_transfer(view, [dimension], dtype, problem.operand_dtype, tables)), offset, 0, 0)
+            _Chunk(tables.add(plan_transfer(view, [dimension], dtype, problem.operand_dtype, tables)), offset, 0, 0)
         )
-    return Packing([Phase(_pack_routine(), *tables.list(jobs))], nbytes, (*vectors, dtype))
+    return packing_of(problem, [Step(_pack_routine(), *tables.list(jobs))], nbytes, vectors)
 
 
-def plan_bias(problem: Problem, tables: Tables) -> list[Phase]:
-    return plan_vectors(problem, [(problem.bias, 0)], 0, tables).phases if problem.bias else []
+def plan_bias(problem: Problem, tables: Tables) -> list[Step]:
+    return [*plan_vectors(problem, [(problem.bias, 0)], 0, tables).steps] if problem.bias else []
 
 
 def plan_packing(problem: Problem, blocks: Sequence[Block], layout: Format, tables: Tables) -> Packing:
-    phases, start = plan_bias(problem, tables), bias_bytes(problem)
+    steps, start = plan_bias(problem, tables), bias_bytes(problem)
     if problem.w is None:
-        return Packing(phases, start, ("bias", problem.sum_dtype))
+        return packing_of(problem, steps, start)
     padded = blocks[0].outputs < layout.width
     inputs = problem.group_inputs if padded else _inputs_per_job(problem)
     copy = plan_block(problem, blocks[0], layout, inputs, tables)
-    phases.append(_block_jobs(problem.w, blocks, layout, inputs, copy, start, padded, tables))
-    key = (layout, blocks[0], problem.sum_dtype, problem.operand_dtype)
-    return Packing(phases, start + len(blocks) * layout.nbytes, key)
+    steps.append(_block_jobs(problem.w, blocks, layout, inputs, copy, start, padded, tables))
+    return packing_of(problem, steps, start + len(blocks) * layout.nbytes, layout, blocks[0])
 
 
-def plan_unpacking(problem: Problem, blocks: Sequence[Block], layout: Format, dtype: np.dtype, tables: Tables) -> Phase:
+def plan_unpacking(problem: Problem, blocks: Sequence[Block], layout: Format, dtype: np.dtype, tables: Tables) -> Step:
     """The way back, for a weight gradient of type `dtype` in shared memory."""
     assert problem.w is not None
     inputs = _inputs_per_job(problem)
@@ -180,7 +181,7 @@ def plan_unpacking(problem: Problem, blocks: Sequence[Block], layout: Format, dt
 
 
 def _inputs_per_job(problem: Problem) -> int:
-    return min(problem.group_inputs, max(_ROWS_PER_JOB // problem.taps, 16))
+    return min(problem.group_inputs, max(tuning.PACKED_ROWS_PER_JOB // problem.taps, tuning.LEAST_PACKED_INPUTS))
 
 
 def _block_jobs(
@@ -192,42 +193,47 @@ def _block_jobs(
     start: int,
     clears: bool,
     tables: Tables,
-) -> Phase:
+) -> Step:
     address = tables.add(copy)
     jobs = [
-        _Job(
+        _Chunk(
             address,
-            packed=start + number * layout.nbytes + first * layout.steps[3],
+            packed=start + number * layout.nbytes + first * layout.strides[3],
             raw=block_offset(w, block) + first * w.strides[4],
             clear_bytes=layout.nbytes if clears else 0,
         )
         for number, block in enumerate(blocks)
         for first in starts(w.shape[4], inputs)
     ]
-    return Phase(_pack_routine(), *tables.list(jobs))
+    return Step(_pack_routine(), *tables.list(jobs))
 
 
 @helper
-def transfer(copy: Transfer, run: int, raw_offset: int, packed: int) -> None:
+def transfer(copy: Transfer, context: Context, raw_offset: int, packed: int) -> None:
     outer, middle, inner = copy.outer, copy.middle, copy.inner
     for number in range(copy.offsets.length):
         offsets = item(Offsets, copy.offsets.address, number)
-        to = packed + offsets.packed, outer.packed_step, middle.packed_step, inner.packed_step
-        at = locate(run, copy.raw) + raw_offset + offsets.raw, outer.raw_step, middle.raw_step, inner.raw_step
-        if copy.unpacks:
-            to, at = at, to
-        call(
-            copy.move, to[0], to[1], to[2], to[3], at[0], at[1], at[2], at[3], outer.length, middle.length, inner.length
+        target = packed + offsets.packed, outer.packed_pitch, middle.packed_pitch, inner.packed_pitch
+        source = (
+            locate(context, copy.raw) + raw_offset + offsets.raw,
+            outer.raw_pitch,
+            middle.raw_pitch,
+            inner.raw_pitch,
         )
+        if copy.unpacks:
+            target, source = source, target
+        copy.move(
+            target[0], target[1], target[2], target[3], source[0], source[1], source[2], source[3],
+            outer.length, middle.length, inner.length,
+        )  # fmt: skip
 
 
 @routine
-def _pack_routine() -> Callable[..., int]:
-    def pack(jobs: int, run: int, _scratch: int, number: int) -> int:
-        job = item(_Job, jobs, number)
-        packed = shared_memory(run) + job.packed
-        clear(packed, job.clear_bytes)
-        transfer(record(Transfer, job.transfer), run, job.raw, packed)
-        return 0
+def _pack_routine() -> Job:
+    def pack(jobs: int, context: Context, number: int) -> None:
+        chunk = item(_Chunk, jobs, number)
+        packed = context.shared + chunk.packed
+        clear(packed, chunk.clear_bytes)
+        transfer(record(Transfer, chunk.transfer), context, chunk.raw, packed)
 
     return pack

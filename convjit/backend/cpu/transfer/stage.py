@@ -5,24 +5,34 @@ one per row (channel, z, y) when pixels do. They point into the input if it can 
 a converted copy of the halo.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, pixel_pitch, skewed
-from convjit.backend.cpu.runtime.memory import WORD, Tables, call, item, put, quotient, record, size_of
-from convjit.backend.cpu.runtime.schedule import locate, place
+from convjit.backend.cpu.runtime.memory import Tables, put, quotient
+from convjit.backend.cpu.runtime.records import WORD, item, size_of
+from convjit.backend.cpu.runtime.schedule import Context, locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
-from convjit.backend.cpu.tiling.boxes import Box, Steps
+from convjit.backend.cpu.tiling.boxes import Box, Strides
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.gather import Source, gather_routine, look_up, plan_border
-from convjit.backend.cpu.transfer.move import Side, find_pattern, mover
+from convjit.backend.cpu.transfer.move import Mover, Side, find_pattern, mover
 from convjit.counts import round_up
 from convjit.geometry import ZERO
 from convjit.problem import Problem, View
+
+
+class Stage(Protocol):
+    """Fills the table at `box.sources`, with `copy` as room for the halo."""
+
+    def __call__(
+        self, source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int
+    ) -> None: ...
 
 
 class _Edge(NamedTuple):
@@ -52,20 +62,19 @@ class Staging(NamedTuple):
             return Side(self.dtype, (self.into.strides[3], self.into.strides[4]))
         return Side(self.dtype, (size, None) if self.planar else (channels * size if self.dense else None, size))
 
-    def cycles(self, problem: Problem, cell_step: int) -> float:
+    def cycles(self, problem: Problem, spacing: int) -> float:
         """Roughly, for each output pixel."""
         x = problem.x
         if self.reads_in_place(problem):
             return 0
-        pattern = find_pattern(
-            self.side(x.shape[4]), Side(x.dtype, (x.strides[3] * cell_step, x.strides[4])), x.shape[4]
-        )
+        source = Side(x.dtype, (x.strides[3] * spacing, x.strides[4]))
+        pattern = find_pattern(self.side(x.shape[4]), source, x.shape[4])
         vectors = x.shape[4] * self.dtype.itemsize / VECTOR_BYTES
-        cells = prod(min(axis.stride, axis.kernel) for axis in problem.axes)
-        return 1.3 * cells * pattern.cycles * (max(vectors, 1) if pattern.name == "across" else vectors)
+        cells = tuning.HALO_OVERHEAD * prod(min(axis.stride, axis.kernel) for axis in problem.axes)
+        return cells * pattern.cycles * (max(vectors, 1) if pattern.name == "across" else vectors)
 
 
-def copy_steps(staging: Staging, tiling: Tiling) -> tuple[Steps, int]:
+def copy_strides(staging: Staging, tiling: Tiling) -> tuple[Strides, int]:
     """The layout of a halo's copy, and the bytes from one segment of a row to the next."""
     depth, rows, columns = (cut.halo for cut in tiling.cuts)
     size, channels = staging.dtype.itemsize, tiling.inputs_per_job
@@ -73,33 +82,30 @@ def copy_steps(staging: Staging, tiling: Tiling) -> tuple[Steps, int]:
         segment = round_up(columns * size, VECTOR_BYTES)
         row = skewed(segment * len(staging.segments))
         plane = skewed(depth * rows * row)
-        return Steps(channels * plane, rows * row, row, size, plane), segment
+        return Strides(channels * plane, rows * row, row, size, plane), segment
     pixel = channels * size if staging.dense else pixel_pitch(channels * size)
     # The slack lets a core read whole vectors at the last pixel.
     total = round_up(depth * rows * columns * pixel, VECTOR_BYTES) + VECTOR_BYTES
-    return Steps(total, rows * columns * pixel, columns * pixel, pixel, size), 0
+    return Strides(total, rows * columns * pixel, columns * pixel, pixel, size), 0
 
 
 def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tables) -> Source:
     x, size = problem.x, problem.x.dtype.itemsize
-    steps, segment_bytes = copy_steps(staging, tiling)
+    strides, segment_bytes = copy_strides(staging, tiling)
     channels = x.shape[4] if len(tiling.bands) == 1 and not staging.into else None
     readable = staging.reads_in_place(problem)
-    movers, gather = [0, 0, 0], 0
+    movers: list[Mover | None] = [None] * 3
     if not readable:
-        to, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.cell_step
+        copied, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.spacing
         sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
-        movers, gather = (
-            [mover(to, Side(x.dtype, steps), channels, staging.via) for steps in sources],
-            gather_routine(),
-        )
+        movers = [mover(copied, Side(x.dtype, pitches), channels, staging.via) for pitches in sources]
     z, y, columns = (
-        plan_border(a, cut.cell_step, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
+        plan_border(a, cut.spacing, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
     )
     move_inside, move_border, move_fill = movers
     return Source(
         start=place(x),
-        steps=Steps(*x.strides),
+        strides=Strides(*x.strides),
         z=z,
         y=y,
         x=columns,
@@ -109,11 +115,10 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         move_inside=move_inside,
         move_border=move_border,
         move_fill=move_fill,
-        copy=Steps(*staging.into.strides) if staging.into else steps,
+        copy=Strides(*staging.into.strides) if staging.into else strides,
         segments=tables.list(staging.segments),
         segment_bytes=segment_bytes,
-        readable=readable,
-        gather=gather,
+        gather=None if readable else gather_routine(),
         edges=tables.scratch(columns.halo * size_of(_Edge) if readable else 0),
     )
 
@@ -123,63 +128,69 @@ def table_entries(planar: bool, tiling: Tiling) -> int:
     return z.halo * y.halo * (tiling.inputs_per_job if planar else x.halo)
 
 
-def stage_routine(planar: bool) -> int:
-    """`stage(source, run, box, first_channel, channels, copy, scratch)` fills the table at `box.sources`."""
-    return _stage_rows_routine() if planar else _stage_pixels_routine()
+def stage_routine(problem: Problem, staging: Staging) -> Stage:
+    if staging.planar:
+        return _copy_rows_routine()
+    return _list_pixels_routine() if staging.reads_in_place(problem) else _copy_pixels_routine()
 
 
 @routine
-def _stage_pixels_routine() -> Callable[..., int]:
-    def stage_pixels(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
-        source, box = record(Source, at), record(Box, box_at)
+def _copy_pixels_routine() -> Stage:
+    def copy_pixels(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
+        source.gather(source, context, box, first_channel, channels, copy)
+        put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
+
+    return copy_pixels
+
+
+@routine
+def _list_pixels_routine() -> Stage:
+    def list_pixels(source: Source, context: Context, box: Box, first_channel: int, _channels: int, _copy: int) -> None:
         width, pitch = box.x.cells, source.x.halo * WORD
-        if not source.readable:
-            call(source.gather, at, run, box_at, first_channel, channels, copy)
-            return put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
-        steps, step, edges = source.steps, source.x.cell_step, scratch + source.edges
-        image = locate(run, source.start) + box.image * steps.image + first_channel * steps.channel
-        fill = source.fill + first_channel * steps.channel
+        strides, spacing, edges = source.strides, source.x.spacing, context.scratch + source.edges
+        image = locate(context, source.start) + box.image * strides.image + first_channel * strides.channel
+        fill = source.fill + first_channel * strides.channel
         box.zero = fill + ~ZERO * source.fill_row
         # Rows are listed as if they had no border, and then the cells of the border are put right.
         count = x = 0
         while x < width:
-            position = box.x.position + x * step
+            position = box.x.position + x * spacing
             if 0 <= position < source.x.inside:
-                x += quotient(source.x.inside - position + step - 1, step)
+                x += quotient(source.x.inside - position + spacing - 1, spacing)
             else:
                 edge = item(_Edge, edges, count)
                 edge.cell, edge.column = x, look_up(source.x, position)
                 count, x = count + 1, x + 1
         for z in range(box.z.cells):
-            plane = look_up(source.z, box.z.position + z * source.z.cell_step)
+            plane = look_up(source.z, box.z.position + z * source.z.spacing)
             for y in range(box.y.cells):
-                row = look_up(source.y, box.y.position + y * source.y.cell_step)
-                table, start = box.sources + (z * source.y.halo + y) * pitch, image + plane * steps.z + row * steps.y
+                row = look_up(source.y, box.y.position + y * source.y.spacing)
+                table, start = (
+                    box.sources + (z * source.y.halo + y) * pitch,
+                    image + plane * strides.z + row * strides.y,
+                )
                 if min(plane, row) < 0:
                     put_sequence(table, width, fill + ~min(plane, row) * source.fill_row, 0)
                 else:
-                    put_sequence(table, width, start + box.x.position * steps.x, step * steps.x)
+                    put_sequence(table, width, start + box.x.position * strides.x, spacing * strides.x)
                 for number in range(count):
                     edge = item(_Edge, edges, number)
                     marker = min(plane, row, edge.column)
                     put(
                         table,
                         edge.cell,
-                        start + edge.column * steps.x if marker >= 0 else fill + ~marker * source.fill_row,
+                        start + edge.column * strides.x if marker >= 0 else fill + ~marker * source.fill_row,
                     )
-        return 0
 
-    return stage_pixels
+    return list_pixels
 
 
 @routine
-def _stage_rows_routine() -> Callable[..., int]:
-    def stage_rows(at: int, run: int, box_at: int, first_channel: int, channels: int, copy: int, scratch: int) -> int:
-        source, box = record(Source, at), record(Box, box_at)
-        call(source.gather, at, run, box_at, first_channel, channels, copy)
+def _copy_rows_routine() -> Stage:
+    def copy_rows(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
+        source.gather(source, context, box, first_channel, channels, copy)
         rows = source.z.halo * source.y.halo
         for channel in range(channels):
             put_sequence(box.sources + channel * rows * WORD, rows, copy + channel * source.copy.channel, source.copy.y)
-        return 0
 
-    return stage_rows
+    return copy_rows

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import depthwise, direct
-from convjit.backend.cpu.kernels.gradient.tile import Tile
+from convjit.backend.cpu.kernels.gradient.tile import GradientTile
 from convjit.backend.cpu.microkernels import product
 from convjit.backend.cpu.runtime.machine import REGISTERS, lanes
 from convjit.backend.cpu.tiling.blocks import Block, blocks_across_groups, blocks_in_groups
@@ -16,11 +17,11 @@ from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div, covered
 from convjit.problem import Direction, Problem
 
-_MOST_READS = 9  # each needs a general register for its offset
+_LATENCY = tuning.SUMS_TO_HIDE_LATENCY / tuning.MULTIPLY_ADDS_PER_CYCLE
 
 
 class Form(NamedTuple):
-    tile: Tile
+    tile: GradientTile
     width: int
     blocks: Callable[[Problem, int], list[Block]]
     staging: Staging
@@ -36,33 +37,41 @@ def _balanced(count: int, most: int) -> int:
 
 def _direct(problem: Problem) -> Form:
     dtype, staging = problem.sum_dtype, direct.staging_for(problem)._replace(always_copy=True)
-    shape = product.Tile.for_outputs(dtype, problem.group_outputs)
+    shape = product.ProductTile.for_outputs(dtype, problem.group_outputs)
     run = problem.group_inputs * (problem.axes[2].kernel if staging.dense else 1)
-    reads = _balanced(run, min((REGISTERS - 1) // shape.vectors - 1, 16))
-    idle = covered(run, reads) * max(8 / (reads * shape.vectors), 1)
+    reads = _balanced(run, min((REGISTERS - 1) // shape.vectors - 1, tuning.MOST_ADJACENT_READS))
+    idle = covered(run, reads) * max(tuning.SUMS_TO_HIDE_LATENCY / (reads * shape.vectors), 1)
     cycles = problem.x.shape[4] * problem.taps * shape.cycles(problem.group_outputs) * idle
-    tile = Tile("direct", dtype, reads, shape.vectors)
+    tile = GradientTile("direct", dtype, reads, shape.vectors)
     return Form(tile, shape.width, blocks_in_groups, staging, Cut.along(problem.axes[2]), None, run, cycles)
 
 
 def _depthwise(problem: Problem) -> Form:
     dtype, width, group = problem.sum_dtype, lanes(problem.sum_dtype), (problem.group_inputs, problem.group_outputs)
-    reads = _balanced(problem.taps, min(_MOST_READS, (REGISTERS - 4) // group[0]))
-    cycles = ceil_div(problem.y.shape[4], width) * ceil_div(problem.taps, reads) * max(0.6 * reads * group[0], 4)
-    tile, staging = Tile("depthwise", dtype, reads, 1, group), Staging(False, dtype, always_copy=True)
+    reads = _balanced(problem.taps, min(tuning.MOST_GRADIENT_READS, (REGISTERS - 4) // group[0]))
+    cycles = (
+        ceil_div(problem.y.shape[4], width)
+        * ceil_div(problem.taps, reads)
+        * max(tuning.GRADIENT_TAP_CYCLES * reads * group[0], _LATENCY)
+    )
+    tile, staging = GradientTile("depthwise", dtype, reads, 1, group), Staging(False, dtype, always_copy=True)
     x = Cut.along(problem.axes[2])
     return Form(tile, width, blocks_across_groups, staging, x, None, problem.taps * group[0], cycles)
 
 
 def _planar(problem: Problem) -> Form:
     dtype, run = problem.sum_dtype, problem.taps * problem.group_inputs
-    columns = _balanced(problem.group_outputs, 4)
-    reads = _balanced(run, min(_MOST_READS, (REGISTERS - 2) // columns - 1))
+    columns = _balanced(problem.group_outputs, tuning.MOST_GRADIENT_COLUMNS)
+    reads = _balanced(run, min(tuning.MOST_GRADIENT_READS, (REGISTERS - 2) // columns - 1))
     tiles = problem.groups * ceil_div(problem.group_outputs, columns) * ceil_div(run, reads)
-    cycles = 1.5 * tiles * max(reads * columns / 2, reads + columns / 2, 4) / lanes(dtype)
+    cycles = (
+        tuning.PLANAR_GRADIENT_SLOWDOWN * tiles * max(reads * columns / 2, reads + columns / 2, _LATENCY) / lanes(dtype)
+    )
     row = Row.along(problem.axes[2], lanes(dtype))
     staging = Staging(True, dtype, always_copy=True, segments=row.segments)
-    return Form(Tile("planar", dtype, reads, columns), columns, blocks_in_groups, staging, row.cut, row, run, cycles)
+    return Form(
+        GradientTile("planar", dtype, reads, columns), columns, blocks_in_groups, staging, row.cut, row, run, cycles
+    )
 
 
 FORMS = {"direct": _direct, "depthwise": _depthwise, "planar": _planar}
@@ -76,7 +85,7 @@ def declines(name: str, problem: Problem) -> str | None:
 
 def cost(make_form: Callable[[Problem], Form], problem: Problem) -> float:
     form = make_form(problem)
-    return (problem.pixels + 1) * (form.cycles + form.staging.cycles(problem, form.x.cell_step))
+    return (problem.pixels + 1) * (form.cycles + form.staging.cycles(problem, form.x.spacing))
 
 
 def terms(form: Form, reads: np.ndarray, row_bytes: int) -> np.ndarray:

@@ -1,14 +1,14 @@
 """The register tile of a weight gradient: taps or inputs of x, by vectors of dy, summed over rows of pixels."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.microkernels.slide import load_grouped
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import WORD, size_of
+from convjit.backend.cpu.runtime.records import WORD, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -32,8 +32,17 @@ class PixelRow(NamedTuple):
     dy_bytes: int
 
 
-class Tile(NamedTuple):
-    """A term of `form` has the byte offsets of `reads` operands in x, and then of `sums` rows of the partial sum."""
+class AddTerms(Protocol):
+    """Adds each of `count` terms, summed over the rows of pixels, to the partial sum."""
+
+    def __call__(
+        self, terms: int, count: int, rows: int, stop_row: int, x_start: int, dy_start: int,
+        x_pitch: int, dy_pitch: int, column_pitch: int, partial: int,
+    ) -> None: ...  # fmt: skip
+
+
+class GradientTile(NamedTuple):
+    """Each use of the tile is a term. That lists where it reads x, and then which rows of the gradient it adds to."""
 
     form: str
     dtype: np.dtype
@@ -47,7 +56,7 @@ class Tile(NamedTuple):
 
 
 @routine
-def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
+def tile_routine(tile: GradientTile, total_dtype: np.dtype) -> AddTerms:
     form, dtype, reads, columns, group = tile
     width, size, term_bytes = lanes(dtype), dtype.itemsize, (reads + tile.sums) * WORD
 
@@ -70,14 +79,14 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
     @unrolled
     def add_term(
         term: Value, rows: Value, stop_row: Value, x_start: Value, dy_start: Value,
-        x_step: Value, dy_step: Value, column_step: Value, partial: Value,
+        x_pitch: Value, dy_pitch: Value, column_pitch: Value, partial: Value,
     ) -> None:  # fmt: skip
         sums = [[Register(constant(0, dtype, width)) for _ in range(columns)] for _ in range(tile.sums)]
         offsets = [word(term, read) for read in range(reads)]
 
         def add_pixels(x: Value, dy: Value, count: Value | None) -> None:
-            step = column_step if form == "planar" else dy.like(VECTOR_BYTES)
-            gradients = [load(dy + step * column, dtype, width, count) for column in range(columns)]
+            pitch = column_pitch if form == "planar" else dy.like(VECTOR_BYTES)
+            gradients = [load(dy + pitch * column, dtype, width, count) for column in range(columns)]
             for value, row in zip(operands(x, offsets, count), sums, strict=True):
                 for gradient, total in zip(gradients, row, strict=True):
                     total.value = multiply_add(value, gradient, total.value)
@@ -86,9 +95,9 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
             x = Register(word(row, 0) + x_start + (offsets[0] if form == "direct" else 0))
             first, nbytes = word(row, 1) + dy_start, word(row, 2)
             whole = nbytes & -VECTOR_BYTES if form == "planar" else nbytes
-            for dy in loop(first, first + whole, dy_step):
+            for dy in loop(first, first + whole, dy_pitch):
                 add_pixels(x.value, dy, None)
-                x.value += x_step
+                x.value += x_pitch
             if form == "planar":
                 with when(whole < nbytes):
                     add_pixels(x.value, first + whole, (nbytes - whole) // size)
@@ -101,10 +110,9 @@ def tile_routine(tile: Tile, total_dtype: np.dtype) -> Callable[..., int]:
 
     def add_terms(
         terms: int, count: int, rows: int, stop_row: int, x_start: int, dy_start: int,
-        x_step: int, dy_step: int, column_step: int, partial: int,
-    ) -> int:  # fmt: skip
+        x_pitch: int, dy_pitch: int, column_pitch: int, partial: int,
+    ) -> None:  # fmt: skip
         for term in range(terms, terms + count * term_bytes, term_bytes):
-            add_term(term, rows, stop_row, x_start, dy_start, x_step, dy_step, column_step, partial)
-        return 0
+            add_term(term, rows, stop_row, x_start, dy_start, x_pitch, dy_pitch, column_pitch, partial)
 
     return add_terms

@@ -1,49 +1,59 @@
 """For a batch of patches at a time: transform the inputs, then for each block multiply and transform the outputs."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import direct
-from convjit.backend.cpu.kernels.forward import Core, plan_forward
+from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
 from convjit.backend.cpu.kernels.winograd.algebra import make_scheme, patch_of, split_axes
-from convjit.backend.cpu.kernels.winograd.repair import plan_repair
-from convjit.backend.cpu.kernels.winograd.transforms import PATCH_BYTES, Patch, input_routine, output_routine
+from convjit.backend.cpu.kernels.winograd.repair import Repair, RepairBlock, plan_repair, repair_routine
+from convjit.backend.cpu.kernels.winograd.transforms import (
+    PATCH_BYTES,
+    Patch,
+    TransformInputs,
+    TransformOutputs,
+    input_routine,
+    output_routine,
+)
 from convjit.backend.cpu.kernels.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.microkernels.product import Run, Tile, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import Multiply, ProductTile, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, lanes, skewed
-from convjit.backend.cpu.runtime.memory import WORD, List, Tables, call, get, item, record
-from convjit.backend.cpu.runtime.schedule import Program, shared_memory
+from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.machine import lanes, skewed
+from convjit.backend.cpu.runtime.memory import List, Tables, get
+from convjit.backend.cpu.runtime.records import WORD, item, record
+from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
 from convjit.backend.cpu.transfer.pack import packing_cycles
+from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 
 _LEAST_INPUTS = 16
-_MOST_PATCH_BYTES = 256 << 10
 
 
-class _Piece(NamedTuple):
-    transform: int
+class _InputTransform(NamedTuple):
+    transform: TransformInputs
     entry: int
     slots: int
 
 
 class _Winograd(NamedTuple):
     cuts: Cuts  # whose units are the patch
-    steps: Entries
+    entry_pitches: Entries
     pieces: List
-    multiply: int
+    multiply: Multiply
     panels: List
-    transform_outputs: int
-    repair: Core
+    transform_outputs: TransformOutputs
+    repair_block: RepairBlock
+    repair: Repair
     rows: int
     batch: int
     item_size: int
@@ -71,7 +81,10 @@ def declines(size: int, problem: Problem) -> str | None:
         return f"a group has fewer than {_LEAST_INPUTS} input channels"
     if size > 2 and problem.sum_dtype.itemsize > 4:
         return "float64 keeps its accuracy at every precision"
-    if _slots(problem, patch_of(problem, size)) * problem.group_inputs * problem.sum_dtype.itemsize > _MOST_PATCH_BYTES:
+    if (
+        _slots(problem, patch_of(problem, size)) * problem.group_inputs * problem.sum_dtype.itemsize
+        > tuning.MOST_PATCH_BYTES
+    ):
         return "a batch of transformed patches would be far larger than the cache"
     return "no two windows share a pixel" if prod(patch_of(problem, size)) == 1 else None
 
@@ -82,32 +95,37 @@ def _slots(problem: Problem, patch: tuple[int, ...]) -> int:
 
 
 def cost(size: int, problem: Problem) -> float:
-    tile, patch = Tile.for_outputs(problem.sum_dtype, problem.group_outputs), patch_of(problem, size)
+    tile, patch = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), patch_of(problem, size)
     along = list(zip(patch, split_axes(problem, patch), strict=True))
     slots = _slots(problem, patch)
     points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
     inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
-    transforms = slots * ceil_div(inputs, width) + 1.5 * points * round_up(problem.group_outputs, tile.width) / width
+    output_vectors = points * round_up(problem.group_outputs, tile.width) / width
+    transforms = slots * ceil_div(inputs, width) + tuning.OUTPUT_TRANSFORM_CYCLES * output_vectors
     per_patch = problem.groups * (tile.cycles(problem.group_outputs) * slots * inputs + transforms * (1 + size / 4))
     cuts = map(Cut.along, problem.axes, patch)
-    patches = round_up(problem.batch * prod(cut.phases * cut.units for cut in cuts), tile.rows)
+    patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in cuts), tile.rows)
     edges = problem.pixels * direct.edge_cycles(problem, tile)
     return patches * per_patch + edges + packing_cycles(problem, slots + problem.taps / 2)
 
 
-def plan(size: int, problem: Problem) -> Program:
+def plan(size: int, problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(size, problem)
-    tile, scheme = Tile.for_outputs(dtype, problem.group_outputs), make_scheme(problem, size)
+    tile, scheme = ProductTile.for_outputs(dtype, problem.group_outputs), make_scheme(problem, size)
     blocks, staging = blocks_in_groups(problem, tile.width), direct.staging_for(problem)
     packing, packed = plan_weights(problem, scheme, blocks, tile.width, tables)
     input_bytes, row_bytes = problem.group_inputs * dtype.itemsize, tile.width * dtype.itemsize
     input_pitch, product_pitch = skewed(scheme.slots * input_bytes), skewed(len(scheme.depths) * row_bytes)
     # Weights that stay in the cache need no reuse, so the batch can be small enough to stay nearer still.
-    resident = packing.nbytes / problem.groups <= L2_BYTES
-    room = L1_BYTES if resident else L2_BYTES
-    batch = tile.rows * int(np.clip(room // (tile.rows * (input_pitch + product_pitch)), 1 if resident else 8, 12))
+    resident = packing.nbytes / problem.groups <= L2_ROOM
+    room = L1_ROOM if resident else L2_ROOM
+    tiles, streamed = room // (tile.rows * (input_pitch + product_pitch)), tuning.STREAMED_TILES_PER_BATCH
+    batch = tile.rows * int(np.clip(tiles, 1 if resident else streamed, tuning.MOST_TILES_PER_BATCH))
     outputs = prod(scheme.patch)
-    most, least = 24 * tile.rows, tile.rows * (3 if resident else 8)
+    most, least = (
+        tuning.WINOGRAD_TILES_PER_JOB * tile.rows,
+        tile.rows * (tuning.RESIDENT_TILES_PER_JOB if resident else streamed),
+    )
     cuts = list(map(Cut.along, problem.axes, scheme.patch))
     tiling = direct.tile_pixels(problem, staging, blocks, cuts, most * outputs, least * outputs, cycles)
     patches = tiling.pixels_per_job // outputs
@@ -115,11 +133,11 @@ def plan(size: int, problem: Problem) -> Program:
         batch = round_up(ceil_div(patches, ceil_div(patches, batch)), tile.rows)
 
     _, y, x = tiling.cuts
-    entry_steps = y.halo * x.halo * WORD, x.halo * WORD, WORD
+    entry_strides = y.halo * x.halo * WORD, x.halo * WORD, WORD
     pieces = [
-        _Piece(
+        _InputTransform(
             input_routine(dtype, scheme.patch, piece.taps, x.cell_stride),
-            int(np.dot(piece.first, entry_steps)),
+            int(np.dot(piece.first, entry_strides)),
             tables.list([slot * input_bytes for slot in piece.slots]).address,
         )
         for piece in scheme.pieces
@@ -130,12 +148,13 @@ def plan(size: int, problem: Problem) -> Program:
     ]
     data = _Winograd(
         cuts=tiling.cuts,
-        steps=Entries.of(tiling.cuts),
+        entry_pitches=Entries.of(tiling.cuts),
         pieces=tables.list(pieces),
         multiply=product_routine(tile, False),
         panels=plan_panels(tile, sums, tables),
         transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
-        repair=Core(*plan_repair(problem, staging, tiling, tile, blocks, tables)),
+        repair_block=repair_routine(dtype),
+        repair=plan_repair(problem, staging, tiling, tile, blocks, tables),
         rows=tile.rows,
         batch=batch,
         item_size=dtype.itemsize,
@@ -163,8 +182,8 @@ def _list_patches(plan: _Winograd, patches: int, boxes: int, count: int) -> int:
         z = y = x = 0
         while z < box.z.length:
             patch = item(Patch, patches, total)
-            patch.entry = box.sources + z * plan.steps.z + y * plan.steps.y + x * plan.steps.x
-            patch.target = box.target + z * box.steps.z + y * box.steps.y + x * box.steps.x
+            patch.entry = box.sources + z * plan.entry_pitches.z + y * plan.entry_pitches.y + x * plan.entry_pitches.x
+            patch.target = box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x
             patch.depth, patch.rows, patch.columns = box.z.length - z, box.y.length - y, box.x.length - x
             total, x = total + 1, x + plan.cuts.x.unit
             if x >= box.x.length:
@@ -183,12 +202,12 @@ def _is_masked(packed: PackedBlocks, block: int) -> int:
 
 
 @routine
-def _core_routine() -> Callable[..., int]:
-    def winograd(at: int, run: int, scratch: int, boxes: int, count: int, band_at: int) -> int:
-        plan, band, steps = record(_Winograd, at), record(Band, band_at), record(Box, boxes).steps
+def _core_routine() -> Compute:
+    def winograd(plan: _Winograd, context: Context, boxes: int, count: int, band: Band) -> None:
+        scratch = context.scratch
         total = _list_patches(plan, scratch + plan.patches, boxes, count)
         inputs, products, size = scratch + plan.inputs, scratch + plan.products, plan.item_size
-        weights, poisoned = shared_memory(run) + plan.packed.start, 0
+        weights, poisoned = context.shared + plan.packed.start, 0
         put_sequence(scratch + plan.entry_list, plan.batch, scratch + plan.input_list, WORD)
         put_sequence(scratch + plan.product_list, plan.batch, products, plan.product_pitch)
         for first in range(0, total, plan.batch):
@@ -201,26 +220,25 @@ def _core_routine() -> Callable[..., int]:
                 if _is_masked(plan.packed, packed):
                     continue
                 for index in range(plan.pieces.length if block.first_input != transformed else 0):
-                    piece = item(_Piece, plan.pieces.address, index)
-                    call(
-                        piece.transform, patches, length, piece.entry, plan.steps.z, plan.steps.y,
+                    piece = item(_InputTransform, plan.pieces.address, index)
+                    piece.transform(
+                        patches, length, piece.entry, plan.entry_pitches.z, plan.entry_pitches.y,
                         (block.first_input - band.channels.first_input) * size, block.inputs * size,
                         inputs, plan.input_pitch, piece.slots,
                     )  # fmt: skip
                 transformed = block.first_input
-                call(
-                    plan.multiply, plan.panels.address, plan.panels.length, scratch + plan.entry_list,
+                plan.multiply(
+                    plan.panels, scratch + plan.entry_list,
                     scratch + plan.product_list, length, packed + plan.packed.flag_bytes, 0, 0, 0,
                 )  # fmt: skip
-                poisoned |= call(
-                    plan.transform_outputs, patches, length, products, plan.product_pitch,
+                poisoned |= plan.transform_outputs(
+                    patches, length, products, plan.product_pitch,
                     (block.first_output - band.channels.first_output) * size, scratch + plan.discard,
-                    steps.z, steps.y, steps.x,
+                    record(Box, boxes).strides,
                 )  # fmt: skip
         for number in range(band.first_block, band.stop_block):
             masked = _is_masked(plan.packed, weights + number * plan.packed.block_bytes)
             if masked | poisoned:
-                call(plan.repair.routine, plan.repair.data, run, scratch, boxes, count, band_at, number, masked)
-        return 0
+                plan.repair_block(plan.repair, context, boxes, count, band, number, masked)
 
     return winograd

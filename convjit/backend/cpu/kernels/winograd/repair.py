@@ -3,16 +3,18 @@
 Both are rare, so the block's plain weights are packed here, when they are needed. Finite outputs keep their bits.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.kernels.direct import Direct, list_pixels, plan_direct
-from convjit.backend.cpu.microkernels.product import Tile
+from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import WORD, Tables, call, clear, get, item, record
+from convjit.backend.cpu.runtime.memory import Tables, clear, get
+from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd import Value, load, loop, select, store, unrolled, when
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block
@@ -22,7 +24,7 @@ from convjit.backend.cpu.transfer.stage import Staging
 from convjit.problem import Problem
 
 
-class _Repair(NamedTuple):
+class Repair(NamedTuple):
     direct: Direct
     copy: Transfer
     raw_offsets: int
@@ -32,13 +34,18 @@ class _Repair(NamedTuple):
     sum_list: int
 
 
+class RepairBlock(Protocol):
+    def __call__(
+        self, plan: Repair, context: Context, boxes: int, count: int, band: Band, number: int, masked: int
+    ) -> None: ...
+
+
 def plan_repair(
-    problem: Problem, staging: Staging, tiling: Tiling, tile: Tile, blocks: Sequence[Block], tables: Tables
-) -> tuple[int, int]:
-    """The routine, and its data."""
+    problem: Problem, staging: Staging, tiling: Tiling, tile: ProductTile, blocks: Sequence[Block], tables: Tables
+) -> Repair:
     assert problem.w is not None
     layout, pixels = Format.of(problem, tile.width), tiling.pixels_per_job + tile.rows
-    data = _Repair(
+    return Repair(
         direct=plan_direct(problem, staging, tiling, tile, blocks, tables),
         copy=plan_block(problem, blocks[0], layout, problem.group_inputs, tables),
         raw_offsets=tables.list([block_offset(problem.w, block) for block in blocks]).address,
@@ -47,11 +54,10 @@ def plan_repair(
         sums=tables.scratch(pixels * tile.vectors * VECTOR_BYTES),
         sum_list=tables.scratch(pixels * WORD),
     )
-    return _repair_routine(problem.sum_dtype), tables.add(data)
 
 
 @routine
-def _repair_routine(dtype: np.dtype) -> Callable[..., int]:
+def repair_routine(dtype: np.dtype) -> RepairBlock:
     width, size = lanes(dtype), dtype.itemsize
 
     @unrolled
@@ -64,21 +70,20 @@ def _repair_routine(dtype: np.dtype) -> Callable[..., int]:
             old = load(address, dtype, width, count)
             store(address, select((old - old).is_nan(), direct, old), count)
 
-    def repair(at: int, run: int, scratch: int, boxes: int, count: int, band: int, number: int, masked: int) -> int:
-        plan, channels = record(_Repair, at), record(Band, band).channels
+    def repair(plan: Repair, context: Context, boxes: int, count: int, band: Band, number: int, masked: int) -> None:
+        scratch, channels = context.scratch, band.channels
         direct, weights, sum_list = plan.direct, scratch + plan.weights, scratch + plan.sum_list
         block, pixels = item(Block, direct.blocks, number), list_pixels(direct, scratch, boxes, count)
         if block.outputs * size < plan.row_bytes:
             clear(weights, direct.block_bytes)
-        transfer(plan.copy, run, get(plan.raw_offsets, number), weights)
+        transfer(plan.copy, context, get(plan.raw_offsets, number), weights)
         put_sequence(sum_list, pixels + direct.rows, scratch + plan.sums, plan.row_bytes)
-        call(
-            direct.multiply, direct.panels.address, direct.panels.length, scratch + direct.entries, sum_list, pixels,
+        direct.multiply(
+            direct.panels, scratch + direct.entries, sum_list, pixels,
             weights, (block.first_input - channels.first_input) * size, 0, 0,
         )  # fmt: skip
         for pixel in range(pixels):
             target = get(scratch + direct.targets, pixel) + (block.first_output - channels.first_output) * size
             merge(target, get(sum_list, pixel), block.outputs, masked)
-        return 0
 
     return repair

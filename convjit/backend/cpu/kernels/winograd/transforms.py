@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from operator import add
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.kernels.winograd.algebra import matrices
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import item, size_of
+from convjit.backend.cpu.runtime.records import item, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -25,6 +25,7 @@ from convjit.backend.cpu.simd import (
     unrolled,
     word,
 )
+from convjit.backend.cpu.tiling.boxes import Strides
 
 Index = tuple[int, ...]
 
@@ -38,6 +39,29 @@ class Patch(NamedTuple):
 
 
 PATCH_BYTES = size_of(Patch)
+
+
+class TransformInputs(Protocol):
+    """`nbytes` of channels for `count` patches, from byte `inputs` of each cell. `slots` has each point's offset."""
+
+    def __call__(
+        self, patches: int, count: int, entry: int, z_entries: int, y_entries: int, inputs: int, nbytes: int,
+        target: int, pitch: int, slots: int,
+    ) -> None: ...  # fmt: skip
+
+
+class TransformWeights(Protocol):
+    def __call__(
+        self, source: int, z_pitch: int, y_pitch: int, x_pitch: int, nbytes: int, target: int, slots: int
+    ) -> None: ...
+
+
+class TransformOutputs(Protocol):
+    """Says whether any output is not finite. Those beyond a box go to `discard`."""
+
+    def __call__(
+        self, patches: int, count: int, source: int, pitch: int, outputs: int, discard: int, box_strides: Strides
+    ) -> int: ...
 
 
 def _combine(coefficients: np.ndarray, values: Sequence[Value]) -> Value:
@@ -61,7 +85,7 @@ def _transform(along: Sequence[np.ndarray], read: Callable[[Index], Value], oute
 
 
 @routine
-def input_routine(dtype: np.dtype, patch: Index, taps: Index, stride: int) -> Callable[..., int]:
+def input_routine(dtype: np.dtype, patch: Index, taps: Index, stride: int) -> TransformInputs:
     along = [matrices(*sizes).input for sizes in zip(patch, taps, strict=True)]
 
     @unrolled
@@ -81,47 +105,52 @@ def input_routine(dtype: np.dtype, patch: Index, taps: Index, stride: int) -> Ca
     def transform_inputs(
         patches: int, count: int, entry: int, z_entries: int, y_entries: int, inputs: int, nbytes: int,
         target: int, pitch: int, slots: int,
-    ) -> int:  # fmt: skip
+    ) -> None:  # fmt: skip
         for number in range(count):
             start = item(Patch, patches, number).entry + entry
             transform_patch(start, z_entries, y_entries, inputs, nbytes, target + number * pitch, slots)
-        return 0
 
     return transform_inputs
 
 
 @routine
-def weight_routine(dtype: np.dtype, patch: Index, taps: Index) -> Callable[..., int]:
+def weight_routine(dtype: np.dtype, patch: Index, taps: Index) -> TransformWeights:
     along = [matrices(*sizes).weight for sizes in zip(patch, taps, strict=True)]
 
     @unrolled
-    def transform_vectors(source: Value, z: Value, y: Value, x: Value, nbytes: Value, to: Value, slots: Value) -> None:
+    def transform_vectors(
+        source: Value, z: Value, y: Value, x: Value, nbytes: Value, target: Value, slots: Value
+    ) -> None:
         for offset in loop(0, nbytes, VECTOR_BYTES):
 
             def read(tap: Index, start: Value = source + offset) -> Value:
                 return load(start + z * tap[0] + y * tap[1] + x * tap[2], dtype, lanes(dtype))
 
             for point, value in enumerate(_transform(along, read)):
-                store(to + offset + word(slots, point), value)
+                store(target + offset + word(slots, point), value)
 
-    def transform_weights(source: int, z_step: int, y_step: int, x_step: int, nbytes: int, to: int, slots: int) -> int:
-        return transform_vectors(source, z_step, y_step, x_step, nbytes, to, slots)
+    def transform_weights(
+        source: int, z_pitch: int, y_pitch: int, x_pitch: int, nbytes: int, target: int, slots: int
+    ) -> None:
+        transform_vectors(source, z_pitch, y_pitch, x_pitch, nbytes, target, slots)
 
     return transform_weights
 
 
 @routine
-def output_routine(dtype: np.dtype, patch: Index, taps: Index, vectors: int) -> Callable[..., int]:
+def output_routine(dtype: np.dtype, patch: Index, taps: Index, vectors: int) -> TransformOutputs:
     along = [matrices(*sizes).output for sizes in zip(patch, taps, strict=True)]
     points, width, block_bytes = [matrix.shape[1] for matrix in along], lanes(dtype), vectors * VECTOR_BYTES
 
     @unrolled
-    def transform_patch(source: Value, patch_at: Value, outputs: Value, discard: Value, *steps: Value) -> Value:
+    def transform_patch(source: Value, patch_address: Value, outputs: Value, discard: Value, *strides: Value) -> Value:
         """Whether any output is not finite."""
-        room = [word(patch_at, Patch._fields.index(field)) for field in ("depth", "rows", "columns")]
+        room = [word(patch_address, Patch._fields.index(field)) for field in ("depth", "rows", "columns")]
         targets = []
         for output in product(*map(range, patch)):
-            target = reduce(add, map(Value.__mul__, steps, output), word(patch_at, Patch._fields.index("target")))
+            target = reduce(
+                add, map(Value.__mul__, strides, output), word(patch_address, Patch._fields.index("target"))
+            )
             for left, index in zip(room, output, strict=True):
                 target = select(left > index, target, discard) if index else target
             targets.append(target + outputs)
@@ -138,12 +167,14 @@ def output_routine(dtype: np.dtype, patch: Index, taps: Index, vectors: int) -> 
         return poison.value.is_nan().any()
 
     def transform_outputs(
-        patches: int, count: int, source: int, pitch: int, outputs: int, discard: int, z: int, y: int, x: int
+        patches: int, count: int, source: int, pitch: int, outputs: int, discard: int, box_strides: Strides
     ) -> int:
         poisoned = 0
         for number in range(count):
-            patch_at = patches + number * PATCH_BYTES
-            poisoned |= transform_patch(source + number * pitch, patch_at, outputs, discard, z, y, x)
+            patch_address = patches + number * PATCH_BYTES
+            poisoned |= transform_patch(
+                source + number * pitch, patch_address, outputs, discard, box_strides.z, box_strides.y, box_strides.x
+            )
         return poisoned
 
     return transform_outputs

@@ -1,0 +1,132 @@
+"""Every block size and cost constant of the CPU back end.
+
+Costs are in cycles of one core. Unless a comment says otherwise, a number is the best of several that were raced on
+two Zen 5 cores, over the shapes in bench/shapes.
+"""
+
+from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, REGISTERS
+
+# The rounding error of a float32 sum grows with the root of its length, so longer sums are added up in blocks.
+LONGEST_SUM = 1024
+
+# The shares of a core's caches that a job's own data may fill.
+L1_ROOM = L1_BYTES * 2 // 3
+L2_ROOM = L2_BYTES // 2
+
+# Threads
+CYCLES_PER_THREAD = 25_000  # less work than this does not repay waking a thread
+CYCLES_PER_NEW_THREAD = 250_000  # or starting one, where Numba's cannot be used
+CYCLES_TO_STEAL = 60_000  # less of another thread's work does not repay moving its data
+MOST_CYCLES_PER_JOB = 40_000_000  # Ctrl-C is seen between jobs, so this leaves room for an estimate that is far off
+LAUNCH_NANOSECONDS = 100_000_000  # between looks for Ctrl-C
+DELAY_NANOSECONDS = 500_000  # a thread that waits this long for a core is sharing it; waking takes a tenth of that
+MOST_BACKOFF = 32  # after a delay, calls use fewer threads for up to this many times as long
+LONGEST_BACKOFF_NANOSECONDS = 250_000_000
+CALM_NANOSECONDS = 20_000_000  # of work without a delay, after which the last one is forgotten
+
+# Memory
+KEPT_WORKSPACE_BYTES = 128 << 20  # a larger workspace is freed after its call
+HUGE_PAGE_BYTES = 4 << 20  # a larger one asks for huge pages, as NumPy's arrays do
+PRIVATE_PACKING_BYTES = 8 << 20  # for all threads together, if each packs the weights for itself
+FREE_PACKING_BYTES = 8192  # packing this many again costs less than one wait for another thread
+
+# Jobs
+JOBS_THAT_BALANCE = 64  # for each thread; with this many, uneven shares do not matter
+BOXES_THAT_BALANCE = 8  # likewise
+STACKS_WORTH_SPLITTING = 4  # for each thread; beyond this, smaller jobs cost no reuse of weights
+SPARSE_STRIDE = 4  # beyond this, neighbouring outputs share too few cells for a sliding tile
+BAND_BYTES = 4096  # of a pixel's channels
+MOST_HALO_ROOMS = 8  # a halo may outgrow its room this many times before its box is cut
+
+# Moves
+MOST_WAYS = 8  # the longest distance, in elements, that shuffles follow faster than a transposition does
+TRANSPOSE_CYCLES = 4  # for a vector's worth of elements
+SCALAR_MOVE_CYCLES = 20
+SHUFFLE_CYCLES = 0.5  # for each vector that goes into one
+HALO_OVERHEAD = 1.3  # cells staged for each that an output needs
+
+# Packing
+PACKED_ROWS_PER_JOB = 576
+LEAST_PACKED_INPUTS = 16  # in one job
+PACKED_BYTES_PER_CYCLE = 16
+CACHED_WEIGHT_BYTES = 8 << 20  # beyond this, weights that are packed for one call make a trip to memory and back
+MEMORY_BYTES_PER_CYCLE = 3
+
+# The product microkernel
+PANEL_BYTES = 64 << 10
+PRODUCT_VECTORS = (4, 3, 2, 5, 6, 1)  # in order of preference
+PRODUCT_ROWS = range(4, 9)
+MOST_NARROW_ROWS = 10  # of a tile one vector wide; each needs a general register for its address
+MULTIPLY_ADDS_PER_CYCLE = 2
+LOAD_SLOWDOWN = 0.2  # times the square of the loads for each multiply-add
+
+# The direct kernel
+LARGEST_UNCUT_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
+SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
+DIRECT_TILES_PER_JOB = 64
+LEAST_DIRECT_TILES_PER_JOB = 8
+PANEL_PIXEL_GAIN = 4  # a panel reads only some of a pixel's channels at a time, so this many times more pixels fit
+BOXES_PER_JOB = 4  # of an input that is read in place
+COPIED_BOX_PIXELS = 384
+COPIED_BOX_WIDTH = 64
+PIXEL_CYCLES = 3  # to list a pixel and its target
+
+# The Winograd kernels
+MOST_PATCH_BYTES = 256 << 10
+WINOGRAD_INPUT_CHUNK = 32  # input channels that one packing job transforms
+WINOGRAD_TILES_PER_JOB = 24
+RESIDENT_TILES_PER_JOB = 3  # at least, if the weights stay in the cache
+STREAMED_TILES_PER_BATCH = 8  # at least, if they do not
+MOST_TILES_PER_BATCH = 12
+OUTPUT_TRANSFORM_CYCLES = 1.5  # for a vector at one point, against 1 for an input's
+
+# The depthwise kernel
+MOST_GROUP_INPUTS = 8
+NARROWEST_VECTOR = 4  # lanes
+MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
+SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
+DEPTHWISE_TAP_CYCLES = 0.55
+GROUPED_TAP_CYCLES = 0.65
+SPARSE_SLOWDOWN = 3
+VECTOR_CYCLES = 2  # to start and store a vector of sums, in the planar kernel too
+MOST_DEPTHWISE_ROWS = 64
+LEAST_TILES_ACROSS = 8
+
+# The planar kernel
+WINDOWS_PER_BOX = 4  # along an axis, so that a halo adds about a quarter
+MOST_SWEEP_TAPS = 16
+MOST_SWEEP_ROWS = 4  # more would be more streams than memory serves well
+MOST_SWEEP_OUTPUTS = 8
+SWEEP_VECTORS = (4, 2)
+ROW_POSITIONS = range(2, 15)  # of a tile that lies along a signal
+SUMS_TO_HIDE_LATENCY = 8
+TERM_INSTRUCTIONS = 6  # to find a term's addresses
+INSTRUCTIONS_PER_SLOT = 4  # loads and bookkeeping that take the time of one multiply-add
+LONGEST_GAP = 1024  # taps further apart along x get a segment each, so that a copied row stays short
+SIGNAL_BOXES_PER_ROOM = 8  # a signal has no halo of rows to repay a large box
+SMALL_PLANE_BYTES = L2_ROOM // 8  # planes are staged together up to this size
+PLANAR_PACKING_SLOWDOWN = 8
+GROUPS_THAT_IDLE = 64  # rows are often short where channels are many, and then much of a tile is idle
+CHANNEL_PAIRS_THAT_IDLE = 1024
+
+# The copy kernel
+COPY_CYCLES_PER_LINE = 6
+COPY_BOX_BYTES = L2_ROOM // 4
+COPY_PLANE_BYTES = L2_ROOM // 16
+
+# Weight gradients. The shares do not depend on the thread count, so neither do the bits of the result.
+GRADIENT_JOBS = 64
+LEAST_GRADIENT_JOBS = 4
+LEAST_SHARE_PIXELS = 768  # fewer would not repay a partial sum
+MOST_PARTIAL_BYTES = 16 << 20
+BYTES_PER_ADDITION = 16 << 10
+MOST_GRADIENT_READS = 9  # each needs a general register for its offset
+MOST_ADJACENT_READS = 16
+MOST_GRADIENT_COLUMNS = 4
+PLANAR_GRADIENT_PIXELS = 4096  # summed in registers, between additions to the partial sum
+DENSE_GRADIENT_PIXELS = 768
+GRADIENT_BOX_ROWS = 8
+PLANAR_GRADIENT_CHANNELS = 16  # in one band
+DENSE_GRADIENT_CHANNELS = 512
+GRADIENT_TAP_CYCLES = 0.6
+PLANAR_GRADIENT_SLOWDOWN = 1.5

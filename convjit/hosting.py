@@ -1,0 +1,65 @@
+"""Keeps forks and Ctrl-C away from imports and compilations, which neither may leave half done."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# The most threads that this thread's CPU calls may use, for a host that fills the cores or has a setting of its own.
+thread_limit = ContextVar("thread_limit", default=sys.maxsize)
+
+_locks: list[Any] = [threading.RLock()]  # outermost first
+_held_for_fork: list[Any] = []
+
+
+def hold_during_forks(*locks: Any) -> None:
+    """A child that is forked while another thread has one of these locks could never take it."""
+    _locks.extend(locks)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """A fork in another thread, and Ctrl-C, wait for the end of this block. Keep it short."""
+    with _locks[0]:
+        if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+            yield
+            return
+        pressed = []
+        handler: Any = signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if pressed:
+                handler(*pressed[0])
+
+
+@cache
+def imported(name: str) -> ModuleType:
+    """A module that a call needs for the first time."""
+    with undisturbed():
+        return import_module(name)
+
+
+def _before_fork() -> None:
+    for lock in _locks:
+        lock.__enter__()
+        _held_for_fork.append(lock)
+
+
+def _after_fork() -> None:
+    # Emptied before the outermost lock goes, since another thread may be waiting to fork.
+    held, _held_for_fork[:] = _held_for_fork[::-1], []
+    for lock in held:
+        lock.__exit__(None, None, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
