@@ -2,29 +2,37 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from convjit import backend
 from convjit.arrays import device, driver, host, libraries, results, streams
 from convjit.arrays.libraries import DeviceArray
-from convjit.backend import Kernel, Packs, Runner
+from convjit.backend import Kernel, Packs, Runner, sequence
 from convjit.problem import FIRST, OUT, Operation, Problem, Spec, temporaries
-from convjit.problem.dtypes import INTEGERS, NUMPY_FLOATS
 from convjit.problem.options import parse_name
 
 Options = Mapping[str, Any]
 
-_PLAIN_DTYPES = frozenset(dtype for dtype in NUMPY_FLOATS + INTEGERS if dtype.kind != "b")
+KEPT_PLANS = 512
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Plan:
     result: Spec
     nbytes: int
     run: Runner
     new_result: Callable[[], np.ndarray]  # on the host
+    inputs: Sequence[Spec | None]
+
+    @cached_property
+    def run_checked(self) -> Callable[[Sequence[Any], Packs | None], int]:
+        """On the CPU back end: `run`, unless the operands are not those of the plan, and then a status other than 0."""
+        return self.run.checking([*self.inputs, self.result]).__call__  # type: ignore[attr-defined]
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: Options, packs: Packs | None = None) -> Any:
@@ -46,20 +54,6 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
     return host.like(arrays[OUT], operands[FIRST], options.get("dtype") is not None) if out is None else out
 
 
-def plain_spec(array: Any) -> Any:
-    """The plan key's entry for None or a NumPy array that kernels can read as it is; False for anything else."""
-    if type(array) is np.ndarray and (dtype := array.dtype) in _PLAIN_DTYPES:
-        return array.shape, array.strides, dtype
-    return None if array is None else False
-
-
-def run_plain(plan: Plan, first: np.ndarray, second: Any, bias: Any, packs: Packs | None) -> np.ndarray:
-    """The short cut past `execute` for plain operands and a new result, whose cost decides small calls."""
-    result = plan.new_result()
-    plan.run((first, second, bias, None, result), packs)
-    return result
-
-
 def adopt(operation: Operation, operands: Sequence[Any]) -> list[Any]:
     """The five operands where they live: each a NumPy array, a `DeviceArray` or None."""
     named = zip(operands[:OUT], operation.operand_names, strict=False)
@@ -70,9 +64,11 @@ def adopt(operation: Operation, operands: Sequence[Any]) -> list[Any]:
 def find_plan(operation: Operation, options: Options, arrays: Sequence[Any], gpu: int | None = None) -> Plan:
     """The plan for arrays that are all on the host, or all on the current GPU, whose number is `gpu`."""
     specs = [None if array is None else (array.shape, array.strides, array.dtype) for array in arrays]
-    if (key := options_key(options)) is None:
-        return _make_plan(operation, options, specs, gpu)
-    return cached_plan(operation, key, *specs) if gpu is None else cached_plan(operation, key, *specs, gpu=gpu)
+    key = options_key(options)
+    kept = [] if key is None else _kept_plan(operation, key, gpu, *specs)
+    if not kept:
+        kept.append(_make_plan(operation, options, specs, gpu))
+    return kept[0]
 
 
 def options_key(options: Options) -> bytes | None:
@@ -83,9 +79,13 @@ def options_key(options: Options) -> bytes | None:
         return None
 
 
-@lru_cache(maxsize=512)
-def cached_plan(operation: Operation, pickled_options: bytes, *specs: Any, gpu: int | None = None) -> Plan:
-    return _make_plan(operation, pickle.loads(pickled_options), specs, gpu)
+@lru_cache(maxsize=KEPT_PLANS)
+def _kept_plan(*_key: Any) -> list[Plan]:
+    """Room for one plan. It is made from the caller's own options, which may hold more than their pickle does."""
+    return []
+
+
+forget_plans = _kept_plan.cache_clear
 
 
 def backend_name(requested: Any, on_gpu: bool = False) -> str:
@@ -106,13 +106,17 @@ def link(problems: Sequence[Problem], name: str) -> Runner:
 
 
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:
-    call = operation.describe([None if spec is None else Spec(*spec) for spec in specs], options)
+    specs = [None if spec is None else Spec(*spec) for spec in specs]
+    call = operation.describe(specs, options)
     name = backend.resolve(backend_name(options.get("backend", "auto"), gpu is not None))
     backend.load(name)
-    if (name in backend.GPU_NAMES) == (gpu is not None) or not call.problems:
+    run: Runner
+    if not call.problems:
+        run = sequence.link([], [])
+    elif (name in backend.GPU_NAMES) == (gpu is not None):
         run = link(call.problems, name)
     elif gpu is None:
-        run = partial(streams.visit_gpu, partial(find_plan, operation, options), operation.operand_names)
+        run = partial(streams.visit_gpu, partial(find_plan, operation, deepcopy(options)), operation.operand_names)
     else:
-        run = partial(streams.visit_host, partial(execute, operation, options=options))
-    return Plan(call.result, call.result.nbytes, run, results.maker(call.result))
+        run = partial(streams.visit_host, partial(execute, operation, options=deepcopy(options)))
+    return Plan(call.result, call.result.nbytes, run, results.maker(call.result), specs[:OUT])

@@ -19,6 +19,15 @@ _locks: list[Any] = [threading.RLock()]  # outermost first
 _held_for_fork: list[Any] = []
 
 
+@contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    token = thread_limit.set(count)
+    try:
+        yield
+    finally:
+        thread_limit.reset(token)
+
+
 def hold_during_forks(*locks: Any) -> None:
     """A child that is forked while another thread has one of these locks could never take it."""
     _locks.extend(locks)

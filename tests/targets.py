@@ -85,12 +85,12 @@ class Target:
             chosen.append(kernel.name)
             return kernel._replace(plan=lambda _: lambda *_: None) if dry else kernel
 
-        dispatch.cached_plan.cache_clear()
+        dispatch.forget_plans()
         try:
             with self.environment(), patch.object(dispatch, "choose", choose), self._unproven_kernels():
                 yield chosen
         finally:
-            dispatch.cached_plan.cache_clear()
+            dispatch.forget_plans()
 
     def _unproven_kernels(self):
         return patch.object(cupy, "TENSOR_CORES", cupy.TENSOR_CORES or self.kernel in cupy.UNPROVEN)

@@ -63,11 +63,11 @@ def run_layers():
             assert np.linalg.norm(got - expected) < 2e-6 * np.linalg.norm(expected)
 
 
-def multiplying_loops(library):
+def multiplying_loops(source):
     """The AArch64 loops that hold multiply-adds and no other loop."""
     machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
     machine.set_asm_verbosity(True)
-    module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", library.get_llvm_str()))
+    module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     blocks = re.split(r"(?m)^(?=\.LBB|// %bb)", machine.emit_assembly(module))
     return [block for block in blocks if "This Inner Loop Header" in block and "fmla" in block]
@@ -75,13 +75,20 @@ def multiplying_loops(library):
 
 def run_and_compile_as_neon():
     with patch("platform.machine", return_value="aarch64"):
-        from convjit.backend.cpu.runtime import jit, machine
+        from convjit.backend.cpu.runtime import compiler, machine
     assert machine.ISA == "NEON"
-    run_layers()
+    modules, translate = {}, compiler.translate
+
+    def keep(function, parameters, symbol, *rest):
+        modules[symbol] = str(module := translate(function, parameters, symbol, *rest))
+        return module
+
+    with patch.object(compiler, "translate", keep):
+        run_layers()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    for name, library in jit.libraries.items():
-        loops = multiplying_loops(library)
-        assert loops or not re.search("product|slide|gradient.tile", name), name
+    for name, source in modules.items():
+        loops = multiplying_loops(source)
+        assert loops or not re.match("(product|slide|tile)_routine", name), name
         for loop in loops:
             assert not re.search(r"\bq\d+.*(Spill|Reload)", loop), f"{name}\n{loop}"

@@ -43,14 +43,11 @@ class Conv:
         self._options = deepcopy(options)
         self._packs: Packs = {}
         self._planned = {**self._options, "reuses_weights": True}
-        self._key, (self._w_spec, self._bias_spec) = dispatch.options_key(self._planned), specs
+        self._key = dispatch.options_key(self._planned)
 
     def __call__(self, x: Array, residual: Array = None, out: Array = None) -> Array:
         """Convolve x; `residual` and `out` are as in `conv2d`."""
-        if residual is None and out is None and self._key and (spec := dispatch.plain_spec(x)):
-            plan = dispatch.cached_plan(_OPERATION, self._key, spec, self._w_spec, self._bias_spec, None, None)
-            return dispatch.run_plain(plan, x, self._w, self._bias, self._packs)
-        return route(_OPERATION, (x, self._w, self._bias, residual, out), self._planned, self._packs)
+        return route(_OPERATION, (x, self._w, self._bias, residual, out), self._planned, self._packs, self._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Packed weights belong to one machine, so a pickle holds only the public arguments.

@@ -5,25 +5,30 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from convjit import dispatch, xarray
+import numpy as np
+
+from convjit import dispatch, hosting, shortcut, xarray
 from convjit.arrays.host import is_tensor
 from convjit.backend import Packs
-from convjit.dispatch import plain_spec
 from convjit.problem import Operation
 
 
-def route(operation: Operation, operands: Sequence[Any], options: dispatch.Options, packs: Packs | None = None) -> Any:
-    first, second, bias, residual, out = operands
-    if residual is None and out is None and (spec := plain_spec(first)):
-        specs = spec, plain_spec(second), plain_spec(bias), None, None
-        if False not in specs and (key := dispatch.options_key(options)):
-            return dispatch.run_plain(dispatch.cached_plan(operation, key, *specs), first, second, bias, packs)
+def route(
+    operation: Operation,
+    operands: Sequence[Any],
+    options: dispatch.Options,
+    packs: Packs | None = None,
+    options_key: bytes | None = None,
+) -> Any:
+    """A caller whose options never change can bring their `dispatch.options_key`."""
+    if type(operands[0]) is np.ndarray:
+        result = shortcut.attempt(operation, operands, options, packs, options_key)
+        if result is not None:
+            return result
     if any(map(xarray.is_labelled, operands)):
         return xarray.execute(partial(route, packs=packs), operation, operands, options)
     if any(map(is_lazy, operands)):
-        from convjit import dask
-
-        return dask.execute(operation, operands, options)
+        return hosting.imported("convjit.dask").execute(operation, operands, options)
     if any(map(is_tensor, operands)):
         from convjit.torch import autograd
 

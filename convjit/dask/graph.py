@@ -10,10 +10,10 @@ from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
 
 from convjit import dispatch
-from convjit.backend.cpu.runtime.threads import single_threaded
 from convjit.dask import internals
 from convjit.dask.blocks import Piece, split
 from convjit.dask.tiling import Tiling
+from convjit.hosting import at_most_threads
 from convjit.problem import Operation
 from convjit.problem.bare import check_bare
 
@@ -78,7 +78,7 @@ def _cut(chunk: Any, place: tuple[slice, ...]) -> Any:
 def _compute_block(
     operation: Operation, options: dispatch.Options, pieces: Sequence[Any], sizes: Sequence[Sequence[int]], *rest: Any
 ) -> Any:
-    with single_threaded():  # Dask already runs a task on each core
+    with at_most_threads(1):  # Dask already runs a task on each core
         return dispatch.execute(operation, (_join(pieces, sizes), *rest, None), options)
 
 

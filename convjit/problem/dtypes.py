@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convjit import hosting
+
 FLOAT16, FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("float16", "float32", "float64", "int32", "int64"))
 NUMPY_FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 INTEGERS = tuple(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")))
@@ -19,9 +21,8 @@ class Types(NamedTuple):
 
 def named(name: str) -> np.dtype:
     if name == "bfloat16":
-        import ml_dtypes  # only when it is needed, since it takes longer to import than all of this package
-
-        return np.dtype(ml_dtypes.bfloat16)
+        # Only when it is needed, since it takes longer to import than all of this package.
+        return np.dtype(hosting.imported("ml_dtypes").bfloat16)
     return np.dtype(name)
 
 

@@ -28,11 +28,11 @@ X, W = (np.random.default_rng(0).integers(-4, 5, shape).astype("f") for shape in
 def log():
     """What the emulated driver is asked to queue or wait for, with CuPy on a stream of its own."""
     current = patch.object(fake_cupy.cuda, "get_current_stream", lambda _device=-1: SimpleNamespace(ptr=STREAM))
-    dispatch.cached_plan.cache_clear()
+    dispatch.forget_plans()
     small = DRIVER.gpu._replace(multiprocessors=2)  # so that small problems count as large
     with emulated_gpu(), current, patch.multiple(DRIVER, log=[], gpu=small):
         yield DRIVER.log
-    dispatch.cached_plan.cache_clear()
+    dispatch.forget_plans()
 
 
 def upload(array, gpu=0):
@@ -124,7 +124,7 @@ def test_a_graph_records_a_warm_call_and_keeps_its_tables(log):
         with pytest.raises(ValueError, match="copy from the host"):
             convjit.conv2d(x, W)
     held = set(DRIVER.allocations)
-    dispatch.cached_plan.cache_clear()
+    dispatch.forget_plans()
     assert set(DRIVER.allocations) == held
 
 
@@ -133,7 +133,7 @@ def test_a_plan_that_leaves_the_cache_frees_its_tables(log):
     before = set(DRIVER.allocations)
     convjit.conv2d(x, w)
     assert len(set(DRIVER.allocations) - before) == 1
-    dispatch.cached_plan.cache_clear()
+    dispatch.forget_plans()
     assert set(DRIVER.allocations) <= before
 
 

@@ -1,0 +1,52 @@
+"""The short way through a call on NumPy arrays that is like an earlier one. It decides the speed of small calls.
+
+A cheap key finds the likely plan, and the plan's compiled code checks that the operands really are those it is for.
+"""
+
+import marshal
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convjit import dispatch
+from convjit.backend import Packs
+from convjit.problem import Operation
+
+_VALUES_ONLY = 2  # the last version of marshal's format whose bytes do not depend on reference counts
+
+_plans: dict[Any, Callable[[], dispatch.Plan | None]] = {}  # weak, so that the dispatcher alone bounds their number
+
+
+def attempt(
+    operation: Operation, operands: Sequence[Any], options: Any, packs: Packs | None, options_key: bytes | None
+) -> np.ndarray | None:
+    """The result, or None if the call has to go the long way. x must be a NumPy array."""
+    x, second, bias, residual, out = operands
+    try:
+        spelling = options_key or marshal.dumps(options, _VALUES_ONLY)
+    except ValueError:
+        spelling = options_key = dispatch.options_key(options)
+    second_shape = second.shape if type(second) is np.ndarray else None
+    key = operation, spelling, x.shape, x.strides, x.dtype, second_shape, bias is None, residual is None, out is None
+    if (found := _plans.get(key)) and (plan := found()):
+        result = plan.new_result() if out is None else out
+        if not plan.run_checked((x, second, bias, residual, result), packs):
+            return result
+    if all(map(_is_plain_array, operands)) and (options_key or (spelling and _is_plain_value(options))):
+        plan = dispatch.find_plan(operation, options, operands)
+        if hasattr(plan.run, "checking"):
+            _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None))
+    return None
+
+
+def _is_plain_array(array: Any) -> bool:
+    return array is None or (type(array) is np.ndarray and array.dtype.isnative and array.dtype.kind != "b")
+
+
+def _is_plain_value(value: Any) -> bool:
+    """marshal writes a NumPy number or array as bare bytes, which another type's may equal."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain_value, value.values() if type(value) is dict else value))
+    return value is None or type(value) in (bool, int, float, complex, str)
