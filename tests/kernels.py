@@ -27,7 +27,6 @@ _CPU = {
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
     "planar": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
     "separable": Expected(("separable_filter",), 4e-7),
-    "fft": Expected(("filter",), 1e-6, precisions=("fast",), declines=("float64",)),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 1e-6),

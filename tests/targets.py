@@ -11,7 +11,7 @@ import numpy as np
 
 from convjit import backend, dispatch
 from convjit.arrays import driver
-from convjit.backend import cupy
+from convjit.backend import cpu, cupy, sequence
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
 
@@ -52,7 +52,11 @@ class Target:
         """Whether `run` would reach the forced kernel. Nothing is compiled or computed."""
         if self.kernel is None:
             return True
-        with self.active(dry=True) as chosen, patch.multiple(driver, **_NO_TRANSFERS):
+        with (
+            self.active(dry=True) as chosen,
+            patch.multiple(driver, **_NO_TRANSFERS),
+            patch.object(cpu, "link", sequence.link),
+        ):
             function(*arguments, **options, backend=self.backend)
         return self._reached(chosen)
 
