@@ -20,6 +20,7 @@ from convjit.counts import ceil_div
 from convjit.geometry import Axis, period, source_index
 from convjit.lowering.cellwise import copy, fill, temporary
 from convjit.problem import Direction, Problem, View
+from convjit.problem.dtypes import is_float
 
 _MOST_RUNS = 128
 
@@ -102,6 +103,7 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
         y=result,
         axes=tuple(part.axis for part in parts),
         residual=result if any(part.adds for part in parts) else None,
+        skip_padding=is_float(problem.sum_dtype) and any(max(part.axis.before, part.axis.after) > 0 for part in parts),
         bias=bias,
         activation=problem.activation if final else None,
     )

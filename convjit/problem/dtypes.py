@@ -86,6 +86,14 @@ def product_types(
     return Types(exact, exact, exact)
 
 
+def longest_chain(dtype: np.dtype) -> int:
+    """How many additions may lie between a term and its floating sum. Longer sums are added up in blocks.
+
+    Equal terms round alike, so a chain of n is off by up to n / 4 roundings: 1.9e-6 in float32 at this length.
+    """
+    return 128 if dtype == FLOAT32 else 2048
+
+
 def for_length(types: Types, terms: int) -> Types:
     """Past a million terms, even a float32 sum in blocks would lose the promised accuracy."""
     return types._replace(sum=FLOAT64) if types.sum == FLOAT32 and terms > 2**20 else types

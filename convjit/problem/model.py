@@ -124,6 +124,7 @@ class Problem:
     precision: str = "high"
     reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
+    skip_padding: bool = False  # the padding, which is zeros, contributes nothing, even under an infinite weight
     unwraps: bool = False  # the int64 sum may overflow, and the result must not show it; lowering removes this
     on_bools: bool = False  # x and y are bools, seen as uint8, so no cell may exceed 1
 

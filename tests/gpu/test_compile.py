@@ -87,7 +87,14 @@ def compile_python_kernels():
             FILTERS[-1],
             conv(1024, 1, dtype="int64", batch=2**20),
         ],
-        "stencil": [conv(16, 16, epilogue=True), FILTERS[1], FILTERS[3], *FILTERS[-2:], POOLS[0]],
+        "stencil": [
+            conv(16, 16, epilogue=True),
+            LAYERS["stencil"][-1],
+            FILTERS[1],
+            FILTERS[3],
+            *FILTERS[-2:],
+            POOLS[0],
+        ],
         "narrow-gradient": LAYERS["narrow-gradient"][:5:2],
     }
     for name, designer in numba_cuda.DESIGNERS.items():
@@ -100,7 +107,7 @@ def compile_python_kernels():
             # Device functions ask the GPU what to compile for.
             with patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0))):
                 ptx, _ = cuda.compile_ptx(kernel, signature, cc=(9, 0))
-            if constants["Sum"] == "float32" and name != "narrow-gradient" and not constants["LONG_SUM"]:
+            if constants["Sum"] == "float32" and name != "narrow-gradient":
                 assert ".f64" not in ptx, f"a float32 kernel computes in float64: {constants}"
                 assert "st.local" not in ptx, f"the sums are not in registers: {constants}"
 

@@ -32,6 +32,11 @@ def gradient(*layer, **options):
     return replace(forward, direction=Direction.WEIGHT_GRADIENT)
 
 
+def transposed(*layer, **options):
+    """A pass of a transpose."""
+    return replace(conv(*layer, **options), skip_padding=True)
+
+
 def launches(designer, layer, gpu):
     """Each launch with its record, or none if the kernel declines."""
     if isinstance(program := designer(layer, gpu), str):
@@ -79,17 +84,19 @@ LAYERS = {
         *(conv(3, 64, 7, stride=2), conv(4, 4, groups=32), conv(64, 3, 7, dtype="float64"), conv(1, 1, **HUGE)),
         *FILTERS,
         *POOLS,
+        transposed(3, 3),
     ],
     "depthwise": [
         *(conv(1, 1, groups=96, dtype=dtype, epilogue=True) for dtype in (*SUM_TYPES, "float16", "bfloat16")),
         *(conv(1, 1, 5, groups=96, stride=2), conv(1, 1, 7, groups=96), conv(1, 1, groups=96, **HUGE)),
+        transposed(1, 1, groups=96),
         *POOLS,
     ],
     "dense": [
         *(conv(64, 64, dtype=dtype, epilogue=True) for dtype in (*SUM_TYPES, "float16", "bfloat16")),
         *(conv(64, 32, planar=True), conv(3, 16), conv(64, 16, dtype="float64"), conv(1024, 64), conv(64, 64, **HUGE)),
     ],
-    "small-dense": [conv(64, 64, epilogue=True), conv(64, 64, dtype="float64", planar=True)],
+    "small-dense": [conv(64, 64, epilogue=True), transposed(64, 64), conv(64, 64, dtype="float64", planar=True)],
     "mma": TENSOR_LAYERS,
     "wgmma": TENSOR_LAYERS,
     "narrow-gradient": [

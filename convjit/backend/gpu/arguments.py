@@ -8,12 +8,9 @@ import numpy as np
 
 from convjit.geometry import border_table
 from convjit.problem import Direction, Problem, View
-from convjit.problem.dtypes import INT32, INT64, is_float
+from convjit.problem.dtypes import INT32, INT64, is_float, longest_chain
 
 MOST_THREADS = 256
-
-# A float32 sum of this many random terms is off by 1.2e-6; longer ones are added in blocks.
-SHORT_SUM = 4608
 
 # Tiles hang over an axis's end by fewer outputs than this.
 _OVERHANG = 2**14
@@ -69,6 +66,7 @@ def index_type(problem: Problem, scratch_bytes: int = 0) -> np.dtype:
 def constants(problem: Problem, terms: int = 0) -> Constants:
     """What every kernel is compiled for, where a thread adds up to `terms` terms into one sum."""
     x, w, bias, residual, y = ((view or problem.x).dtype for view in views(problem))
+    chain = longest_chain(problem.sum_dtype)
     return {
         **{"X": x, "W": w, "Bias": bias, "Residual": residual, "Y": y},
         **{"Sum": problem.sum_dtype, "Operand": problem.operand_dtype},
@@ -77,7 +75,9 @@ def constants(problem: Problem, terms: int = 0) -> Constants:
         "SEPARABLE": bool(problem.factors),
         "WEIGHTED": bool(problem.w or problem.factors),
         "SKIP_ZEROS": problem.skip_zeros,
-        "LONG_SUM": terms > SHORT_SUM and is_float(problem.sum_dtype) and not problem.reduction.selects,
+        "SKIP_PADDING": problem.skip_padding,
+        "LONG_SUM": terms > chain and is_float(problem.sum_dtype) and not problem.reduction.selects,
+        "LONGEST_BLOCK": (chain - chain // 16) // (2 if problem.factors else 1),  # rows, and then columns
         "REDUCTION": Choice("Reduction", problem.reduction.value),
         "ACTIVATION": Choice("Activation", problem.activation or "none"),
         "MOST_THREADS": MOST_THREADS,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convjit.arrays.driver import Gpu
 from convjit.backend.gpu import arguments
-from convjit.backend.gpu.arguments import MOST_THREADS, SHORT_SUM, Fields, along_channels, divisors
+from convjit.backend.gpu.arguments import MOST_THREADS, Fields, along_channels, divisors
 from convjit.backend.gpu.program import Launch, Program, estimate
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem, View
@@ -80,8 +80,6 @@ def design(problem: Problem, gpu: Gpu, most_shared_bytes: int = 2**20) -> Progra
     if reason := arguments.is_forward(problem):
         return reason
     thread, across = _thread(problem), problem.axes[2]
-    if across.kernel > SHORT_SUM:
-        return f"a filter row has more than {SHORT_SUM:,} taps"
     if thread.run * across.stride + (thread.segment - 1) * across.dilation > _WIDEST_WINDOW:
         return f"a thread's pixels and taps would span more than {_WIDEST_WINDOW} columns"
     programs = (_program(problem, gpu, thread, patch) for patch in _patches(problem, thread))

@@ -37,38 +37,41 @@ __device__ inline bool counts(Sum weight) { return !SKIP_ZEROS || weight != 0; }
 
 __device__ inline void add_term(Sum& sum, Sum cell, Sum weight) { sum = Reducer<REDUCTION>::join(sum, cell, weight); }
 
-// Keeps the error of N long sums down, by moving them into doubles every BLOCK terms. That is so seldom that the
-// doubles belong in local memory, where loops that are not unrolled keep them.
+// Keeps the error of N long sums down, by moving them into totals after each block of terms. What that addition rounds
+// off starts the next block, as in Kahan's summation.
 template <int N>
 struct LongSums {
-  static constexpr int BLOCK = 1024;
-  double totals[N];
-  Sum parts[N];
+  static constexpr int PACKED = N % 4 ? 1 : 4;
+  Pack<Sum, PACKED> totals[N / PACKED];
   int terms = 0;
 
+  // Many totals belong in local memory. An index that the compiler cannot know to be zero keeps them there.
+  __device__ __forceinline__ Pack<Sum, PACKED>& total(int i) { return totals[i / PACKED + (N > 16 ? blockIdx.z : 0)]; }
+
   __device__ __forceinline__ LongSums() {
-#pragma unroll 1
-    for (int i = 0; LONG_SUM && i < N; i++) totals[i] = 0;
+#pragma unroll
+    for (int i = 0; LONG_SUM && i < N; i += PACKED) total(i) = {};
   }
 
-  // Call it after adding `added` terms to each sum.
+  // Call it after adding `added` terms to each sum. It leaves room for as many again.
   __device__ __forceinline__ void carry(Sum* sums, int added) {
-    if (LONG_SUM && (terms += added) >= BLOCK) absorb(sums);
+    if (!LONG_SUM || (terms += added) + added <= LONGEST_BLOCK) return;
+    terms = 0;
+#pragma unroll
+    for (int first = 0; first < N; first += PACKED) {
+      Pack<Sum, PACKED> running = total(first);
+#pragma unroll
+      for (int i = 0; i < PACKED; i++) {
+        const Sum next = running[i] + sums[first + i], lost = running[i] - next + sums[first + i];
+        running[i] = next, sums[first + i] = lost * 0 == 0 ? lost : 0;
+      }
+      total(first) = running;
+    }
   }
 
   __device__ __forceinline__ void settle(Sum* sums) {
-    if (!LONG_SUM) return;
-    absorb(sums);
 #pragma unroll
-    for (int i = 0; i < N; i++) sums[i] = parts[i];
-  }
-
-  __device__ __forceinline__ void absorb(Sum* sums) {
-    terms = 0;
-#pragma unroll
-    for (int i = 0; i < N; i++) parts[i] = sums[i], sums[i] = 0;
-#pragma unroll 1
-    for (int i = 0; i < N; i++) parts[i] = totals[i] += parts[i];
+    for (int i = 0; LONG_SUM && i < N; i++) sums[i] += total(i)[i % PACKED];
   }
 };
 
@@ -84,13 +87,15 @@ __device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group,
 #pragma unroll 1
       for (Index w = 0; w < p.w.kernel; w++) {
         const Index cell = cell_at(p, {at.n, depth, row, source(p, p.w, position(p.w, at.w, w))});
-#pragma unroll 4
+        if (SKIP_PADDING && cell < FILLED) continue;
+#pragma unroll(SKIP_PADDING ? 1 : 4)
         for (Index input = 0; input < p.inputs; input++) {
           Sum weight = 1;
           if constexpr (SEPARABLE) weight = factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
           else if constexpr (WEIGHTED) weight = rounded(weight_at(p, d, h, w, group, input, output));
           const Sum value = convert<Sum>(read_channels<1>(p, cell, group * p.inputs + input, 1)[0]);
           if (counts(weight)) add_term(sum, value, weight);
+          if (SKIP_PADDING && sum != sum) return sum;
           long_sum.carry(&sum, 1);
         }
       }

@@ -172,15 +172,20 @@ __device__ __forceinline__ void add_taps(Sum* sums, const Sum* cells, const Sum*
   }
 }
 
-__device__ __forceinline__ void add_row(Sum* sums, const Sum* cells, const Sum* weights) {
+template <int N>
+__device__ __forceinline__ void add_row(Sum* sums, LongSums<N>& long_sums, const Sum* cells, const Sum* weights) {
   constexpr int WHOLE = FILTER_COLUMNS / SEGMENT * SEGMENT;
 #pragma unroll 1
-  for (int tap = 0; tap < WHOLE; tap += SEGMENT)
+  for (int tap = 0; tap < WHOLE; tap += SEGMENT) {
     add_taps<SEGMENT, LEAD, COLUMN_STRIDE, COLUMN_DILATION>(sums, cells + tap * COLUMN_DILATION,
                                                             weights + tap * OUTPUTS);
-  if constexpr (WHOLE < FILTER_COLUMNS)
+    long_sums.carry(sums, SEGMENT);
+  }
+  if constexpr (WHOLE < FILTER_COLUMNS) {
     add_taps<FILTER_COLUMNS - WHOLE, LEAD, COLUMN_STRIDE, COLUMN_DILATION>(sums, cells + WHOLE * COLUMN_DILATION,
                                                                            weights + WHOLE * OUTPUTS);
+    long_sums.carry(sums, SEGMENT);
+  }
 }
 
 __device__ __forceinline__ void put_run(int place, const Sum* sums) {
@@ -223,7 +228,9 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
 #pragma unroll 1
         for (int r = row; r < a.halo_rows.value; r += a.rows.value) {
           Sum along_row[RUN] = {};
-          add_row(along_row, shared_cells() + a.halo.at(group, r, column * COLUMN_STRIDE), weights);
+          LongSums<RUN> long_row;
+          add_row(along_row, long_row, shared_cells() + a.halo.at(group, r, column * COLUMN_STRIDE), weights);
+          long_row.settle(along_row);
           put_run(a.between.at(group, r, column), along_row);
         }
         __syncthreads();
@@ -240,10 +247,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
               shared_cells() + a.halo.at(group * inputs + input, row * row_stride, column * COLUMN_STRIDE);
           const Sum* weights = shared_cells() + weights_of(a, group, slot, input);
 #pragma unroll(TAPS * OUTPUTS * RUN <= 256 ? FILTER_ROWS : 1)
-          for (int tap = 0; tap < FILTER_ROWS; tap++) {
-            add_row(sums, cells + tap * row_dilation * int(a.halo.pitch), weights + tap * WEIGHT_PITCH);
-            long_sums.carry(sums, FILTER_COLUMNS);
-          }
+          for (int tap = 0; tap < FILTER_ROWS; tap++)
+            add_row(sums, long_sums, cells + tap * row_dilation * int(a.halo.pitch), weights + tap * WEIGHT_PITCH);
         }
       }
       __syncthreads();

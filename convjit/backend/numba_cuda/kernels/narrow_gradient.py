@@ -7,7 +7,6 @@ of RUN pixels.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from convjit.backend.numba_cuda.kernels import reduce, stage
@@ -39,7 +38,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
 
         sums, totals, window = (
             cuda.local.array(count, cast),
-            cuda.local.array(count, np.float64),
+            cuda.local.array(count, cast),
             cuda.local.array(width, cast),
         )
         start(sums, totals)
@@ -60,7 +59,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                         for tap in range(taps):
                             cell = window[i * stride + tap * dilation]
                             sums[tap * outputs + own] = add_term(sums[tap * outputs + own], cell, gradient)
-            terms = carry(sums, totals, terms + run)
+            terms = carry(sums, totals, terms, run)
         settle(sums, totals)
 
         for i in range(count):

@@ -21,14 +21,12 @@ from convjit.backend.numba_cuda.kernels.stage import position, source, weight_of
 def build(constants: dict[str, Any]) -> Callable[..., None]:
     cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["WEIGHTED"]
     run, outputs, pitch = constants["RUN"], constants["OUTPUTS"], constants["WEIGHT_PITCH"]
-    filter_rows, filter_columns, stride = (
-        constants[name] for name in ("FILTER_ROWS", "FILTER_COLUMNS", "COLUMN_STRIDE")
-    )
+    filter_rows, stride = constants["FILTER_ROWS"], constants["COLUMN_STRIDE"]
     count, take = run * outputs, stage.taker(constants)
     start, carry, settle = reduce.long_sums(constants, count)
     stage_weights = _factor_stager(constants) if separable else _weight_stager(constants)
     stage_halo, finish_tile = _halo_stager(constants), _tile_finisher(constants)
-    add_row, add_term = _row_adder(constants), reduce.term_adder(constants)
+    add_row, add_term = _row_adder(constants, carry), reduce.term_adder(constants)
 
     def stencil(a, x, weights, bias, residual, y, _scratch, fill, borders):
         p, shared = a.problem, cuda.shared.array(0, cast, alignment=16)
@@ -47,7 +45,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
         slot, far_group = take(rest, a.slots)
         group, column = near_group + far_group, own_run * run
 
-        sums, totals = cuda.local.array(count, cast), cuda.local.array(count, np.float64)
+        sums, totals = cuda.local.array(count, cast), cuda.local.array(count, cast)
         start(sums, totals)
         terms = 0
         for kd in range(p.d.kernel):
@@ -60,11 +58,13 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                 )
                 cuda.syncthreads()
                 if separable:
-                    along_row = cuda.local.array(count, cast)
+                    along_row, row_totals = cuda.local.array(count, cast), cuda.local.array(count, cast)
                     for r in range(row, a.halo_rows.value, a.rows.value):
-                        for i in range(run):
-                            along_row[i] = 0
-                        add_row(along_row, shared, _at(a.halo, group, r, column * stride), a.weights_start)
+                        start(along_row, row_totals)
+                        add_row(
+                            along_row, row_totals, 0, shared, _at(a.halo, group, r, column * stride), a.weights_start
+                        )
+                        settle(along_row, row_totals)
                         for i in range(run):
                             shared[_cell(_at(a.between, group, r, column), i)] = along_row[i]
                     cuda.syncthreads()
@@ -72,14 +72,14 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                         cells = _at(a.between, group, row * p.h.stride + kh * p.h.dilation, column)
                         for i in range(run):
                             sums[i] = add_term(sums[i], shared[_cell(cells, i)], shared[a.weights_start + pitch + kh])
-                        terms = carry(sums, totals, terms + 1)
+                        terms = carry(sums, totals, terms, 1)
                 else:
                     for i in range(inputs):
                         cells = _at(a.halo, group * inputs + i, row * p.h.stride, column * stride)
                         taps = a.weights_start + (group * a.slots.value + slot) * a.slot_step + i * filter_rows * pitch
                         for kh in range(filter_rows):
-                            add_row(sums, shared, cells + kh * p.h.dilation * a.halo.pitch, taps + kh * pitch)
-                            terms = carry(sums, totals, terms + filter_columns)
+                            start_of_row = cells + kh * p.h.dilation * a.halo.pitch
+                            terms = add_row(sums, totals, terms, shared, start_of_row, taps + kh * pitch)
                 cuda.syncthreads()
         settle(sums, totals)
 
@@ -89,7 +89,8 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                 shared[_cell(place, i)] = sums[own * run + i]
         cuda.syncthreads()
         channels = groups * min(a.slots.value * outputs, p.outputs - first_output)
-        finish_tile(a, bias, residual, y, shared, corner, first_group * p.outputs + first_output, channels)
+        first_channel = first_group * p.outputs + first_output
+        finish_tile(a, x, weights, bias, residual, y, fill, borders, shared, corner, first_channel, channels)
 
     return stencil
 
@@ -191,8 +192,8 @@ def _factor_stager(constants: dict[str, Any]) -> Callable[..., None]:
     return stage_factors
 
 
-def _row_adder(constants: dict[str, Any]) -> Callable[..., None]:
-    """`add_row(sums, shared, cells, taps)` adds a filter row, in unrolled segments."""
+def _row_adder(constants: dict[str, Any], carry: Callable[..., int]) -> Callable[..., int]:
+    """`add_row` adds a filter row, in unrolled segments, and returns what `carry` does."""
     run, outputs, lead, segment = (constants[name] for name in ("RUN", "OUTPUTS", "LEAD", "SEGMENT"))
     stride, dilation, columns = (constants[name] for name in ("COLUMN_STRIDE", "COLUMN_DILATION", "FILTER_COLUMNS"))
     add_term, weighted, one = (
@@ -214,10 +215,12 @@ def _row_adder(constants: dict[str, Any]) -> Callable[..., None]:
     add_segment, add_rest = _unrolled(add_tap, segment * outputs), _unrolled(add_tap, (columns - whole) * outputs)
 
     @inline
-    def add_row(sums, shared, cells, taps):
+    def add_row(sums, totals, terms, shared, cells, taps):
         for first in range(0, whole, segment):
             add_segment(0, (sums, shared, cells + first * dilation, taps + first * outputs))
+            terms = carry(sums, totals, terms, segment)
         add_rest(0, (sums, shared, cells + whole * dilation, taps + whole * outputs))
+        return carry(sums, totals, terms, segment) if whole < columns else terms
 
     return add_row
 
@@ -241,10 +244,11 @@ def _unrolled(body: Callable[..., None], count: int) -> Callable[..., None]:
 def _tile_finisher(constants: dict[str, Any]) -> Callable[..., None]:
     cells, finish = constants["Y_COLUMNS"] * constants["Y_CHANNELS"], finisher(constants)
     spot = _spotter(constants, constants["Y_COLUMNS"], constants["Y_CHANNELS"])
-    index = constants["Index"].type
+    index, mends, window_sum = constants["Index"].type, constants["SKIP_PADDING"], reduce.window_summer(constants)
+    cast = constants["Sum"].type
 
     @inline
-    def finish_tile(arguments, bias, residual, y, shared, corner, first_channel, channels):
+    def finish_tile(arguments, x, weights, bias, residual, y, fill, borders, shared, corner, first_channel, channels):
         a = snapshot(arguments)
         p, (n, d, h, w) = a.problem, corner
         item = np.int64(cuda.threadIdx.x)
@@ -253,6 +257,12 @@ def _tile_finisher(constants: dict[str, Any]) -> Callable[..., None]:
                 channel, row, column = spot(a.result, item, i)
                 if index(h + row) < p.h.outputs and index(w + column) < p.w.outputs and channel < index(channels):
                     total = shared[np.uint32(_at(a.result, channel, row, column))]
+                    if mends and total != total:  # perhaps from an infinite weight on the padding
+                        group, output = divmod(first_channel + channel, p.outputs)
+                        sums, totals = cuda.local.array(1, cast), cuda.local.array(1, cast)
+                        total = window_sum(
+                            p, x, weights, fill, borders, n, d, h + row, w + column, group, output, sums, totals
+                        )
                     finish(p, bias, residual, y, n, d, h + row, w + column, first_channel + channel, total)
             item += cuda.blockDim.x
 
