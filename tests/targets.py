@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 from convjit import backend, dispatch
-from convjit.arrays import driver
+from convjit.arrays import driver, pool
 from convjit.backend import cpu, cupy, sequence
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
@@ -55,6 +55,7 @@ class Target:
         with (
             self.active(dry=True) as chosen,
             patch.multiple(driver, **_NO_TRANSFERS),
+            patch.object(pool, "SHARED", pool.Pool()),
             patch.object(cpu, "link", sequence.link),
         ):
             function(*arguments, **options, backend=self.backend)

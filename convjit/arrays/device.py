@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from convjit.arrays import driver, host, libraries
+from convjit.arrays import driver, graphs, host, libraries, pool
 from convjit.arrays.libraries import DeviceArray, Stream
-from convjit.problem import Spec
 from convjit.problem.bare import check_bare
-
-_UINT8 = np.dtype("uint8")
 
 
 class _Addresses(np.ndarray):
@@ -67,10 +64,6 @@ def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
     host.check_overlap([_addresses(a) if isinstance(a, DeviceArray) else None for a in arrays], names)
 
 
-def scratch(nbytes: int, stream: Stream) -> DeviceArray:
-    return stream.empty(Spec((nbytes,), (1,), _UINT8), nbytes)
-
-
 def compact(array: np.ndarray) -> np.ndarray:
     """`array` itself if it is one gapless, forward run of memory, and otherwise such a copy in the same order."""
     outermost_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
@@ -81,17 +74,20 @@ def upload(array: np.ndarray, stream: Stream) -> DeviceArray:
     """A copy that work queued on `stream` may use. The stream's device is current."""
     # The driver reads pinned memory after it returns, when the caller may have changed it; a copy is never pinned.
     array = compact(array) if stream.library is libraries.DRIVER else array.copy("K")
-    memory = scratch(array.nbytes, stream)
-    driver.copy_to_device(memory.pointer, array.ctypes.data, array.nbytes, stream.handle)
-    return memory._replace(shape=array.shape, strides=array.strides, dtype=array.dtype)
+    return _copy_in(array, stream, *stream.scratch(array.nbytes))
 
 
-def resident(array: np.ndarray, user: Stream) -> DeviceArray:
+def side_stream() -> Stream:
+    """For setting up on the current device: it waits for none of the caller's work, and is in no graph."""
+    return Stream(libraries.DRIVER, device := driver.current_device(), driver.side_stream(device))
+
+
+def resident(array: np.ndarray) -> DeviceArray:
     """A copy that any stream of the current device may use. The host waits for the copy, but not for queued work."""
-    if driver.is_capturing(user.handle):
-        raise ValueError("A CUDA graph cannot record a first call: make the same call once before the capture.")
-    stream = Stream(libraries.DRIVER, user.device, driver.side_stream(user.device))
-    copy = upload(array, stream)
+    graphs.forget_ended()
+    array, stream, memory = compact(array), side_stream(), pool.allocate(array.nbytes)
+    with driver.outside_graphs():
+        copy = _copy_in(array, stream, memory, memory.pointer)
     driver.synchronize(stream.handle)
     return copy
 
@@ -110,6 +106,11 @@ def write_back(copy: np.ndarray, array: DeviceArray) -> None:
     """Send what `download` returned back to where it came from. The array's device is current."""
     first, nbytes = _span(array)
     driver.copy_to_device(first, byte_bounds(copy)[0], nbytes, array.stream.handle)
+
+
+def _copy_in(array: np.ndarray, stream: Stream, owner: Any, pointer: int) -> DeviceArray:
+    driver.copy_to_device(pointer, array.ctypes.data, array.nbytes, stream.handle)
+    return DeviceArray(array.shape, array.strides, array.dtype, pointer, stream, owner)
 
 
 def _check_aligned(array: DeviceArray, name: str) -> None:

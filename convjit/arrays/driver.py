@@ -1,8 +1,10 @@
 """The few calls into the CUDA driver that both GPU back ends and every kind of array share."""
 
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,21 +27,15 @@ class Gpu(NamedTuple):
 
 
 class Memory:
-    """Device memory that belongs to no array library. Freeing it waits for the work that uses it."""
-
-    pointer = 0
+    """Memory of the current device that belongs to no array library. Freeing it waits for the work that uses it."""
 
     def __init__(self, nbytes: int) -> None:
-        self._free = api().cuMemFree
-        if nbytes:
-            status, pointer = api().cuMemAlloc(nbytes)
-            if status == _OUT_OF_MEMORY:
-                raise MemoryError(f"The GPU has no room for {nbytes:,} more bytes.")
-            self.pointer = int(_checked((status, pointer)))
-
-    def __del__(self) -> None:
-        if self.pointer:
-            self._free(self.pointer)
+        with outside_graphs():
+            status, pointer = api().cuMemAlloc(nbytes or 1)
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(f"The GPU has no room for {nbytes:,} more bytes.")
+        self.pointer = int(_checked((status, pointer)))
+        weakref.finalize(self, _free, api(), _context(current_device()), self.pointer).atexit = False
 
 
 @cache
@@ -63,6 +59,12 @@ def current_gpu() -> Gpu:
     return _describe(current_device())
 
 
+def identity() -> tuple[bytes, int]:
+    """What tells the current device, and its driver's CUDA version, from all others."""
+    uuid = _checked(api().cuDeviceGetUuid(_checked(api().cuDeviceGet(current_device()))))
+    return uuid.bytes, _checked(api().cuDriverGetVersion())
+
+
 def device_of(pointer: int) -> int:
     attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(_checked(api().cuPointerGetAttribute(attribute, pointer))) if pointer else current_device()
@@ -83,19 +85,22 @@ def call_on(device: int, function: Callable[..., Any], *arguments: Any) -> Any:
 
 def copy_to_device(pointer: int, address: int, nbytes: int, stream: int) -> None:
     if is_capturing(stream):
-        raise ValueError("A CUDA graph cannot record a copy from the host: put every array on the GPU, and warm up.")
+        raise ValueError("A CUDA graph cannot record a copy from the host: put every array on the GPU, or in a Conv.")
     if nbytes:
         _checked(api().cuMemcpyHtoDAsync(pointer, address, nbytes, stream))
 
 
 def copy_to_host(address: int, pointer: int, nbytes: int, stream: int) -> None:
+    if is_capturing(stream):
+        raise ValueError("A CUDA graph cannot record a call that reads GPU memory on the host.")
     if nbytes:
         _checked(api().cuMemcpyDtoHAsync(address, pointer, nbytes, stream))
     synchronize(stream)
 
 
 def synchronize(stream: int) -> None:
-    _checked(api().cuStreamSynchronize(stream))
+    with outside_graphs():
+        _checked(api().cuStreamSynchronize(stream))
 
 
 def order(first: int, then: int) -> None:
@@ -110,7 +115,7 @@ def keep_until_done(owner: Any, stream: int) -> None:
     """Hold `owner` until the work now queued on `stream` has run. A later call lets it go."""
     event = _checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
     _checked(api().cuEventRecord(event, stream))
-    with _HELD_LOCK:
+    with _HELD_LOCK, outside_graphs():
         while _HELD and api().cuEventQuery(_HELD[0][0])[0] != _NOT_READY:
             _checked(api().cuEventDestroy(_HELD.popleft()[0]))
         _HELD.append((event, owner))
@@ -119,6 +124,39 @@ def keep_until_done(owner: Any, stream: int) -> None:
 def is_capturing(stream: int) -> bool:
     """Whether work on `stream` goes into a CUDA graph."""
     return stream > LEGACY_STREAM and bool(int(_checked(api().cuStreamIsCapturing(stream))))
+
+
+def capture(stream: int) -> tuple[int, Any]:
+    """The number of the capture that `stream` is in, which no other ever has, and its graph."""
+    status, state, number, graph, *_ = api().cuStreamGetCaptureInfo(stream)
+    if _checked((status, state)) != api().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        raise RuntimeError("An earlier error has spoilt this stream's graph capture.")
+    return int(number), graph
+
+
+def call_at_end(graph: Any, function: int, argument: int) -> None:
+    """Have the driver call a C function once `graph`, its copies and their launches are all gone."""
+    unawaited = int(api().CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    handed_over = int(api().CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    signal = _checked(api().cuUserObjectCreate(argument, function, 1, unawaited))
+    _checked(api().cuGraphRetainUserObject(graph, signal, 1, handed_over))
+
+
+@contextmanager
+def outside_graphs(driver: Any = None) -> Iterator[None]:
+    """Lets this thread allocate, free and wait for other streams without spoiling a capture, its own or another's."""
+    driver = driver or api()
+    _, mode = driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        if mode is not None:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
+def stream_number(stream: int) -> int:
+    """Unlike a handle, it is never used again, and it tells apart the default streams of devices and threads."""
+    return int(_checked(api().cuStreamGetId(stream)))
 
 
 @cache
@@ -147,6 +185,14 @@ def _describe(device: int) -> Gpu:
         attribute("MULTIPROCESSOR_COUNT"),
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
     )
+
+
+def _free(driver: Any, context: int, pointer: int) -> None:
+    """Any thread may come here at any time. In a forked child, or after a fault, there is nothing to free."""
+    if not driver.cuCtxPushCurrent(context)[0]:
+        with outside_graphs(driver):
+            driver.cuMemFree(pointer)
+        driver.cuCtxPopCurrent()
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

@@ -4,14 +4,16 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit.arrays import driver, host
+from convjit.arrays import driver, graphs, host, pool
+from convjit.errors import BackendUnavailableError
 from convjit.problem import Spec
 from convjit.problem.dtypes import named
 
+_UINT8 = np.dtype("uint8")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
@@ -25,6 +27,12 @@ class Stream(NamedTuple):
     def empty(self, spec: Spec, nbytes: int) -> "DeviceArray":
         owner, pointer = self.library.empty(spec, nbytes, self)
         return DeviceArray(*spec, pointer, self, owner)
+
+    def scratch(self, nbytes: int) -> tuple[Any, int]:
+        """The owner and the address of memory for this stream's work. It may be dropped once that is queued."""
+        if graph := graphs.recording(self.handle):
+            return (lease := graph.pool.take(nbytes, self.handle)), lease.pointer
+        return self.library.allocate(nbytes, self)
 
 
 class DeviceArray(NamedTuple):
@@ -40,12 +48,19 @@ class DeviceArray(NamedTuple):
     foreign: bool = False  # its library knows nothing of `stream`, and may reuse the memory once `owner` is dropped
 
 
-class Library(Protocol):
+class Library:
+    """Memory for a stream, whose device is current. Host arrays on a trip to the GPU have no other library."""
+
+    def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        """The owner of some bytes, and their address."""
+        return (lease := pool.SHARED.take(nbytes, stream.handle)), lease.pointer
+
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
-        """A new array of this library's, and its address. The stream's device is current."""
+        """A new array of this library's, and its address."""
+        return stream.scratch(nbytes)
 
 
-class _Torch:
+class _Torch(Library):
     def view(self, array: Any) -> DeviceArray:
         if array.is_neg():
             array = array.resolve_neg()
@@ -55,26 +70,35 @@ class _Torch:
         strides = tuple([step * dtype.itemsize for step in array.stride()])
         return DeviceArray(tuple(array.shape), strides, dtype, array.data_ptr(), stream, array)
 
+    def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        return self.empty(Spec((nbytes,), (1,), _UINT8), nbytes, stream)
+
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        """While PyTorch records a graph, it gives memory that belongs to that graph."""
         strides = [step // spec.dtype.itemsize for step in spec.strides]
         array = sys.modules["torch"].empty_strided(spec.shape, strides, **_to_torch(spec.dtype, stream.device))
         return array, array.data_ptr()
 
 
-class _CuPy:
+class _CuPy(Library):
     def view(self, array: Any) -> DeviceArray:
         memory = array.data
         stream = Stream(self, memory.device_id, sys.modules["cupy"].cuda.get_current_stream(memory.device_id).ptr)
         return DeviceArray(array.shape, array.strides, array.dtype, memory.ptr, stream, array)
 
+    def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
+        return (memory := sys.modules["cupy"].cuda.alloc(nbytes)), memory.ptr
+
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
-        memory = cupy.cuda.alloc(nbytes)
-        return cupy.ndarray(spec.shape, spec.dtype, memory, spec.strides), memory.ptr
+        memory, pointer = stream.scratch(nbytes)
+        if type(memory) is pool.Lease:
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, memory, stream.device), 0)
+        return cupy.ndarray(spec.shape, spec.dtype, memory, spec.strides), pointer
 
 
-class _Numba:
-    """Numba has no current stream: each array carries one."""
+class _Numba(Library):
+    """Numba has no current stream: each array carries one. It has no pool either, so its results lie in ours."""
 
     def view(self, array: Any) -> DeviceArray:
         pointer = array.device_ctypes_pointer.value or 0
@@ -85,17 +109,15 @@ class _Numba:
         from numba import cuda
 
         queue = cuda.external_stream(stream.handle) if stream.handle else 0
-        array = cuda.device_array(spec.shape, spec.dtype, spec.strides, stream=queue)
-        return array, array.device_ctypes_pointer.value or 0
+        lease, pointer = stream.scratch(nbytes)
+        memory = cuda.MemoryPointer(cuda.current_context(), driver.api().CUdeviceptr(pointer), nbytes, lease)
+        return cuda.devicearray.DeviceNDArray(*spec, queue, memory), pointer
 
 
 class _Foreign:
     """Anything else with DLPack or the CUDA array interface. It is read in place, and CuPy or Numba stands in."""
 
     def view(self, array: Any) -> DeviceArray:
-        driver.api()
-        from cuda.core.utils import StridedMemoryView
-
         if hasattr(array, "__dlpack_device__"):
             device, exported = int(array.__dlpack_device__()[1]), array
         else:
@@ -110,22 +132,26 @@ class _Foreign:
             stream = Stream(CUPY, device, cupy.cuda.get_current_stream(device).ptr)
         else:
             stream = Stream(NUMBA, device, 0)
-        seen = StridedMemoryView.from_any_interface(exported, stream.handle or driver.LEGACY_STREAM)
+        # To wait for the producer's stream takes an event, and so a context, which a new thread lacks.
+        seen = driver.call_on(device, foreign_reader(), exported, stream.handle or driver.LEGACY_STREAM)
         spec = Spec.dense(seen.shape, seen.dtype)
         if seen.strides is not None:
             spec = spec._replace(strides=tuple(step * spec.dtype.itemsize for step in seen.strides))
         return DeviceArray(*spec, seen.ptr, stream, (seen, array), writeable=not seen.readonly, foreign=True)
 
 
-class _Driver:
-    """Bare memory, for host arrays on a trip to the GPU and for what outlives a call."""
-
-    def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
-        memory = driver.Memory(nbytes)
-        return memory, memory.pointer
+TORCH, CUPY, NUMBA, FOREIGN, DRIVER = _Torch(), _CuPy(), _Numba(), _Foreign(), Library()
 
 
-TORCH, CUPY, NUMBA, FOREIGN, DRIVER = _Torch(), _CuPy(), _Numba(), _Foreign(), _Driver()
+def foreign_reader() -> Any:
+    try:
+        from cuda.core.utils import StridedMemoryView
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"arrays that offer only DLPack or the CUDA array interface cannot be read ({error}); they need "
+            "`pip install 'cuda-core[cu13]'` (or cu12, with a driver older than 580)"
+        ) from error
+    return StridedMemoryView.from_any_interface
 
 
 def view(array: Any) -> DeviceArray | None:

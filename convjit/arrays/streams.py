@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convjit.arrays import device, driver, libraries
+from convjit.arrays import device, driver, graphs, libraries
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.backend import Packs
 from convjit.problem import BIAS, FIRST, OUT, SECOND, Spec
@@ -30,13 +30,15 @@ def run_on_gpu(find_plan: Planner, names: Sequence[str], arrays: list[Any], pack
             continue
         elif packs is not None and slot in (SECOND, BIAS):
             if (key := ("resident", slot, stream.device)) not in packs:
-                packs.setdefault(key, device.resident(array, stream))
+                packs.setdefault(key, device.resident(array))
             arrays[slot] = packs[key]
         else:
             arrays[slot] = device.upload(array, stream)
     plan = find_plan(arrays, stream.device)
     if arrays[OUT] is None:
         arrays[OUT] = stream.empty(plan.result, plan.nbytes)
+    if others and (graph := graphs.recording(stream.handle)):  # a graph cannot wait for a stream outside it
+        others = {other for other in others if graphs.recording(other) is graph}
     for other in others:
         driver.order(other, stream.handle)
     plan.run(arrays, packs)
@@ -63,7 +65,6 @@ def visit_gpu(find_plan: Planner, names: Sequence[str], arrays: Sequence[Any], p
 
 def visit_host(execute: Callable[[Sequence[Any]], Any], arrays: Sequence[Any], _packs: Packs | None) -> None:
     """Run GPU arrays on a host back end."""
-    driver.synchronize(arrays[FIRST].stream.handle)
     copies: list[Any] = [None if array is None else device.download(array) for array in arrays]
     execute(copies)
     device.write_back(copies[OUT], arrays[OUT]._replace(stream=arrays[FIRST].stream))

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import weakref
 from collections import deque
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
@@ -12,39 +12,15 @@ import pytest
 
 import convjit
 from convjit import dispatch
-from convjit.arrays import device, driver, libraries
+from convjit.arrays import driver, libraries, pool
 from convjit.backend import cupy, numba_cuda
 from convjit.backend.cupy import runtime
 from convjit.backend.gpu import arguments
 from tests.gpu import hardware
-from tests.gpu.emulator import DRIVER, emulated_gpu, fake_cupy
+from tests.gpu.emulator import DRIVER, fake_cupy
+from tests.gpu.emulator.fake_driver import ENUMS
 from tests.gpu.transfer import to_host
-
-STREAM = 7
-X, W = (np.random.default_rng(0).integers(-4, 5, shape).astype("f") for shape in ((2, 12, 12, 48), (3, 3, 48, 64)))
-
-
-@pytest.fixture
-def log():
-    """What the emulated driver is asked to queue or wait for, with CuPy on a stream of its own."""
-    current = patch.object(fake_cupy.cuda, "get_current_stream", lambda _device=-1: SimpleNamespace(ptr=STREAM))
-    dispatch.forget_plans()
-    small = DRIVER.gpu._replace(multiprocessors=2)  # so that small problems count as large
-    with emulated_gpu(), current, patch.multiple(DRIVER, log=[], gpu=small):
-        yield DRIVER.log
-    dispatch.forget_plans()
-
-
-def upload(array, gpu=0):
-    seen = driver.call_on(gpu, device.upload, array, libraries.Stream(libraries.CUPY, gpu, STREAM))
-    return fake_cupy.ndarray(seen.shape, seen.dtype, seen.owner.data, seen.strides)
-
-
-def warm(log, call):
-    """The result of a second call, and what it asked for."""
-    call()
-    log.clear()
-    return call(), list(log)
+from tests.gpu.watching import STREAM, Foreign, W, X, upload, warm
 
 
 def test_a_warm_call_only_launches_on_the_callers_stream(log):
@@ -96,16 +72,13 @@ def test_an_operand_on_another_stream_is_ordered_before_and_after(log):
 
 
 def test_a_foreign_array_is_kept_until_its_call_has_run(log):
-    view, w = libraries.view, upload(W)
+    w = upload(W)
 
     def call():
-        convjit.conv2d(x := upload(X), w)
+        convjit.conv2d(x := Foreign(X, STREAM), w)
         return weakref.ref(x)
 
-    with (
-        patch.object(libraries, "view", lambda array: view(array)._replace(foreign=True) if array else None),
-        patch.object(driver, "_HELD", deque()),
-    ):
+    with patch.object(driver, "_HELD", deque()):
         with patch.object(DRIVER, "busy", True):
             first, _ = call(), call()
             assert first() is not None
@@ -114,22 +87,49 @@ def test_a_foreign_array_is_kept_until_its_call_has_run(log):
     assert ("synchronize", STREAM) not in log
 
 
-def test_a_graph_records_a_warm_call_and_keeps_its_tables(log):
-    x, w = upload(X), upload(W)
-    with patch.object(DRIVER, "capturing", {STREAM}), pytest.raises(ValueError, match="before the capture"):
-        convjit.conv2d(x, w)
-    convjit.conv2d(x, w)
-    with patch.object(DRIVER, "capturing", {STREAM}):
-        convjit.conv2d(x, w)
-        with pytest.raises(ValueError, match="copy from the host"):
-            convjit.conv2d(x, W)
-    held = set(DRIVER.allocations)
-    dispatch.forget_plans()
-    assert set(DRIVER.allocations) == held
+def test_a_foreign_array_from_another_stream_is_read_in_a_new_thread(log):
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(convjit.conv2d, Foreign(X, stream=9), W).result()
+    assert ("record", 9) in log
+    np.testing.assert_array_equal(to_host(result), convjit.conv2d(X, W, backend="numpy"))
+
+
+def test_a_broken_reader_of_foreign_arrays_is_reported_and_spoils_nothing_else(log):
+    with patch.dict(sys.modules, {"cuda.core.utils": None}):
+        assert "cuda-core[cu13]" in convjit.backends()["cupy"].detail
+        with pytest.raises(convjit.BackendUnavailableError, match=r"only DLPack.*cuda-core\[cu13\]"):
+            convjit.conv2d(Foreign(X, STREAM), W)
+        assert convjit.conv2d(upload(X), W).shape == (2, 10, 10, 64)
+
+
+def test_a_warm_call_on_host_arrays_allocates_nothing(log):
+    _, asked = warm(log, lambda: convjit.conv2d(X, W, backend="cuda"))
+    assert not {event[0] for event in asked} & {"allocate", "free"}
+
+
+def test_the_pool_is_bounded_keeps_streams_apart_and_gives_way(log):
+    small = pool.Pool(most_blocks=3, most_bytes=1000)
+    pointer = small.take(100, STREAM).pointer
+    assert small.take(100, 9).pointer != pointer
+    assert small.take(100, STREAM).pointer == pointer
+    small.take(950, STREAM)
+    assert [event for event in log if event[0] == "free"] == [("free", 100)] * 2
+    pool.SHARED.take(300, STREAM)
+    with patch.object(DRIVER, "room", 0), pytest.raises(MemoryError):
+        pool.allocate(1)
+    assert log[-1] == ("free", 300)
+
+
+def test_the_stand_in_has_the_drivers_own_names_and_numbers():
+    real = pytest.importorskip("cuda.bindings.driver")
+    for name, members in ENUMS.items():
+        assert [*members] == [getattr(getattr(real, name), member.name) for member in members]
+    assert all(hasattr(real, name) for name in dir(DRIVER) if name.startswith("cu"))
 
 
 def test_a_plan_that_leaves_the_cache_frees_its_tables(log):
     x, w = upload(X), upload(W)
+    convjit.conv2d(x, w, padding=0)  # fills CuPy's pool
     before = set(DRIVER.allocations)
     convjit.conv2d(x, w)
     assert len(set(DRIVER.allocations) - before) == 1

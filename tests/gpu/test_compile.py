@@ -1,4 +1,4 @@
-"""The real compilers take every kernel. Neither needs a GPU."""
+"""The real compilers take every kernel, and the real libraries our calls. None of them needs a GPU."""
 
 import os
 import re
@@ -67,12 +67,17 @@ def test_a_cubin_is_compiled_once(tmp_path, monkeypatch):
         assert compiler.cubin(*sources, 90) == code
 
 
-def test_numba_types_the_python_kernels():
-    """In a process of its own, since this one may have the simulator in place of the compiler."""
-    if not find_spec("numba_cuda"):
-        missing("numba-cuda")
+@pytest.mark.parametrize(
+    ("program", "packages"),
+    [(__name__, ["numba_cuda"]), ("tests.gpu.stub.calls", ["numba_cuda", "cupy"])],
+    ids=["Numba types the Python kernels", "the real libraries take our calls"],
+)
+def test_in_a_process_without_the_simulator(program, packages):
+    for package in packages:
+        if not find_spec(package):
+            missing(package)
     environment = {name: value for name, value in os.environ.items() if name != simulator.SWITCH}
-    done = subprocess.run([sys.executable, "-m", __name__], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 

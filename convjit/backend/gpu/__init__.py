@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from convjit.arrays import driver
+from convjit.arrays import driver, libraries
 from convjit.errors import BackendUnavailableError
 
 _OLDEST = 75
@@ -23,4 +23,9 @@ def describe(name: str, extra: str, check: Callable[[], None]) -> str:
             f"backend={name!r} cannot run: {error}. It needs an NVIDIA GPU with its driver, and "
             f"`pip install 'convjit[{extra}13]'` (or {extra}12, with a driver older than 580)."
         ) from error
-    return f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors"
+    hardware = f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors"
+    try:
+        libraries.foreign_reader()
+    except BackendUnavailableError as error:
+        return f"{hardware}; {error}"
+    return hardware

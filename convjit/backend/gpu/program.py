@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit.arrays import device, driver
+from convjit.arrays import device, driver, graphs, pool
 from convjit.arrays.driver import Gpu
-from convjit.arrays.libraries import DeviceArray, Stream
+from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Kernel, Packs
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import Constants, Fields
@@ -96,10 +96,6 @@ def _design(designer: Designer, problem: Problem, gpu: Gpu) -> Program | str:
     return program
 
 
-# A CUDA graph holds bare addresses, so what it reads must stay when its plan leaves the cache.
-_IN_GRAPHS: dict[int, DeviceArray] = {}
-
-
 class _Step:
     """Compiles and uploads at its first call, on the device that is then current."""
 
@@ -113,35 +109,37 @@ class _Step:
     def __call__(self, operands: Sequence[Any], packs: Packs | None) -> None:
         stream = operands[FIRST].stream
         if not self._bound:
-            self._bound.append(self._bind(stream))
+            with driver.outside_graphs():
+                self._bound.append(self._bind())
         tables, launchers = self._bound[0]
-        if capturing := driver.is_capturing(stream.handle):
-            _IN_GRAPHS[tables.pointer] = tables
+        if graph := graphs.recording(stream.handle):
+            graph.keep(tables, packs)
         pointers = [operands[place[0]].pointer + place[1] if place else 0 for place in self._places]
         if not self._program.scratch_bytes:
             pointers.append(0)
-        elif packs is not None and (scratch := packs.get((self._recipe, stream.device))):
-            pointers.append(scratch.pointer)
+        elif packs is not None and (packed := packs.get((self._recipe, stream.device))):
+            pointers.append(packed.pointer)
+            launchers = launchers[1:]
+        elif packs is not None and self._recipe and not graph:
+            packed = pool.allocate(self._program.scratch_bytes)
+            launchers[0]([*pointers, packed.pointer], stream.handle)
+            driver.synchronize(stream.handle)  # later calls may come on any stream
+            pointers.append(packs.setdefault((self._recipe, stream.device), packed).pointer)
             launchers = launchers[1:]
         else:
-            scratch = device.scratch(self._program.scratch_bytes, stream)
-            pointers.append(scratch.pointer)
-            if packs is not None and self._recipe and not capturing:
-                launchers[0](pointers, stream.handle)
-                driver.synchronize(stream.handle)  # later calls may come on any stream
-                packs.setdefault((self._recipe, stream.device), scratch)
-                launchers = launchers[1:]
+            _owner, scratch = stream.scratch(self._program.scratch_bytes)
+            pointers.append(scratch)
         for launcher in launchers:
             launcher(pointers, stream.handle)
 
-    def _bind(self, stream: Stream) -> tuple[DeviceArray, list[Launcher]]:
+    def _bind(self) -> tuple[DeviceArray, list[Launcher]]:
         problem, program = self._problem, self._program
         index = arguments.index_type(problem, program.scratch_bytes)
         fields, borders = arguments.geometry(problem)
         records = [arguments.record({"problem": fields, **launch.tiling}, index) for launch in program.launches]
         parts = [problem.fill, borders.astype(index), program.tables().astype(index), *records]
         padded = [part.tobytes().ljust(round_up(part.nbytes + 1, 16), b"\0") for part in parts]
-        memory = device.resident(np.frombuffer(b"".join(padded), np.uint8), stream)
+        memory = device.resident(np.frombuffer(b"".join(padded), np.uint8))
         fill, borders_at, own, *starts = accumulate(map(len, padded[:-1]), initial=memory.pointer)
         return memory, [
             self._binder(launch, record, Tables(fill, borders_at, own, start))

@@ -9,12 +9,11 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from convjit import backend
-from convjit.arrays import driver
+from convjit.arrays import driver, pool
 from convjit.backend.cupy import compiler, runtime
-from tests.gpu.emulator import fake_cupy, native
-from tests.gpu.emulator.fake_driver import Driver
+from tests.gpu.emulator import fake_core, fake_cupy, native
+from tests.gpu.emulator.fake_driver import DRIVER
 
-DRIVER = Driver()
 _CACHES = (backend.load, runtime.load, driver._context, driver._describe, driver.side_stream)
 
 
@@ -26,6 +25,9 @@ def emulated_gpu():
         return
     with ExitStack() as stack:
         stack.enter_context(_module("cupy", fake_cupy))
+        stack.enter_context(_module("cuda.core.utils", fake_core))
+        stack.enter_context(patch.object(pool, "SHARED", pool.Pool(most_blocks=32)))
+        stack.callback(fake_cupy.free_all_blocks)
         stack.enter_context(patch.object(driver, "api", lambda: DRIVER))
         stack.enter_context(patch.multiple(compiler, cubin=native.build, version=lambda: (0, 0)))
         for cache in _CACHES:
