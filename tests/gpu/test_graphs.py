@@ -42,7 +42,7 @@ def overwrite(array, values):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_is_right_and_writes_no_other_array(log, name, first_call):
     dtype = "float16" if name == "a temporary" else "float32"
-    cells, weights = X[:1, :6, :6].astype(dtype), W[..., :48].astype(dtype)
+    cells, weights = X.astype(dtype), W[..., :48].astype(dtype)
     x, w = upload(cells), upload(weights)
     if not first_call:
         CALLS[name](x, w)
