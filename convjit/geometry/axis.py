@@ -29,7 +29,7 @@ class Axis(NamedTuple):
     @property
     def end(self) -> int:
         """One past the last position read. It lies beyond the padding only with `ceil_mode`."""
-        return (self.outputs - 1) * self.stride + self.span - self.before
+        return self.cells_under(self.outputs) - self.before
 
     @property
     def lead(self) -> int:
@@ -41,6 +41,35 @@ class Axis(NamedTuple):
         """The range of positions that take part in a pool."""
         stop = self.size + self.after
         return (0, min(self.size, stop)) if self.mode == "ignore" else (-self.before, stop)
+
+    @property
+    def full_windows(self) -> range:
+        """The outputs whose taps are all counted."""
+        low, stop = self.counted
+        first = min(max(ceil_div(low + self.before, self.stride), 0), self.outputs)
+        return range(first, min((stop + self.before - self.span) // self.stride + 1, self.outputs))
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a window reaches a position that is not the input's own."""
+        return self.before > 0 or self.end > self.size + min(self.after, 0)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each output reads its own cell and no other."""
+        return self.kernel == 1 and self.before == 0 and self.outputs == self.size and self.end == self.size
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is one window, which reads each cell once and nothing else."""
+        return self.outputs == 1 and self.before == 0 and self.after >= 0 and self.kernel == self.span == self.size
+
+    def cells_under(self, outputs: int) -> int:
+        """From the first tap of some neighbouring outputs to the last."""
+        return (outputs - 1) * self.stride + self.span
+
+    def over(self, size: int) -> "Axis":
+        return self._replace(size=size, outputs=size)
 
 
 UNIT_AXIS = Axis(size=1, kernel=1, stride=1, dilation=1, before=0, after=0, mode="zeros", outputs=1)

@@ -22,7 +22,8 @@ KERNELS = [
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    return [simplify(part) for part in lowering.lower(problem, spare)]
+    passes = lowering.lower(problem, spare, lambda part: separable.takes_whole(simplify(part)))
+    return [simplify(part) for part in passes]
 
 
 link = Linked

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from convjit.geometry import UNIT_AXIS, Axis
+from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem, View
 
 
@@ -19,21 +19,17 @@ def simplify(problem: Problem) -> Problem:
     return problem
 
 
-def _is_plain(axis: Axis) -> bool:
-    return axis.kernel == 1 and axis.before == 0 and axis.outputs == axis.size and (axis.stride == 1 or axis.size == 1)
-
-
 def _merge(problem: Problem, outer: int) -> Problem:
     """Fold spatial axis `outer` into the next, if that is a single cell, or if both are adjacent and have no window."""
     first, second = problem.axes[outer : outer + 2]
     views = {name: view for name in ("x", "y", "residual") if (view := getattr(problem, name))}
-    if _is_plain(second) and second.size == 1:
+    if second.is_plain and second.size == 1:
         merged, step_from = first, outer
-    elif _is_plain(first) and _is_plain(second):
+    elif first.is_plain and second.is_plain:
         if any(view.strides[outer + 1] != view.strides[outer + 2] * second.size for view in views.values()):
             return problem
         size = first.size * second.size
-        merged, step_from = UNIT_AXIS._replace(size=size, outputs=size), outer + 1
+        merged, step_from = UNIT_AXIS.over(size), outer + 1
     else:
         return problem
 

@@ -82,6 +82,7 @@ OUTPUT_TRANSFORM_CYCLES = 1.5  # for a vector at one point, against 1 for an inp
 
 # The depthwise kernel
 MOST_GROUP_INPUTS = 8
+LONGEST_DEPTHWISE_POOL = 3
 NARROWEST_VECTOR = 4  # lanes
 MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
@@ -108,6 +109,32 @@ SMALL_PLANE_BYTES = L2_ROOM // 8  # planes are staged together up to this size
 PLANAR_PACKING_SLOWDOWN = 8
 GROUPS_THAT_IDLE = 64  # rows are often short where channels are many, and then much of a tile is idle
 CHANNEL_PAIRS_THAT_IDLE = 1024
+
+# The separable kernel. Its costs are in loads that straddle two cache lines, which take a little over a cycle.
+FOLD_VECTORS = 4
+FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must stay within the bound together
+LEVEL_TAPS = 4
+PILE_ROWS = 8
+MOST_FOLD_SPACING = 4  # the longest stride that shuffles follow
+WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
+STRIP_BYTES = 16 << 10  # of a row, unless its window needs more
+ROW_GROUP_BYTES = 8 << 10  # of the rows that go through all their folds together
+FOLD_BOX_BYTES = 32 << 10  # short rows come in boxes this large, which share the work of finding them
+MOST_FOLD_BOX_BYTES = 4 * L2_BYTES  # beyond this, a temporary between the axes is cheaper
+MOST_SLIDING_ROWS = 32  # of a box; its cells then come from the first-level cache for all but its first outputs
+WINDOWS_PER_STRIP = 4
+WINDOWS_PER_DEEP_BOX = 2
+FOLD_JOB_CYCLES = 100_000
+SHARES_OF_ONE_WINDOW = 8  # a long window that is alone on its axis is cut up, unless there are this many boxes
+LONGEST_DIRECT_POOL = 16  # rows; more would be more streams than memory serves well
+SLIDING_TAP_CYCLES = 0.5
+PART_TAP_CYCLES = 0.4
+SCAN_CYCLES = 3  # for a vector of outputs, besides reading each cell twice
+ROW_SCAN_CYCLES = 4
+TOTAL_CYCLES = 10  # to bring a vector down to one number
+FOLD_LINE_CYCLES = 4  # to start a line
+FOLD_PLANE_CYCLES = 150
+STAGED_VECTOR_CYCLES = 8
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6

@@ -6,8 +6,8 @@ from functools import partial
 from convjit.backend import Kernel, gpu
 from convjit.backend.cupy import compiler, dense, depthwise, engines, runtime
 from convjit.backend.gpu import general, gradient, program, stencil
+from convjit.backend.gpu.passes import lower
 from convjit.backend.sequence import link
-from convjit.lowering import lower
 
 __all__ = ["KERNELS", "describe", "link", "lower"]
 

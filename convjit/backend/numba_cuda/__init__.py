@@ -5,9 +5,9 @@ from importlib import import_module
 
 from convjit.backend import gpu
 from convjit.backend.gpu import general, gradient, program, stencil
+from convjit.backend.gpu.passes import lower
 from convjit.backend.numba_cuda import runtime
 from convjit.backend.sequence import link
-from convjit.lowering import lower
 
 __all__ = ["KERNELS", "describe", "link", "lower"]
 

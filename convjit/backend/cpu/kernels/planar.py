@@ -32,7 +32,8 @@ class _Planar(NamedTuple):
 def declines(problem: Problem) -> str | None:
     if problem.direction is not Direction.FORWARD:
         return "it computes forward passes"
-    return "it needs a whole kernel of weights" if problem.factors else None
+    is_separable = problem.w is None and (problem.taps > 1 or problem.factors)
+    return "it needs a whole kernel of weights" if is_separable else None
 
 
 def cost(problem: Problem) -> float:

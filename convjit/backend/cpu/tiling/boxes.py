@@ -127,7 +127,7 @@ class Box(NamedTuple):
 
 
 @helper
-def _find_strip(cut: Cut, number: int, strip: Record) -> int:
+def find_strip(cut: Cut, number: int, strip: Record) -> int:
     """Fill in `strip` from the low digit of a box's number, and return the other digits."""
     rest = quotient(number, cut.subgrids * cut.strips)
     number -= rest * cut.subgrids * cut.strips
@@ -148,7 +148,7 @@ def _find_strip(cut: Cut, number: int, strip: Record) -> int:
 @helper
 def find_box(cuts: Cuts, number: int, box: Record) -> bool:
     """Fill in where box `number` lies, and say whether it has outputs: a short sub-grid may leave it none."""
-    box.image = _find_strip(cuts.z, _find_strip(cuts.y, _find_strip(cuts.x, number, box.x), box.y), box.z)
+    box.image = find_strip(cuts.z, find_strip(cuts.y, find_strip(cuts.x, number, box.x), box.y), box.z)
     return box.z.length * box.y.length * box.x.length > 0
 
 

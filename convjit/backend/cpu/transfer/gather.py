@@ -75,7 +75,7 @@ def look_up(border: Border, position: int) -> int:
 
 
 @helper
-def _next_run(border: Border, position: int, most: int) -> tuple[int, int, int]:
+def next_run(border: Border, position: int, most: int) -> tuple[int, int, int]:
     """The index, its change from cell to cell, and the length of the longest even run of cells from `position`."""
     index, spacing = look_up(border, position), border.spacing
     if 0 <= position < border.inside:
@@ -100,11 +100,11 @@ def gather_routine() -> Gather:
             plane = look_up(source.z, box.z.position + z * source.z.spacing)
             y = 0
             while y < box.y.cells:
-                row, row_change, rows = _next_run(source.y, box.y.position + y * source.y.spacing, box.y.cells - y)
+                row, row_change, rows = next_run(source.y, box.y.position + y * source.y.spacing, box.y.cells - y)
                 x = segment = 0
                 while segment < source.segments.length:
                     position = box.x.position + get(source.segments.address, segment) + x * source.x.spacing
-                    column, change, columns = _next_run(source.x, position, box.x.cells - x)
+                    column, change, columns = next_run(source.x, position, box.x.cells - x)
                     marker = min(plane, row, column)
                     if marker < 0:
                         move, row_pitch, column_pitch, channel_pitch = source.move_fill, 0, 0, source.item_size

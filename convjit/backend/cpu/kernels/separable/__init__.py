@@ -1,0 +1,46 @@
+"""The separable kernel: filters and pools as one fold for each axis, through rows that stay in the cache."""
+
+from itertools import accumulate
+
+from convjit.backend import Kernel
+from convjit.backend.cpu.kernels.separable.design import design
+from convjit.backend.cpu.kernels.separable.grid import factors_of
+from convjit.backend.cpu.kernels.separable.job import plan_step
+from convjit.backend.cpu.runtime.link import Packing, Pass
+from convjit.backend.cpu.runtime.memory import Tables
+from convjit.backend.cpu.transfer.pack import plan_vectors
+from convjit.problem import Direction, Problem, Reduction
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.direction is not Direction.FORWARD:
+        return "it computes forward passes"
+    if problem.bias or problem.residual or problem.activation:
+        return "it has no bias, residual or activation"
+    if problem.reduction is Reduction.MULTIPLY:
+        return None if factors_of(problem) else "the kernel is neither factors, nor 1-D and shared by all channels"
+    if problem.w:
+        return "a footprint is not separable"
+    return "one cell is no window" if problem.taps == 1 and problem.reduction.selects else None
+
+
+def takes_whole(problem: Problem) -> bool:
+    """Whether a pool or a separable filter is better off without temporaries."""
+    return not declines(problem) and design(problem).is_efficient
+
+
+def cost(problem: Problem) -> float:
+    return design(problem).cycles
+
+
+def plan(problem: Problem) -> Pass:
+    chosen, tables = design(problem), Tables()
+    factors = [dimension.factor for dimension in (chosen.grid.z, chosen.grid.y, chosen.grid.x)]
+    sizes = (factor.shape[0] * problem.sum_dtype.itemsize if factor else 0 for factor in factors)
+    *starts, nbytes = accumulate(sizes, initial=0)
+    vectors = [(factor, start) for factor, start in zip(factors, starts, strict=True) if factor]
+    step = plan_step(problem, chosen, [factor and start for factor, start in zip(factors, starts, strict=True)], tables)
+    return Pass(tables, [step], chosen.cycles, plan_vectors(problem, vectors, nbytes, tables) if vectors else Packing())
+
+
+KERNEL = Kernel("separable", declines, cost, plan)

@@ -1,0 +1,133 @@
+"""Chooses a problem's folds and the size of its boxes. Neither depends on the threads, since the bits would too."""
+
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.separable.across import Recipe, choose_recipe
+from convjit.backend.cpu.kernels.separable.down import Descent
+from convjit.backend.cpu.kernels.separable.grid import Grid
+from convjit.backend.cpu.kernels.separable.types import Types
+from convjit.backend.cpu.runtime.machine import lanes, skewed
+from convjit.backend.cpu.runtime.records import WORD
+from convjit.counts import ceil_div, round_up
+from convjit.geometry import UNIT_AXIS, Axis
+from convjit.problem import Problem
+
+
+class Design(NamedTuple):
+    grid: Grid
+    types: Types
+    z: Descent
+    y: Descent
+    recipe: Recipe
+    totals_first: bool  # a totals fold reads the input, and leaves no window along x
+    is_staged: bool  # the input's rows have gaps, so the first fold reads a copy
+    pixels: int  # of a strip along x
+
+    @property
+    def is_deep(self) -> bool:
+        return self.grid.z.reduces
+
+    @property
+    def first(self) -> Descent:
+        return self.z if self.is_deep else self.y
+
+    @property
+    def row_axis(self) -> Axis:
+        """What is left to do along x after the first fold."""
+        return UNIT_AXIS.over(self.grid.x.axis.outputs) if self.totals_first else self.grid.x.axis
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.grid.channels.axis.size * self.types.total.itemsize
+
+    @property
+    def pitch(self) -> int:
+        return skewed(self.row_axis.cells_under(self.pixels) * self.pixel_bytes)
+
+    @property
+    def group(self) -> int:
+        """The rows that go through their folds along x together."""
+        return min(max(tuning.ROW_GROUP_BYTES // self.pitch, 1), self.y.cut.extent)
+
+    @property
+    def rows_held(self) -> int:
+        z, y = self.z.cut, self.y.cut
+        return y.extent + self.is_deep * z.extent * y.halo + self.is_staged * self.first.cut.halo
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.grid.x.axis.outputs, self.pixels)
+
+    @property
+    def boxes(self) -> int:
+        images = self.grid.images.axis.size * self.grid.channel_images.axis.size
+        return images * self.strips * prod(cut.subgrids * cut.strips for cut in (self.z.cut, self.y.cut))
+
+    @property
+    def descent_cycles(self) -> float:
+        """For one cell of a row."""
+        first, y = self.first.cut, self.y.cut
+        reading = self.first.cycles() + self.is_staged * tuning.STAGED_VECTOR_CYCLES * first.halo / first.extent
+        per_vector = reading * y.halo / y.extent + self.y.cycles() if self.is_deep else reading
+        return per_vector * self.grid.channels.axis.size / lanes(self.types.total)
+
+    @property
+    def cycles(self) -> float:
+        grid, folds = self.grid, 2 + self.is_deep + len(self.recipe.levels)
+        row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
+        row += folds * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / self.y.cut.extent
+        return row * self.strips * prod(each.axis.outputs for each in grid[:4])
+
+    @property
+    def is_efficient(self) -> bool:
+        """Whether its boxes fit in the cache, compute few cells twice, and are enough to share out."""
+        nbytes = self.rows_held * self.pitch + self.first.cut.halo * WORD
+        if nbytes > tuning.MOST_FOLD_BOX_BYTES or (self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size):
+            return False
+        if all(each.axis.outputs > 1 or each.axis.kernel == 1 for each in self.grid):
+            return True
+        share = min(self.cycles / tuning.SHARES_OF_ONE_WINDOW, tuning.MOST_CYCLES_PER_JOB)
+        return self.cycles / self.boxes <= max(share, tuning.FOLD_JOB_CYCLES)
+
+
+@lru_cache(maxsize=16)
+def design(problem: Problem) -> Design:
+    grid, types = Grid.of(problem), Types.of(problem)
+    axis, deep = grid.x.axis, grid.z.reduces
+    recipe = choose_recipe(problem, axis, grid.channels.axis.size, grid.x.factor is not None, types.total)
+    staged = not grid.holds_rows(grid.x.x_pitch, grid.channels.x_pitch, problem.x.dtype.itemsize)
+    totals_first = recipe.takes_totals and not (axis.is_padded or staged or grid.y.reduces or deep)
+    if totals_first:
+        recipe = recipe._replace(levels=(), runs=[(0, range(1))])
+    z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
+    least = Design(grid, types, z, y, recipe, totals_first, staged, axis.outputs)
+    return _with_more_rows(least._replace(pixels=_strip_pixels(least)))
+
+
+def _strip_pixels(least: Design) -> int:
+    axis, down, across = least.grid.x.axis, least.descent_cycles, least.recipe.cycles
+    cells = min(tuning.L2_ROOM // least.rows_held, tuning.STRIP_BYTES) // least.pixel_bytes
+    # A filter does no work along x for the cells of its halo.
+    halo_share = down * axis.stride / (down * axis.stride + across) if least.grid.x.factor else 1
+    windows = tuning.WINDOWS_PER_STRIP * halo_share
+    windows = min(
+        windows, max(tuning.MOST_FOLD_BOX_BYTES / (2 * least.rows_held * least.pixel_bytes * axis.span) - 1, 1)
+    )
+    pixels = max((cells - axis.span) / axis.stride + 1, windows * (axis.span - axis.stride) / axis.stride)
+    column_cycles = (down * axis.stride + across) * least.y.cut.extent * least.z.cut.extent
+    strips = max(round(axis.outputs / max(min(pixels, tuning.MOST_CYCLES_PER_JOB / column_cycles), 1)), 1)
+    vector = ceil_div(lanes(least.types.total), least.grid.channels.axis.size * axis.stride)
+    return min(round_up(ceil_div(axis.outputs, strips), vector), axis.outputs)
+
+
+def _with_more_rows(least: Design) -> Design:
+    """Short rows come in larger boxes, which share the work of finding them."""
+    z, y = least.z, least.y
+    reads = prod(each.cut.cell_stride if each.cut.outputs > 1 else each.cut.window for each in (z, y))
+    row_bytes = reads * max(least.pitch, least.grid.x.axis.cells_under(least.pixels) * least.pixel_bytes)
+    y = y.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * y.cut.extent)
+    z = z.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * z.cut.extent)
+    return least._replace(z=z, y=y)

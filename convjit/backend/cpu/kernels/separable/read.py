@@ -1,0 +1,177 @@
+"""A box's first fold, which reads the input and leaves padded rows in scratch memory.
+
+Padding along x comes after the fold, since a column of the border folds to what the column that it copies did.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from convjit.backend.cpu.kernels.separable.design import Design
+from convjit.backend.cpu.kernels.separable.types import arithmetic
+from convjit.backend.cpu.microkernels.folds.border import Padder, border_routine
+from convjit.backend.cpu.microkernels.folds.common import Factors, Fold
+from convjit.backend.cpu.microkernels.folds.totals import totals_routine
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.machine import skewed
+from convjit.backend.cpu.runtime.memory import Tables, put
+from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
+from convjit.backend.cpu.tiling.boxes import Strip
+from convjit.backend.cpu.transfer.gather import Border, look_up, next_run, plan_border
+from convjit.backend.cpu.transfer.move import Mover, Side, mover
+from convjit.geometry import period
+from convjit.problem import Problem
+
+
+class Run(NamedTuple):
+    """Cells of a row whose sources are `change` apart: columns of the input or a marker, or other cells of the row."""
+
+    cell: int
+    length: int
+    source: int
+    change: int
+    is_copy: bool
+    is_fill: bool
+
+
+class Read(Protocol):
+    """Folds along `strip` from `start` in the input, unless `marker` says that all of it is padding."""
+
+    def __call__(
+        self, reader: Any, scratch: int, strip: Strip, runs: int,
+        start: int, marker: int, channel: int, target: int, has_fill: int,
+    ) -> None: ...  # fmt: skip
+
+
+class Reader(NamedTuple):
+    read: Read
+    fold: Fold
+    along: Border
+    pitch: int  # of the input, along the fold
+    x: Border
+    x_pitch: int
+    channel_pitch: int
+    channels: int
+    item_size: int
+    pixel_bytes: int  # in scratch memory
+    fill: int
+    fill_row: int
+    channel_fill: int
+    pad: Padder | None
+    stage: Mover | None
+    staged_pitch: int
+    staged: int  # these four are scratch
+    table: int
+    runs: int
+    factors: int
+
+
+def plan_reader(problem: Problem, design: Design, weights: int | None, tables: Tables) -> Reader:
+    grid, cut, dtype, total = design.grid, design.first.cut, problem.x.dtype, design.types.total
+    along, axis, channels = grid.z if design.is_deep else grid.y, grid.x.axis, grid.channels.axis.size
+    cells, size = axis.cells_under(design.pixels), dtype.itemsize
+    if design.totals_first:
+        fold = Fold(totals_routine(arithmetic(problem, dtype, total)), axis.kernel, axis.stride, design.pitch)
+    else:
+        pitch = skewed(design.y.cut.halo * design.pitch) if design.is_deep else design.pitch
+        fold = design.first.plan(problem, weights, dtype, pitch)
+    pitches = grid.x.x_pitch, grid.channels.x_pitch if channels > 1 else size
+    staged_pitch = skewed(cells * channels * size) * design.is_staged
+    # Each edge has up to two kinds of run, and a border that copies turns twice in each period.
+    turns = 4 + (3 * cells // period(axis) if period(axis) > 1 and axis.is_padded else 0)
+    fill = _fill_rows(problem, channels, cells if grid.z.axis.is_padded or grid.y.axis.is_padded else 1)
+    return Reader(
+        read=_read_routine(),
+        fold=fold,
+        along=plan_border(along.axis, cut.spacing, cut.halo, tables),
+        pitch=along.x_pitch,
+        x=plan_border(axis, 1, cells, tables),
+        x_pitch=pitches[0],
+        channel_pitch=pitches[1],
+        channels=channels,
+        item_size=size,
+        pixel_bytes=design.pixel_bytes,
+        fill=tables.keep(fill),
+        fill_row=fill[0, 0].nbytes,
+        channel_fill=fill[0].nbytes * (len(fill) > 1),
+        pad=border_routine(total.itemsize, channels == 1) if axis.is_padded else None,
+        stage=mover(Side(dtype, (channels * size, size)), Side(dtype, pitches), channels) if design.is_staged else None,
+        staged_pitch=staged_pitch,
+        staged=tables.scratch(cut.halo * staged_pitch),
+        table=tables.scratch(cut.halo * WORD),
+        runs=tables.scratch(2 * turns * size_of(Run)),
+        factors=tables.scratch(size_of(Factors)),
+    )
+
+
+def _fill_rows(problem: Problem, channels: int, pixels: int) -> np.ndarray:
+    """A row of each kind of padding, for each image that is a channel with a value of its own."""
+    if len(problem.padding_value) == 1:
+        return np.repeat(problem.fill[None, :, :1], pixels * channels, axis=2)
+    return np.ascontiguousarray(np.tile(problem.fill[None] if channels > 1 else problem.fill.T[..., None], pixels))
+
+
+@helper
+def _set_run(run: Record, cell: int, length: int, source: int, change: int, is_copy: bool, is_fill: bool) -> None:
+    run.cell, run.length, run.source, run.change = cell, length, source, change
+    run.is_copy, run.is_fill = is_copy, is_fill
+
+
+@helper
+def list_runs(x: Border, position: int, cells: int, runs: int) -> int:
+    """Say where a row gets each cell from, and return the number of runs."""
+    cell = count = 0
+    while cell < cells:
+        index, change, length = next_run(x, position + cell, cells - cell)
+        if not -1 <= change <= 1:  # a circular border wraps around here
+            change, length = 0, 1
+        last, run = index + (length - 1) * change, item(Run, runs, count)
+        in_row = max(position, 0) <= min(index, last) and max(index, last) < min(position + cells, x.inside)
+        if in_row and index != position + cell:
+            _set_run(run, cell, length, index - position, change, True, False)
+        else:
+            _set_run(run, cell, length if change else 1, index, change, False, index < 0)
+            if length > 1 and not change:
+                count += 1
+                _set_run(item(Run, runs, count), cell + 1, length - 1, cell, 0, True, index < 0)
+        cell, count = cell + length, count + 1
+    return count
+
+
+@routine
+def _read_routine() -> Read:
+    def read(
+        reader: Reader, scratch: int, strip: Strip, runs: int,
+        start: int, marker: int, channel: int, target: int, has_fill: int,
+    ) -> None:  # fmt: skip
+        """With `has_fill`, the rows already hold the cells that are fill values."""
+        fold, table, channels, size = reader.fold, scratch + reader.table, reader.channels, reader.item_size
+        fill, factors = reader.fill + channel * reader.channel_fill, record(Factors, scratch + reader.factors)
+        for number in range(runs):
+            run = item(Run, scratch + reader.runs, number)
+            done = run.length if run.is_copy or run.is_fill * has_fill else 0
+            while done < run.length:
+                column, pixels = run.source + done * run.change, run.length if run.change == 1 else 1
+                for cell in range(strip.cells):
+                    index = look_up(reader.along, strip.position + cell * reader.along.spacing)
+                    line, lowest = start + index * reader.pitch + column * reader.x_pitch, min(index, column, marker)
+                    if lowest < 0:
+                        line = fill + ~lowest * reader.fill_row
+                    elif reader.staged_pitch:
+                        copy = scratch + reader.staged + cell * reader.staged_pitch
+                        reader.stage(
+                            copy, 0, channels * size, size,
+                            line, 0, reader.x_pitch, reader.channel_pitch, 1, pixels, channels,
+                        )  # fmt: skip
+                        line = copy
+                    put(table, cell, line)
+                cells = target + (run.cell + done) * reader.pixel_bytes
+                fold.run(fold, factors, table, 0, cells, 1, strip.length, pixels * channels)
+                done += pixels
+        for number in range(runs):
+            run = item(Run, scratch + reader.runs, number)
+            if run.is_copy and not run.is_fill * has_fill:
+                cells, source = target + run.cell * reader.pixel_bytes, target + run.source * reader.pixel_bytes
+                reader.pad(cells, source, run.change, run.length, channels, strip.length, fold.target_pitch)
+
+    return read

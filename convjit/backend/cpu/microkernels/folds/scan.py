@@ -1,0 +1,56 @@
+"""The scan fold: van Herk's method, whose cost for each cell does not depend on the window.
+
+The windows that start within one window's length all reach over the same cut. So each is a suffix of the cells before
+the cut, joined to a prefix of those after it. Nothing is subtracted, and so no cell affects a window that lacks it.
+
+    cells      a b c d | e f g
+    suffixes   abcd  bcd  cd  d
+    prefixes         e    ef  efg
+"""
+
+from functools import partial
+from typing import Any
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.folds.common import Arithmetic, Folder, Lines, cover, fold_function, write
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.records import WORD
+from convjit.backend.cpu.simd import Register, Value, loop, maximum, minimum, word
+from convjit.backend.cpu.simd.reductions import join
+
+
+@routine
+def scan_routine(arithmetic: Arithmetic, strided: bool) -> Folder:
+    source, total = arithmetic.source, arithmetic.total
+
+    def tile(fold: Any, lines: Lines, first: Value, vectors: int, count: Value | None) -> None:
+        stride = fold.stride if strided else fold.stride.like(1)
+        per_cut, start = (fold.taps + stride - 1) // stride, lines.start + first * source.itemsize
+
+        def take(totals: list[Register], cell: Value) -> None:
+            arithmetic.take(totals, arithmetic.read(word(entries, cell) + start, vectors, count))
+
+        for base in loop(0, lines.outputs, per_cut):
+            outputs, entries = minimum(lines.outputs - base, per_cut), lines.table + base * stride * WORD
+            target = lines.target + base * fold.target_pitch + first * total.itemsize
+            suffixes = [Register(arithmetic.identity()) for _ in range(vectors)]
+            for cell in loop((outputs - 1) * stride + 1, fold.taps):
+                take(suffixes, cell)
+            for done in loop(0, outputs):
+                output = outputs - 1 - done
+                take(suffixes, output * stride)
+                write(target + output * fold.target_pitch, [suffix.value for suffix in suffixes], count)
+                for cell in loop(maximum((output - 1) * stride + 1, 0), output * stride) if strided else ():
+                    take(suffixes, cell)
+            prefixes = [Register(arithmetic.identity()) for _ in range(vectors)]
+            for output in loop(1, outputs):
+                stop, line = fold.taps + output * stride, target + output * fold.target_pitch
+                for cell in loop(stop - stride, stop) if strided else [stop - 1]:
+                    take(prefixes, cell)
+                pairs = zip(arithmetic._replace(source=total).read(line, vectors, count), prefixes, strict=True)
+                write(line, [join(arithmetic.reduction, suffix, prefix.value) for suffix, prefix in pairs], count)
+
+    def emit(fold: Any, _factors: Any, lines: Lines) -> None:
+        cover(lines.length, arithmetic.width, tuning.FOLD_VECTORS, partial(tile, fold, lines))
+
+    return fold_function(emit)
