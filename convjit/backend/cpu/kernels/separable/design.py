@@ -84,8 +84,11 @@ class Design(NamedTuple):
     @property
     def is_efficient(self) -> bool:
         """Whether its boxes fit in the cache, compute few cells twice, and are enough to share out."""
-        nbytes = self.rows_held * self.pitch + self.first.cut.halo * WORD
-        if nbytes > tuning.MOST_FOLD_BOX_BYTES or (self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size):
+        if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
+            return False
+        if self.cycles <= tuning.FOLD_JOB_CYCLES:
+            return True
+        if self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size:
             return False
         if all(each.axis.outputs > 1 or each.axis.kernel == 1 for each in self.grid):
             return True
