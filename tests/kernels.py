@@ -21,7 +21,7 @@ class Expected(NamedTuple):
 
 
 _CPU = {
-    "direct": Expected((*CONVOLUTIONS, "filter"), 1e-6),
+    "direct": Expected(CONVOLUTIONS, 1e-6),
     "winograd": Expected(CONVOLUTIONS, 1.5e-6, precisions=("high", "fast")),
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),

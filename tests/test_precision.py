@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import convjit
-from tests.cases import OPERATIONS, PRODUCTS, TRANSPOSES, Case, Operand, accepted, layer, pairings, samples
+from tests.cases import OPERATIONS, PRODUCTS, Case, Operand, accepted, layer, pairings, samples
 from tests.checks import BOUNDS, COMPILED, QUICK, assert_matches_reference, assert_same, measured_error, relative_error
 from tests.kernels import error_bound, expected_of
 from tests.targets import REFERENCE
@@ -90,20 +90,10 @@ def spoil(arguments, name):
 def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort):
     for case in samples(target, operation, 6 * effort, **CAREFUL):
         for name in case.operands:
-            if not (operation in TRANSPOSES and name == "w"):
-                arguments = spoil(case.arguments(), name)
-                # An infinite factor makes a separable filter a whole one.
-                runner = replace(target, kernel=None) if operation == "separable_filter" and name != "x" else target
-                assert_matches_reference(runner.run(case.function, **arguments), case, arguments)
-
-
-@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, TRANSPOSES, **CAREFUL), ids=str)
-def test_a_non_finite_weight_in_a_transpose_may_only_add_nan(target, operation, effort):
-    for case in samples(target, operation, 3 * effort, **CAREFUL):
-        arguments = spoil(case.arguments(), "w")
-        result, expected = (each.run(case.function, **arguments) for each in (target, REFERENCE))
-        assert_matches_reference(np.where(np.isnan(result), expected, result), case, arguments)
-        assert np.isnan(result[np.isnan(expected)]).all()
+            arguments = spoil(case.arguments(), name)
+            # An infinite factor makes a separable filter a whole one.
+            runner = replace(target, kernel=None) if operation == "separable_filter" and name != "x" else target
+            assert_matches_reference(runner.run(case.function, **arguments), case, arguments)
 
 
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ["conv"], **CAREFUL), ids=str)

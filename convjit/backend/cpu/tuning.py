@@ -6,9 +6,6 @@ two Zen 5 cores, over the shapes in bench/shapes.
 
 from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, REGISTERS
 
-# The rounding error of a float32 sum grows with the root of its length, so longer sums are added up in blocks.
-LONGEST_SUM = 1024
-
 # The shares of a core's caches that a job's own data may fill.
 L1_ROOM = L1_BYTES * 2 // 3
 L2_ROOM = L2_BYTES // 2
@@ -54,6 +51,7 @@ MEMORY_BYTES_PER_CYCLE = 3
 
 # The product microkernel
 PANEL_BYTES = 64 << 10
+PREFETCHING_VECTORS = 3  # a narrower tile has no loads to spare
 PRODUCT_VECTORS = (4, 3, 2, 5, 6, 1)  # in order of preference
 PRODUCT_ROWS = range(4, 9)
 MOST_NARROW_ROWS = 10  # of a tile one vector wide; each needs a general register for its address

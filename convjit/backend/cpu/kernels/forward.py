@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, Protocol
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
-from convjit.backend.cpu.runtime.records import WORD, item, size_of
+from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.boxes import Box, Cuts, expect_rows, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.finish import Finish, FinishBox, finish_routine, first_output_of, plan_finish
 from convjit.backend.cpu.transfer.gather import Source, new_rows
+from convjit.backend.cpu.transfer.mend import Mend, Mending, mend_routine, plan_mending
 from convjit.backend.cpu.transfer.stage import Stage, Staging, plan_source, stage_routine, table_entries
 from convjit.problem import Problem
 
@@ -35,6 +36,8 @@ class _Forward(NamedTuple):
     stage: Stage
     source: Source
     core: Core
+    mend: Mend | None
+    mending: int
     finish_box: FinishBox | None
     finish: Finish
     table_bytes: int
@@ -67,6 +70,8 @@ def plan_forward(
         stage=stage_routine(problem, staging),
         source=source,
         core=core,
+        mend=mend_routine(problem) if problem.skip_padding else None,
+        mending=tables.add(plan_mending(problem, tiling.cuts)) if problem.skip_padding else 0,
         finish_box=finish_routine(finish.averages) if has_work else None,
         finish=finish,
         table_bytes=table_bytes,
@@ -109,6 +114,9 @@ def _job_routine(planar: bool) -> Job:
             count += 1
         if count:
             plan.core.compute(plan.core.data, context, boxes, count, band)
+        for number in range(count if plan.mend else 0):
+            mending = record(Mending, plan.mending)
+            plan.mend(mending, context, item(Box, boxes, number), channels.first_output, channels.outputs)
         for number in range(count if plan.finish_box else 0):
             plan.finish_box(finish, context, item(Box, boxes, number), channels.first_output, channels.outputs)
 

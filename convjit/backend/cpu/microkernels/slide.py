@@ -26,16 +26,15 @@ from convjit.backend.cpu.simd import (
     select,
     shuffle,
     splat,
-    stack_memory,
     store,
     unrolled,
     when,
     word,
 )
 from convjit.backend.cpu.simd.reductions import join
-from convjit.backend.cpu.tuning import LONGEST_SUM
+from convjit.backend.cpu.simd.summation import Totals, longest_block
 from convjit.problem import Reduction
-from convjit.problem.dtypes import is_float
+from convjit.problem.dtypes import is_float, longest_chain
 
 
 class Slide(Protocol):
@@ -77,13 +76,17 @@ class SlideTile(NamedTuple):
     along_row: bool = False  # for signals: the positions are the vectors of one row, and taps lie a vector apart
     sections: tuple[Section, ...] = ()
     in_blocks: bool = False
+    compensated: bool = False
 
 
 def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[SlideTile, List]:
     """Complete `tile` for these terms, and list for each block of the sum where its sections begin and end."""
     sections = sorted({section for section, _ in terms})
     rounds = is_float(tile.dtype) and not tile.reduction.selects
-    per_block = LONGEST_SUM // sections[-1].taps if rounds else len(terms)
+    chain, taps = longest_chain(tile.dtype), sections[-1].taps
+    in_blocks = rounds and sum(section.taps for section, _ in terms) > chain
+    plain = longest_block(len(terms) * taps, chain, taps)
+    per_block = (plain or chain - taps) // taps if in_blocks else len(terms)
     ordered: list[Term] = []
     edges = []
     for first in range(0, len(terms), per_block):
@@ -92,7 +95,8 @@ def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: T
         edges.append(list(accumulate(map(len, parts), initial=len(ordered))))
         ordered += [term for part in parts for term in part]
     addresses = tables.list(ordered).address + np.array(edges) * size_of(Term)
-    return tile._replace(sections=(*sections,), in_blocks=len(edges) > 1), tables.list(addresses)
+    tile = tile._replace(sections=(*sections,), in_blocks=in_blocks, compensated=in_blocks and not plain)
+    return tile, tables.list(addresses)
 
 
 def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int) -> Value:
@@ -176,35 +180,34 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
                         total = sums[position, vector, output]
                         total.value = combine(total.value, x, partial(weight, cell - position, output))
 
-    def sum_block(edges: Value, entries: Value, start: Value, weights: Value) -> dict[tuple[int, int, int], Value]:
-        initial = constant(reduction.identity(dtype), dtype, width)
-        sums = {cell: Register(initial) for cell in cells}
+    def add_block(sums: dict, edges: Value, entries: Value, start: Value, weights: Value) -> None:
         for number, section in enumerate(tile.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
                 add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
-        return {cell: total.value for cell, total in sums.items()}
 
-    def sum_blocks(edges: Value, blocks: Value, *arguments: Value) -> dict[tuple[int, int, int], Value]:
-        memory = stack_memory(len(cells) * vector_bytes)
-        totals = {cell: memory + number * vector_bytes for number, cell in enumerate(cells)}
-        for address in totals.values():
-            store(address, constant(0, dtype, width))
+    def add_blocks(sums: dict, edges: Value, blocks: Value, *arguments: Value) -> None:
+        totals = Totals([*sums.values()], tile.compensated)
+        totals.clear()
         for block in loop(0, blocks):
-            for cell, part in sum_block(edges + block * ((len(tile.sections) + 1) * WORD), *arguments).items():
-                store(totals[cell], load(totals[cell], dtype, width) + part)
-        return {cell: load(address, dtype, width) for cell, address in totals.items()}
+            with when(block > 0):
+                totals.carry()
+            add_block(sums, edges + block * ((len(tile.sections) + 1) * WORD), *arguments)
+        totals.settle()
 
     @unrolled
     def slide_tile(
         edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
         target: Value, position_pitch: Value, output_pitch: Value, count: Value,
     ) -> None:  # fmt: skip
-        arguments = entries, start, weights
-        sums = sum_blocks(edges, blocks, *arguments) if tile.in_blocks else sum_block(edges, *arguments)
+        sums = {cell: Register(constant(reduction.identity(dtype), dtype, width)) for cell in cells}
+        if tile.in_blocks:
+            add_blocks(sums, edges, blocks, entries, start, weights)
+        else:
+            add_block(sums, edges, entries, start, weights)
         for position in range(positions):
             row = target + (position * vector_bytes if along_row else position_pitch * position)
             with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
-                    store(row + output_pitch * output + vector * vector_bytes, sums[position, vector, output])
+                    store(row + output_pitch * output + vector * vector_bytes, sums[position, vector, output].value)
 
     return slide_tile

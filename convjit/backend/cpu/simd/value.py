@@ -208,10 +208,10 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
         _intrinsic(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), arguments)
 
 
-def prefetch(address: Value, to_write: bool = False) -> None:
-    """Start to fetch a line. Any address is harmless."""
+def prefetch(address: Value, to_write: bool = False, level: int = 1) -> None:
+    """Start to fetch a line into the cache of that level. Any address is harmless."""
     pointer = builder.get().inttoptr(address.code, ir.IntType(8).as_pointer())
-    _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(3), _INDEX(1)])
+    _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(4 - level), _INDEX(1)])
 
 
 def stack_memory(nbytes: int) -> Value:

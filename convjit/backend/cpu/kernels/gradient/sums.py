@@ -16,18 +16,18 @@ from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, clear, quotient
 from convjit.backend.cpu.runtime.records import item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
-from convjit.backend.cpu.simd import Register, Value, load, loop, store, unrolled
+from convjit.backend.cpu.simd import Register, Value, convert, load, loop, store, unrolled
 from convjit.backend.cpu.tiling.blocks import Band, Block, bands_of
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box
 from convjit.backend.cpu.transfer.gather import Source
 from convjit.backend.cpu.transfer.pack import Format, plan_unpacking
 from convjit.backend.cpu.transfer.stage import plan_source
-from convjit.backend.cpu.tuning import L2_ROOM, LONGEST_SUM
+from convjit.backend.cpu.tuning import L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
-from convjit.problem.dtypes import FLOAT32, FLOAT64
+from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float, longest_chain
 
 _ROW_BYTES = size_of(PixelRow)
 
@@ -52,6 +52,7 @@ class _Sums(NamedTuple):
     rounds: int  # a long share is summed in several steps, so that no job outlasts Ctrl-C
     round: int
     boxes_at_once: int
+    block_steps: int
     bands: int
     blocks: int
     add_terms: AddTerms
@@ -65,8 +66,14 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Pass:
     form, tables = make_form(problem), Tables()
     blocks, planar = form.blocks(problem, form.width), form.staging.planar
     tiling, at_once = _share_out(problem, form, blocks)
-    # Each share adds to its partial sum once for each batch of boxes, which can itself make a long sum.
-    long = problem.sum_dtype == FLOAT32 and tiling.boxes_per_job > at_once * LONGEST_SUM / 2
+    # A sum has three levels: a block of steps along the rows, the blocks of a batch of boxes, and a share's batches.
+    chain, cuts = longest_chain(problem.sum_dtype), tiling.cuts
+    rows = at_once * cuts.z.extent * cuts.y.extent
+    row_steps = ceil_div(cuts.x.extent, lanes(problem.sum_dtype) if planar else 1)
+    block_steps = chain * 3 // 4 if is_float(problem.sum_dtype) else rows * row_steps
+    sum_blocks, batches = ceil_div(rows * row_steps, block_steps), ceil_div(tiling.boxes_per_job, at_once)
+    compensated = sum_blocks > chain // 10
+    long = problem.sum_dtype == FLOAT32 and batches > chain // 10
     total_dtype = FLOAT64 if long else problem.sum_dtype
     layout = Format.of(replace(problem, sum_dtype=total_dtype), form.width)
     block_bytes = round_up(layout.nbytes + layout.strides[3], LINE)  # with a spare row
@@ -92,13 +99,14 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Pass:
         rounds=rounds,
         round=0,
         boxes_at_once=at_once,
+        block_steps=block_steps,
         bands=tables.list(tiling.bands).address,
         blocks=tables.list(blocks).address,
-        add_terms=tile_routine(form.tile, total_dtype),
+        add_terms=tile_routine(form.tile, total_dtype, compensated),
         terms=tables.list(terms(form, reads, layout.strides[3])),
         block_bytes=block_bytes,
         share_bytes=len(blocks) * block_bytes,
-        rows=tables.scratch(at_once * tiling.cuts.z.extent * tiling.cuts.y.extent * _ROW_BYTES),
+        rows=tables.scratch((rows + sum_blocks) * _ROW_BYTES),
     )
     additions = ceil_div(data.share_bytes, tuning.BYTES_PER_ADDITION) if data.shares > 1 else 0
     steps = [
@@ -161,7 +169,7 @@ def _share_routine() -> Job:
         part, parts = share * plan.rounds + plan.round, plan.shares * plan.rounds
         start, stop = quotient(part * plan.boxes, parts), quotient((part + 1) * plan.boxes, parts)
         for first in range(start, stop, plan.boxes_at_once):
-            count = 0
+            count, room = 0, plan.block_steps
             for number in range(first, min(first + plan.boxes_at_once, stop)):
                 if not find_box(x.cuts, number, box):
                     continue
@@ -172,13 +180,19 @@ def _share_routine() -> Job:
                 dy.source.gather(dy.source, context, dy_box, channels.first_output, channels.outputs, dy_copy)
                 for z in range(box.z.length):
                     for y in range(box.y.length):
-                        row = item(PixelRow, rows, count)
-                        row.x, row.dy = (
+                        x_row, dy_row = (
                             x_copy + z * x.z_pitch + y * x.y_pitch,
                             dy_copy + z * dy.z_pitch + y * dy.y_pitch,
                         )
-                        row.dy_bytes = box.x.length * dy.source.copy.x
-                        count += 1
+                        left = box.x.length * dy.source.copy.x
+                        while left > 0:  # a row is cut where a block ends
+                            row = item(PixelRow, rows, count)
+                            row.x, row.dy, row.starts_block = x_row, dy_row, room == 0
+                            room = room if room else plan.block_steps
+                            steps = min(quotient(left + dy.x_pitch - 1, dy.x_pitch), room)
+                            row.dy_bytes = min(steps * dy.x_pitch, left)
+                            x_row, dy_row = x_row + steps * x.x_pitch, dy_row + row.dy_bytes
+                            count, room, left = count + 1, room - steps, left - row.dy_bytes
             for number in range(band.first_block, band.stop_block):
                 block = item(Block, plan.blocks, number)
                 plan.add_terms(
@@ -193,13 +207,15 @@ def _share_routine() -> Job:
 
 @routine
 def _addition_routine(dtype: np.dtype) -> Job:
+    wide = FLOAT64 if is_float(dtype) else dtype
+
     @unrolled
     def add_up(start: Value, stop: Value, shares: Value, share_bytes: Value) -> None:
         for address in loop(start, stop, VECTOR_BYTES):
-            total = Register(load(address, dtype, lanes(dtype)))
+            total = Register(convert(load(address, dtype, lanes(dtype)), wide))
             for share in loop(1, shares):
-                total.value += load(address + share * share_bytes, dtype, lanes(dtype))
-            store(address, total.value)
+                total.value += convert(load(address + share * share_bytes, dtype, lanes(dtype)), wide)
+            store(address, convert(total.value, dtype))
 
     def add_shares(plan: _Sums, context: Context, job: int) -> None:
         first, start = context.shared, job * tuning.BYTES_PER_ADDITION

@@ -24,12 +24,14 @@ from convjit.backend.cpu.simd import (
     when,
     word,
 )
+from convjit.backend.cpu.simd.summation import Totals
 
 
 class PixelRow(NamedTuple):
     x: int
     dy: int
     dy_bytes: int
+    starts_block: bool  # of the sum, other than the first
 
 
 class AddTerms(Protocol):
@@ -56,7 +58,7 @@ class GradientTile(NamedTuple):
 
 
 @routine
-def tile_routine(tile: GradientTile, total_dtype: np.dtype) -> AddTerms:
+def tile_routine(tile: GradientTile, total_dtype: np.dtype, compensated: bool) -> AddTerms:
     form, dtype, reads, columns, group = tile
     width, size, term_bytes = lanes(dtype), dtype.itemsize, (reads + tile.sums) * WORD
 
@@ -91,7 +93,11 @@ def tile_routine(tile: GradientTile, total_dtype: np.dtype) -> AddTerms:
                 for gradient, total in zip(gradients, row, strict=True):
                     total.value = multiply_add(value, gradient, total.value)
 
+        totals = Totals([total for row in sums for total in row], compensated)
+        totals.clear()
         for row in loop(rows, stop_row, size_of(PixelRow)):
+            with when(word(row, 3) > 0):
+                totals.carry()
             x = Register(word(row, 0) + x_start + (offsets[0] if form == "direct" else 0))
             first, nbytes = word(row, 1) + dy_start, word(row, 2)
             whole = nbytes & -VECTOR_BYTES if form == "planar" else nbytes
@@ -101,6 +107,7 @@ def tile_routine(tile: GradientTile, total_dtype: np.dtype) -> AddTerms:
             if form == "planar":
                 with when(whole < nbytes):
                     add_pixels(x.value, first + whole, (nbytes - whole) // size)
+        totals.settle()
         for number, row_sums in enumerate(sums):
             start = partial + word(term, reads + number)
             for column, total in enumerate(row_sums):

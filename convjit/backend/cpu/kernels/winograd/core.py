@@ -11,6 +11,7 @@ from convjit.backend.cpu.kernels import direct
 from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
 from convjit.backend.cpu.kernels.winograd.algebra import make_scheme, patch_of, split_axes
 from convjit.backend.cpu.kernels.winograd.repair import Repair, RepairBlock, plan_repair, repair_routine
+from convjit.backend.cpu.kernels.winograd.signs import RaiseToFloors, floor_routine
 from convjit.backend.cpu.kernels.winograd.transforms import (
     PATCH_BYTES,
     Patch,
@@ -37,6 +38,7 @@ from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 
 _LEAST_INPUTS = 16
+_TRANSFORM_CHAIN = 12  # the transforms round about as much as a chain of this many additions
 
 
 class _InputTransform(NamedTuple):
@@ -54,6 +56,7 @@ class _Winograd(NamedTuple):
     transform_outputs: TransformOutputs
     repair_block: RepairBlock
     repair: Repair
+    raise_to_floors: RaiseToFloors
     rows: int
     batch: int
     item_size: int
@@ -151,10 +154,11 @@ def plan(size: int, problem: Problem) -> Pass:
         entry_pitches=Entries.of(tiling.cuts),
         pieces=tables.list(pieces),
         multiply=product_routine(tile, False),
-        panels=plan_panels(tile, sums, tables),
+        panels=plan_panels(tile, sums, tables, _TRANSFORM_CHAIN),
         transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
         repair_block=repair_routine(dtype),
         repair=plan_repair(problem, staging, tiling, tile, blocks, tables),
+        raise_to_floors=floor_routine(dtype, tile.vectors),
         rows=tile.rows,
         batch=batch,
         item_size=dtype.itemsize,
@@ -196,7 +200,7 @@ def _list_patches(plan: _Winograd, patches: int, boxes: int, count: int) -> int:
 @helper
 def _is_masked(packed: PackedBlocks, block: int) -> int:
     masked = 0
-    for flag in range(packed.flags):
+    for flag in range(packed.floors.chunks):
         masked |= get(block, flag)
     return masked
 
@@ -229,7 +233,7 @@ def _core_routine() -> Compute:
                 transformed = block.first_input
                 plan.multiply(
                     plan.panels, scratch + plan.entry_list,
-                    scratch + plan.product_list, length, packed + plan.packed.flag_bytes, 0, 0, 0,
+                    scratch + plan.product_list, length, packed + plan.packed.header_bytes, 0, 0, 0,
                 )  # fmt: skip
                 poisoned |= plan.transform_outputs(
                     patches, length, products, plan.product_pitch,
@@ -237,8 +241,10 @@ def _core_routine() -> Compute:
                     record(Box, boxes).strides,
                 )  # fmt: skip
         for number in range(band.first_block, band.stop_block):
-            masked = _is_masked(plan.packed, weights + number * plan.packed.block_bytes)
+            packed = weights + number * plan.packed.block_bytes
+            masked = _is_masked(plan.packed, packed)
             if masked | poisoned:
                 plan.repair_block(plan.repair, context, boxes, count, band, number, masked)
+            plan.raise_to_floors(plan.repair.direct, plan.packed.floors, context, boxes, count, band, number, packed)
 
     return winograd

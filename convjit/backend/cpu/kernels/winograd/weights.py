@@ -1,7 +1,8 @@
 """Packs transformed weights, and notes which blocks of them Winograd must not be used on.
 
-A block holds a flag for each chunk of its inputs, and then the weights by (slot, input, output). A flag is set if some
-output has a tap that is zero throughout the chunk: such a tap may be a mask, and a transform would let its pixel leak.
+A block holds a flag and a row of floors (`signs.py`) for each chunk of its inputs, and then the weights by (slot,
+input, output). A flag is set if some output has a tap that is zero throughout the chunk: such a tap may be a mask, and
+a transform would let its pixel leak.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.winograd.algebra import Scheme
+from convjit.backend.cpu.kernels.winograd.signs import Floors
 from convjit.backend.cpu.kernels.winograd.transforms import TransformWeights, weight_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing
@@ -18,7 +20,20 @@ from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, clear, get, put, quotient
 from convjit.backend.cpu.runtime.records import WORD, item
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
-from convjit.backend.cpu.simd import Register, Value, constant, load, loop, maximum, minimum, unrolled
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    convert,
+    load,
+    loop,
+    maximum,
+    minimum,
+    select,
+    splat,
+    store,
+    unrolled,
+)
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.transfer.pack import (
     Format,
@@ -36,8 +51,8 @@ from convjit.problem import Problem
 
 class PackedBlocks(NamedTuple):
     start: int  # in shared memory
-    flags: int
-    flag_bytes: int
+    floors: Floors
+    header_bytes: int
     block_bytes: int
 
 
@@ -72,8 +87,9 @@ def plan_weights(
     dtype, inputs = problem.sum_dtype, problem.group_inputs
     chunk, row_bytes = min(inputs, tuning.WINOGRAD_INPUT_CHUNK), width * dtype.itemsize
     staged, chunks = Format.of(problem, width, inputs=chunk), starts(inputs, chunk)
-    flag_bytes = round_up(len(chunks) * WORD, LINE)
-    packed = PackedBlocks(bias_bytes(problem), len(chunks), flag_bytes, flag_bytes + scheme.slots * inputs * row_bytes)
+    floors = Floors(round_up(len(chunks) * WORD, LINE), len(chunks))
+    header_bytes = round_up(floors.start + len(chunks) * row_bytes, LINE)
+    packed = PackedBlocks(bias_bytes(problem), floors, header_bytes, header_bytes + scheme.slots * inputs * row_bytes)
     pieces = [
         _WeightTransform(
             weight_routine(dtype, scheme.patch, piece.taps),
@@ -121,6 +137,18 @@ def _pack_routine(dtype: np.dtype) -> Job:
             largest.value = maximum(largest.value, load(row, dtype, width).apply("fabs"))
         return zeros.value & zero_lanes(largest.value)
 
+    @unrolled
+    def put_floors(
+        floors: Value, first: Value, stop: Value, row_bytes: Value, outputs: Value, tap_bytes: Value
+    ) -> None:
+        """The first tap nearly always shows a negative weight for every output."""
+        spare = constant([*range(width)], dtype, width) >= splat(convert(outputs, dtype), width)
+        lowest = Register(select(spare, -1, constant(0, dtype, width)))
+        for tap in loop(first, stop, tap_bytes):
+            for row in loop(tap, tap + tap_bytes * minimum((lowest.value >= 0).any(), 1), row_bytes):
+                lowest.value = minimum(lowest.value, load(row, dtype, width))
+        store(floors, select(lowest.value < 0, -np.inf, lowest.value.like(0)))
+
     def pack_chunk(plan: _Weights, context: Context, job: int) -> None:
         number = quotient(job, plan.chunks.length)
         chunk = job - number * plan.chunks.length
@@ -137,11 +165,15 @@ def _pack_routine(dtype: np.dtype) -> Job:
                 start, outputs = staged + tap * plan.tap_bytes + offset, quotient(plan.output_bytes - offset, size)
                 masked |= has_zero_tap(start, plan.tap_bytes, plan.row_bytes, outputs)
         put(block, chunk, masked)
+        floors, stop = block + plan.packed.floors.start + chunk * plan.row_bytes, staged + plan.taps * plan.tap_bytes
+        for offset in range(0, plan.row_bytes, VECTOR_BYTES):
+            outputs = quotient(max(plan.output_bytes - offset, 0), size)
+            put_floors(floors + offset, staged + offset, stop, plan.row_bytes, outputs, plan.tap_bytes)
         for index in range(plan.pieces.length):
             piece = item(_WeightTransform, plan.pieces.address, index)
             piece.transform(
                 staged + piece.first_tap, plan.z_pitch, plan.y_pitch, plan.x_pitch, plan.tap_bytes,
-                block + plan.packed.flag_bytes + first * plan.row_bytes, piece.slots,
+                block + plan.packed.header_bytes + first * plan.row_bytes, piece.slots,
             )  # fmt: skip
 
     return pack_chunk
