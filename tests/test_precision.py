@@ -14,7 +14,7 @@ from tests.targets import REFERENCE
 
 FORCED = [target for target in COMPILED if target.kernel]
 
-# The three promises hold for these.
+# The promises hold for these.
 CAREFUL = {"dtypes": ("float32", "float32", "float64"), "mixed_types": False, "precisions": ("high", "high", "highest")}
 LINEAR_PART = CAREFUL | {"activations": (None,), "epilogue": False, "orders": ("C",)}
 SIXTEEN_BITS = CAREFUL | {"dtypes": ("float16", "bfloat16"), "activations": (None,)}
