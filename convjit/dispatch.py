@@ -46,7 +46,10 @@ def execute(operation: Operation, operands: Sequence[Any], options: Options, pac
         return libraries.like(result, operands[FIRST]) if out is None else out
     arrays = [device.download(array) if isinstance(array, DeviceArray) else array for array in arrays]
     plan = find_plan(operation, options, arrays)
-    if out is None:
+    if out is None and host.is_tensor(operands[FIRST]):
+        out = host.tensors().empty(plan.result)
+        arrays[OUT] = host.tensors().view(out)
+    elif out is None:
         arrays[OUT] = plan.new_result()
     else:
         host.check_overlap(arrays, operation.operand_names)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from convjit.api.route import route
+from convjit.api.route import route, torch_adapter
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
 from convjit.problem import OPERATIONS
@@ -102,12 +102,13 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
+    parts = kernels if isinstance(kernels, list | tuple) else [kernels]
+    adapter = torch_adapter() if any(map(host.is_torch, parts)) else None
+    if adapter and adapter.hides_values(parts):
+        joined, lengths = adapter.join_traced(kernels)
+        return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
     values, lengths = join_factors(kernels, device.as_host_input)
-    joined = values
-    if any(map(host.is_tensor, kernels)):
-        from convjit.torch import autograd
-
-        joined = autograd.rejoin(values, kernels)
+    joined = adapter.rejoin(values, kernels) if adapter else values
     if is_float(values.dtype) and np.count_nonzero(np.isfinite(values)) < values.size:
         with np.errstate(all="ignore"):
             if not np.isnan(values).any():  # an infinite tap must meet each pixel, and not a sum of them

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convjit import dispatch, hosting, shortcut, xarray
-from convjit.arrays.host import is_tensor
+from convjit.arrays.host import is_torch
 from convjit.backend import Packs
 from convjit.problem import Operation
 
@@ -22,6 +22,9 @@ def route(
 ) -> Any:
     """A caller whose options never change can bring their `dispatch.options_key`."""
     if type(operands[0]) is np.ndarray:
+        # torch.compile follows NumPy code too, and would go on into ours.
+        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            return compiler.disable(route)(operation, operands, options, packs, options_key)
         result = shortcut.attempt(operation, operands, options, packs, options_key)
         if result is not None:
             return result
@@ -29,12 +32,17 @@ def route(
         return xarray.execute(partial(route, packs=packs), operation, operands, options)
     if any(map(is_lazy, operands)):
         return hosting.imported("convjit.dask").execute(operation, operands, options)
-    if any(map(is_tensor, operands)):
-        from convjit.torch import autograd
-
-        if autograd.is_needed(operands):
-            return autograd.execute(operation, operands, options)
+    if any(map(is_torch, operands)):
+        return torch_adapter().route(operation, operands, options, packs)
     return dispatch.execute(operation, operands, options, packs)
+
+
+def torch_adapter() -> Any:
+    if not sys.modules["torch"].compiler.is_dynamo_compiling():  # which can follow only a plain import
+        return hosting.imported("convjit.torch.autograd")
+    from convjit.torch import autograd
+
+    return autograd
 
 
 def is_lazy(array: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from convjit import hosting
 from convjit.problem import OUT, RESIDUAL
 from convjit.problem.bare import check_bare
-from convjit.problem.dtypes import is_bfloat16, named
 
 
 def is_tensor(array: Any) -> bool:
@@ -16,11 +16,27 @@ def is_tensor(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def is_torch(array: Any) -> bool:
+    """Whether it is a tensor, or what `torch.fx` puts in the place of one."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, (torch.Tensor, torch.fx.Proxy))
+
+
+def tensors() -> Any:
+    """`arrays.tensors`, which imports PyTorch."""
+    return hosting.imported("convjit.arrays.tensors")
+
+
 def as_numpy(array: Any, name: str) -> np.ndarray:
     """A view of `array` if it is one in host memory, in any byte order; anything else is converted."""
     if type(array) is np.ndarray:
         return array
     check_bare(array, name)
+    if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(
+            f"{name} is traced by JAX, but convjit does not run under jax.jit, grad or vmap. "
+            "Call it outside them, or through jax.pure_callback."
+        )
     try:
         converted = _convert(array)
     except ValueError as error:
@@ -33,10 +49,9 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
 
 def _convert(array: Any) -> np.ndarray:
     if is_tensor(array):
-        torch = sys.modules["torch"]
-        if array.dtype == torch.bfloat16:
-            return array.detach().resolve_neg().view(torch.int16).numpy().view(named("bfloat16"))
-        return array.numpy(force=array.is_cpu)
+        return tensors().read(array)
+    if isinstance(array, list | tuple) and "torch" in sys.modules:
+        array = tensors().read_nested(array)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         return np.from_dlpack(array)
     return np.asanyarray(array)
@@ -80,10 +95,7 @@ def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
 def like(result: np.ndarray, x: Any, typed: bool = False) -> Any:
     """`result` as the same kind of array as x. If the caller has `typed` the result, no other type will do."""
     if is_tensor(x):
-        torch = sys.modules["torch"]
-        if is_bfloat16(result.dtype):
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(result)
+        return tensors().copy(result)
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray | np.generic):
         return _in_namespace(result, x, typed)
     return result

@@ -11,7 +11,6 @@ import numpy as np
 from convjit.arrays import driver, graphs, host, pool
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Spec
-from convjit.problem.dtypes import named
 
 _UINT8 = np.dtype("uint8")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
@@ -64,9 +63,8 @@ class _Torch(Library):
     def view(self, array: Any) -> DeviceArray:
         if array.is_neg():
             array = array.resolve_neg()
-        dtype, device = _from_torch(array.dtype), array.get_device()
-        # What torch.cuda.current_stream returns, without the microseconds that its Stream object costs.
-        stream = Stream(self, device, sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+        dtype, device = host.tensors().numpy_type(array.dtype), array.get_device()
+        stream = Stream(self, device, host.tensors().current_stream(device))
         strides = tuple([step * dtype.itemsize for step in array.stride()])
         return DeviceArray(tuple(array.shape), strides, dtype, array.data_ptr(), stream, array)
 
@@ -176,11 +174,6 @@ def like(result: DeviceArray, x: Any) -> Any:
     if isinstance(x, type(result.owner)) or not hasattr(x, "__array_namespace__"):
         return result.owner
     return x.__array_namespace__().from_dlpack(result.owner) if hasattr(result.owner, "__dlpack__") else result.owner
-
-
-@cache
-def _from_torch(dtype: Any) -> np.dtype:
-    return named(str(dtype).removeprefix("torch."))
 
 
 @cache

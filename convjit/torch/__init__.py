@@ -1,8 +1,11 @@
 """PyTorch layers, and gradients for tensors.
 
-A call goes `layers -> autograd -> kernel -> dispatch`, and its backward pass `autograd -> gradients -> kernel`.
+A call goes `layers -> rules -> calls -> dispatch`, and its backward pass `rules -> gradients -> rules`. Where PyTorch
+has to see it, the operators in `autograd` and `kernel` stand before and after `rules`.
 """
 
+from convjit.torch import batching as batching  # these two register themselves
+from convjit.torch import gradients as gradients
 from convjit.torch.conversion import convert
 from convjit.torch.layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 

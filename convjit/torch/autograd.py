@@ -6,79 +6,129 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.fx import Proxy
 
-from convjit import dispatch
-from convjit.arrays import host
+from convjit import dispatch, hosting, torch_internals
+from convjit.arrays import host, tensors
+from convjit.backend import Packs
 from convjit.problem import FIRST, OUT, Operation
 from convjit.problem.bare import check_bare
-from convjit.problem.dtypes import check_dtype
-from convjit.torch import gradients
+from convjit.problem.dtypes import check_dtype, is_bfloat16
+from convjit.problem.filters import join_factors
+from convjit.problem.layout import result_spec
+from convjit.torch import rules, standard
+from convjit.torch.calls import Operands, array_spec, parse
 from convjit.torch.kernel import LIBRARY, OPERANDS
-from convjit.torch.recipe import SIZE_OPTIONS, as_size, decode, encode
+from convjit.torch.memory import format_strides
+from convjit.torch.recipe import as_size, decode, encode, filled, holds_array, with_blanks
 
 _AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
+def route(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any], packs: Packs | None) -> Any:
+    """A public call with a tensor among its operands."""
+    if is_needed(operands):
+        return execute(operation, operands, options)
+    with hosting.at_most_threads(torch.get_num_threads()):
+        return dispatch.execute(operation, operands, options, packs)
+
+
 def is_needed(operands: Sequence[Any]) -> bool:
-    """Whether PyTorch has to see the call: for a gradient, a trace or autocast, or since x has no data."""
-    x = operands[FIRST]
-    if torch.compiler.is_compiling() or _needs_gradient(operands):
+    """Whether PyTorch has to see the call: for a gradient, a trace or autocast, or since a tensor is not plain."""
+    if hides_values(operands) or _needs_gradient(operands):
         return True
-    if operands[OUT] is not None or not isinstance(x, Tensor):
-        return False
-    return type(x) is not Tensor or x.is_meta or torch.jit.is_tracing() or _autocast_type(x) is not None
+    x = operands[FIRST]
+    is_watched = torch_internals.is_observed() or not torch_internals.is_plain(x)
+    return operands[OUT] is None and isinstance(x, Tensor) and is_watched
+
+
+def hides_values(operands: Sequence[Any]) -> bool:
+    """Whether reading these operands would fail, or would leave a tracer or transform with the wrong program."""
+    if torch_internals.is_intercepted():
+        return True
+    return any(isinstance(o, Proxy) or (isinstance(o, Tensor) and not torch_internals.holds_cells(o)) for o in operands)
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> Tensor:
     """`dispatch.execute` as an operator. Operands of other kinds become tensors, and so does the result."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         for name, value in (*zip(operation.operand_names, operands, strict=True), *options.items()):
             check_bare(value, name)
-    if operands[OUT] is not None:
-        if _needs_gradient(operands):
-            raise ValueError("out cannot be used when an operand needs a gradient; leave it out, or use no_grad().")
-        return torch.compiler.disable(dispatch.execute)(operation, operands, options)
-    tensors = _as_tensors(operands[:OUT], operation.operand_names)
-    if tensors[FIRST] is None:
+    out = operands[OUT]
+    if out is not None and _needs_gradient(operands):
+        raise ValueError("out cannot be used when an operand needs a gradient; leave it out, or use no_grad().")
+    if out is not None and not isinstance(out, Tensor | Proxy):
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(dispatch.execute)(operation, operands, options)
+        raise TypeError(f"out must be a tensor while PyTorch traces or transforms the call, not {type(out).__name__}.")
+    inputs = _as_tensors(operands[:OUT], operation.operand_names)
+    if inputs[FIRST] is None:
         raise TypeError(f"{operation.inputs[FIRST]} must be an array, not None.")
-    size = None
-    for name in SIZE_OPTIONS:
-        if name in operation.defaults and (size := as_size(options.get(name))) is not None:
-            options = {**options, name: None}
-    return call(*tensors, encode(operation.name, options), size)
+    if out is None:
+        return invoke(operation, inputs, options)
+    with torch.autocast("cuda" if isinstance(out, Tensor) and out.is_cuda else "cpu", enabled=False):
+        torch.ops.convjit.write.default(out, invoke(operation, inputs, options))
+    return out
+
+
+def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any], folded: Any = None) -> Tensor:
+    """The operator that suits whatever is tracing. `folded` is a layer's, as in `Recipe`."""
+    if torch.compiler.is_dynamo_compiling():
+        if holds_array([*options.values()]):
+            return torch.compiler.disable(invoke)(operation, operands, options, folded)
+    elif torch.jit.is_tracing():  # whose sizes are tensors
+        if torch_internals.is_exporting_to_onnx():
+            return standard.compute(operation, operands, options)
+        values: list[Tensor] = []
+        options = {name: with_blanks(value, values) for name, value in options.items()}
+        if values:
+            return torch.ops.convjit.call_with.default(*operands, encode(operation.name, options, None, folded), values)
+    # Sizes may be symbolic, so they travel beside the text.
+    size = as_size(options.get(operation.size_option)) if operation.size_option else None
+    if size is not None:
+        options = {**options, operation.size_option: None}
+    return call(*operands, encode(operation.name, options, None, folded), size)
 
 
 def rejoin(joined: np.ndarray, kernels: Sequence[Any]) -> Any:
     """A separable filter's kernels end to end: `joined`, or the same in the graph if one needs a gradient."""
-    if not _needs_gradient(kernels):
-        return joined
-    return torch.cat([kernel.flatten() for kernel in _as_tensors(kernels, ["kernels"] * len(kernels))])
+    return join_traced(kernels)[0] if _needs_gradient(kernels) else joined
+
+
+def join_traced(kernels: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+    """`join_factors` in PyTorch's operators."""
+    factors = _as_tensors(kernels, ["kernels"] * len(kernels))
+    if not torch.compiler.is_dynamo_compiling() and all(isinstance(factor, Tensor) for factor in factors):
+        with torch_internals.untraced():  # for its checks alone
+            join_factors(kernels, lambda kernel, _: np.empty([*map(torch_internals.example_size, np.shape(kernel))]))
+    factors = [factor.flatten() for factor in factors]
+    return torch.cat(factors), [factor.shape[0] for factor in factors]
 
 
 def _needs_gradient(operands: Sequence[Any]) -> bool:
-    for operand in operands:
-        if not isinstance(operand, Tensor):
-            continue
-        if (operand.requires_grad and torch.is_grad_enabled()) or unpack_dual(operand).tangent is not None:
-            return True
-    return False
+    return any(isinstance(operand, Tensor) and tensors.needs_gradient(operand) for operand in operands)
 
 
 def _as_tensors(operands: Sequence[Any], names: Sequence[str]) -> list[Any]:
-    tensors = list(operands)
+    result = list(operands)
     for slot, operand in enumerate(operands):
-        if operand is not None and not isinstance(operand, Tensor):
-            tensors[slot] = _as_tensor(operand, names[slot], next(t for t in operands if isinstance(t, Tensor)))
-    return tensors
+        if isinstance(operand, Tensor):
+            tensors.check_dense(operand, names[slot])
+        elif operand is not None and not isinstance(operand, Proxy):
+            device = next((other.device for other in operands if isinstance(other, Tensor)), None)
+            convert = torch.compiler.disable(_as_tensor) if torch.compiler.is_dynamo_compiling() else _as_tensor
+            result[slot] = convert(operand, names[slot], device)
+    return result
 
 
-def _as_tensor(array: Any, name: str, like: Tensor) -> Tensor:
+def _as_tensor(array: Any, name: str, device: torch.device | None) -> Tensor:
+    """A copy that a tracer takes as a constant."""
     if hasattr(array, "__cuda_array_interface__"):
-        return torch.as_tensor(array, device=like.device)
+        return torch.as_tensor(array, device=device)
     array = host.as_input(array, name)
     check_dtype(name, array.dtype)
-    return host.like(array.copy(), like).to(like.device)
+    readable = np.array(array, np.float32 if is_bfloat16(array.dtype) else None, order="C")
+    return torch.from_numpy(readable).to(device=device, dtype=tensors.torch_type(array.dtype))
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
@@ -96,18 +146,38 @@ def _call(
     size: Sequence[int] | None,
     channels_last: bool | None = None,
 ) -> Tensor:
-    """With `channels_last`, a layer chooses the memory format of its result."""
+    """With `channels_last`, the caller chooses the memory format of the result."""
     recipe = decode(text)
     # Kernels round the other operands to x's type as they read them, so only x needs the cast.
     if (dtype := _autocast_type(first)) is not None and recipe.operation.name in _AUTOCAST:
         first = first.to(dtype)
-    target = recipe.target((first, second, bias, residual), size, channels_last)
-    return gradients.apply(first, second, bias, residual, recipe, target)
+    operands, strides = (first, second, bias, residual), None
+    if torch_internals.is_exporting_to_onnx():
+        return standard.compute(recipe.operation, operands, recipe.sized(size))
+    if channels_last is not None:
+        strides = format_strides(parse(operands, recipe, size).result.shape, channels_last)
+    return rules.step(operands, recipe, size, strides)
 
 
-LIBRARY.define(
-    f"call({OPERANDS}, str recipe, SymInt[]? size, bool? channels_last=None) -> Tensor",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-LIBRARY.impl("call", _call, "CompositeImplicitAutograd")
+def _call_with(*arguments: Any) -> Tensor:
+    """`call`, for a recipe with blanks. `torch.jit.trace` records it whole, so each run fills them afresh."""
+    *operands, text, values = arguments
+    return _call(*operands, filled(text, values), None)
+
+
+def _write(out: Tensor, result: Tensor) -> Tensor:
+    """`copy_`, where `out` must fit as it must outside a trace."""
+    shape, _, dtype = array_spec(result.shape, result.stride(), result.dtype)
+    result_spec(shape, dtype, None, array_spec(out.shape, out.stride(), out.dtype))
+    return out.copy_(result)
+
+
+for _name, _schema, _function in (
+    ("call", f"({OPERANDS}, str recipe, SymInt[]? size, bool? channels_last=None) -> Tensor", _call),
+    ("call_with", f"({OPERANDS}, str recipe, Tensor[] values) -> Tensor", _call_with),
+    ("write", "(Tensor(a!) out, Tensor result) -> Tensor(a!)", _write),
+):
+    LIBRARY.define(_name + _schema, tags=torch.Tag.pt2_compliant_tag)
+    for _key in "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Functionalize":
+        LIBRARY.impl(_name, _function, _key)
 call = torch.ops.convjit.call.default

@@ -88,6 +88,8 @@ def _fold(pad: nn.Module, layer: nn.Module) -> bool:
         return False
     if len(pad.padding) != 2 * rank or min(pad.padding) < 0 or layer.padding == "same":
         return False
+    if layer.padding_mode == "circular" != mode:  # which makes its input contiguous, even where it pads nothing
+        return False
     own: Any = parse_padding(0 if layer.padding == "valid" else layer.padding, rank, None)
     value = getattr(pad, "value", 0)
     mode = "zeros" if mode == "constant" and value == 0 else mode
@@ -95,6 +97,7 @@ def _fold(pad: nn.Module, layer: nn.Module) -> bool:
         return False
     sides = [(a + before, b + after) for (a, b), (before, after) in zip(own, _sides(pad.padding), strict=True)]
     layer.padding, layer.padding_mode, layer.padding_value = layers.padding_attribute(sides, rank), mode, value
+    layer._folded = (*_sides(pad.padding),)
     return True
 
 

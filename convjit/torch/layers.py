@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from convjit.dispatch import backend_name
 from convjit.geometry import Padding, make_axis
-from convjit.problem import Spec
+from convjit.problem import OPERATIONS, Spec
 from convjit.problem.convolution import check_layer
 from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import check_option_names, is_sequence, parse_int, parse_per_axis, parse_shape, plain
 from convjit.problem.window import parse_padding
-from convjit.torch.autograd import call
-from convjit.torch.recipe import as_size, encode
+from convjit.torch.autograd import invoke
 
 EXTRA_OPTIONS = ("padding_value", "activation", "precision", "backend")
 
@@ -28,6 +27,7 @@ class _Layer(nn.Module):
     activation: str | None = None
     precision: str = "high"
     backend: str = "auto"
+    _folded: Sequence[tuple[int, int]] = ()  # the sides of a padding layer that `convert` has folded in
 
     def _build(
         self, sizes: tuple[Any, ...], padding: Any, padding_mode: Any, extras: dict[str, Any], **arguments: Any
@@ -87,7 +87,7 @@ class _Conv(_Layer):
         return self._conv_forward(input, self.weight, self.bias, residual)
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
-        return _run(f"conv{self._rank}d", x, weight, bias, residual, self._options(self.padding))
+        return _run(f"conv{self._rank}d", x, weight, bias, residual, self._options(self.padding), None, self._folded)
 
 
 class _ConvTranspose(_Layer):
@@ -192,22 +192,13 @@ def padding_attribute(padding: Any, rank: int) -> Any:
 
 
 @torch.fx.wrap  # so that a symbolic trace records one call, as it does for `torch.nn`'s layers
-def _run(name: str, x: Tensor, w: Tensor, bias: Any, residual: Any, options: Any, size: Any = None) -> Tensor:
+def _run(name: str, x: Any, w: Any, bias: Any, residual: Any, options: Any, size: Any = None, folded: Any = ()) -> Any:
     if not isinstance(x, Tensor):
         raise TypeError(f"input must be a tensor, not {type(x).__name__}.")
-    rank = w.ndim - 2
+    operation = OPERATIONS[name]
     if size is not None:
-        size = as_size(size) or parse_per_axis("output_size", size, rank)
-        size = size[-rank:] if len(size) == x.ndim else size
-    # The result lies in memory as `torch.nn`'s would, since the code that follows may `view` it.
-    channels_last = x.ndim == w.ndim > 3 and (_is_channels_last(x) or _is_channels_last(w))
-    return call(x, w, bias, residual, encode(name, options), size, channels_last)
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    """Unlike `is_contiguous`, this holds for a crop, and for one of the two formats where an axis of 1 fits both."""
-    batch, channel, *spatial = tensor.stride()
-    return 0 < channel < spatial[0] <= batch and channel <= spatial[-1] <= spatial[0]
+        options = {**options, "output_size": size[2 - w.ndim :] if is_sequence(size) and len(size) == x.ndim else size}
+    return invoke(operation, (x, w, bias, residual), options, folded)
 
 
 def _fixed_sides(padding: Padding, kernel: int, dilation: int) -> tuple[int, int]:

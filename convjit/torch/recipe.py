@@ -1,38 +1,58 @@
-"""An operation with its options as text, which an operator's schema can carry, and the tensor that it will give."""
+"""An operation with its options as text, which an operator's schema can carry."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from convjit.problem import OPERATIONS, Operation, Spec
-from convjit.problem.dtypes import NAMES, named, parse_dtype
+from convjit import torch_internals
+from convjit.arrays import tensors
+from convjit.problem import OPERATIONS, Operation
+from convjit.problem.dtypes import parse_dtype
 from convjit.problem.options import is_sequence
 
-_TORCH_TYPES = {named(name): getattr(torch, name) for name in NAMES}
-_NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in _TORCH_TYPES.items()}
 
-# The options that hold sizes. They may be symbolic, so they travel beside the text.
-SIZE_OPTIONS = ("output_size", "x_shape", "w_shape")
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    text: str
+    operation: Operation
+    options: Mapping[str, Any]  # with the defaults filled in
+    # For a layer, whose tensors lie in memory as `torch.nn`'s would: the sides of any padding layer folded into it.
+    folded: Sequence[Sequence[int]] | None = None
+
+    def sized(self, size: Sequence[int] | None) -> Mapping[str, Any]:
+        """The options, with `size` in its place if the operation takes one."""
+        name = self.operation.size_option
+        return self.options if name is None or size is None else {**self.options, name: size}
+
+    def changed(self, **options: Any) -> "Recipe":
+        return decode(encode(self.operation.name, {**self.options, **options}, self.operation.rank, self.folded))
+
+    def shared_with(self, name: str, rank: int, **options: Any) -> "Recipe":
+        """The operation `name`, with those of these options that it takes too."""
+        shared = {option: value for option, value in self.options.items() if option in OPERATIONS[name].defaults}
+        return decode(encode(name, shared | options, rank))
 
 
-class Target(NamedTuple):
-    """A tensor that is yet to be allocated. Strides are in elements."""
+def encode(name: str, options: Mapping[str, Any], rank: int | None = None, folded: Any = None) -> str:
+    """`rank` is for the operations whose name has none, which would take a bare volume's kernel for 1-D weights."""
+    if torch.compiler.is_dynamo_compiling():
+        options = {option: _pinned(value) for option, value in options.items()}
+        folded = _pinned(folded)
+    return _encode(name, options, rank, folded)
 
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
 
-    @classmethod
-    def dense(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int]) -> "Target":
-        """Without gaps, with its axes in memory in the order of the strides `like`."""
-        order = None if 0 in like else sorted(range(len(shape)), key=like.__getitem__, reverse=True)
-        return cls(shape, Spec.dense(shape, np.dtype("uint8"), order).strides, dtype)
+@lru_cache(maxsize=512)
+def decode(text: str) -> Recipe:
+    name, rank, options, *folded = json.loads(text)
+    operation = OPERATIONS[name] if rank is None else replace(OPERATIONS[name], rank=rank)
+    return Recipe(text, operation, operation.complete(options), *folded)
 
 
 def as_size(value: Any) -> list[int] | None:
@@ -42,42 +62,27 @@ def as_size(value: Any) -> list[int] | None:
     return None
 
 
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    text: str
-    operation: Operation
-    options: Mapping[str, Any]  # with the defaults filled in
-
-    def sized(self, size: Sequence[int] | None) -> Mapping[str, Any]:
-        """The options, with `size` in its place if the operation takes one."""
-        for name in SIZE_OPTIONS:
-            if name in self.options and size is not None:
-                return {**self.options, name: size}
-        return self.options
-
-    def target(self, tensors: Sequence[torch.Tensor | None], size: Any, channels_last: bool | None) -> Target:
-        """Validate a call. Real and fake tensors both come this way, so their results cannot differ."""
-        specs = [None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
-        key = self, None if size is None else (*size,), channels_last, *specs
-        try:
-            hash(key)
-        except TypeError:  # symbolic sizes
-            return _describe.__wrapped__(*key)
-        return _describe(*key)
+def holds_array(value: Any) -> bool:
+    """Whether an option's value could change while the object stays the same, which a compiler would miss."""
+    if isinstance(value, list | tuple):
+        return any(holds_array(entry) for entry in value)
+    return isinstance(value, Tensor | np.ndarray)
 
 
-def encode(name: str, options: Mapping[str, Any], rank: int | None = None) -> str:
-    """`rank` is for the operations whose name has none, which would take a bare volume's kernel for 1-D weights."""
-    if torch.compiler.is_dynamo_compiling():
-        options = {option: _pinned(value) for option, value in options.items()}
-    return _encode(name, options, rank)
+def with_blanks(value: Any, values: list[Tensor]) -> Any:
+    """An option with a numbered blank for each of its tensors, which are appended to `values`."""
+    if isinstance(value, list | tuple):
+        return [with_blanks(entry, values) for entry in value]
+    if not isinstance(value, Tensor):
+        return value
+    values.append(value)
+    return {"blank": len(values) - 1}
 
 
-@lru_cache(maxsize=512)
-def decode(text: str) -> Recipe:
-    name, rank, options = json.loads(text)
-    operation = OPERATIONS[name] if rank is None else replace(OPERATIONS[name], rank=rank)
-    return Recipe(text, operation, operation.complete(options))
+def filled(text: str, values: Sequence[Tensor]) -> str:
+    return _ENCODER.encode(
+        json.loads(text, object_hook=lambda part: values[part["blank"]] if "blank" in part else part)
+    )
 
 
 def _pinned(value: Any) -> Any:
@@ -87,21 +92,24 @@ def _pinned(value: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, int | float) else value
 
 
-def _encode(name: str, options: Mapping[str, Any], rank: int | None) -> str:
-    if options.get("dtype") is not None:
-        options = {**options, "dtype": parse_dtype(options["dtype"]).name}
-    return _ENCODER.encode((name, rank, options))
+def _encode(name: str, options: Mapping[str, Any], rank: int | None, folded: Any) -> str:
+    return _ENCODER.encode((name, rank, options) if folded is None else (name, rank, options, folded))
 
 
-# What `torch.compiler.assume_constant_result` sets. Calling it would import the compiler, which takes seconds.
-_encode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+torch_internals.mark_constant(_encode)
 
 
 def _as_json(value: Any) -> Any:
-    if getattr(value, "requires_grad", False):
-        raise TypeError("An option such as padding_value cannot be given a gradient; detach it.")
-    if isinstance(value, torch.SymInt):
-        return int(value)
+    if isinstance(value, Tensor):
+        if value.requires_grad or tensors.needs_gradient(value):
+            raise TypeError("An option such as padding_value cannot be given a gradient; detach it.")
+        return [*value] if value.ndim else value.item()  # which a tracer refuses, where it would miss `tolist`
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    if isinstance(value, torch.fx.Proxy):
+        raise TypeError("torch.fx cannot trace an option that depends on the input; use torch.fx.wrap or torch.export.")
+    if isinstance(value, type | np.dtype | torch.dtype):
+        return parse_dtype(value).name
     if hasattr(value, "tolist"):
         return value.tolist()
     # Anything else is no valid option, and validation will quote it.
@@ -109,17 +117,3 @@ def _as_json(value: Any) -> Any:
 
 
 _ENCODER = json.JSONEncoder(default=_as_json, check_circular=False)
-
-
-@lru_cache(maxsize=512)
-def _describe(recipe: Recipe, size: Sequence[int] | None, channels_last: bool | None, *tensors: Any) -> Target:
-    specs = [None if tensor is None else _spec(*tensor) for tensor in tensors]
-    shape, strides, dtype = recipe.operation.describe([*specs, None], recipe.sized(size)).result
-    if channels_last is not None:
-        strides = Spec.dense(shape, dtype, (0, *range(2, len(shape)), 1) if channels_last else None).strides
-    return Target(shape, [stride // dtype.itemsize for stride in strides], _TORCH_TYPES[dtype])
-
-
-def _spec(shape: Sequence[int], strides: Sequence[int], torch_type: torch.dtype) -> Spec:
-    dtype = _NUMPY_TYPES.get(torch_type) or parse_dtype(torch_type)
-    return Spec((*shape,), tuple(stride * dtype.itemsize for stride in strides), dtype)

@@ -106,7 +106,7 @@ def test_jax_cannot_trace_or_be_written_to():
     x = jnp.ones(5)
     with pytest.raises(TypeError, match="out must be"):
         convjit.conv1d(x, [1], out=jnp.ones(5))
-    with pytest.raises(TypeError, match="traced"):
+    with pytest.raises(TypeError, match=r"x is traced by JAX.*pure_callback"):
         jax.grad(lambda x: convjit.conv1d(x, [1, 1]).sum())(x)
 
 

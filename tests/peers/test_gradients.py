@@ -24,8 +24,8 @@ def test_first_and_second_derivatives_match_finite_differences(operation, effort
         def finite(*operands):  # a pool's window may hold no cell
             return function(*operands).nan_to_num(0, 0, 0)
 
-        assert gradcheck(finite, tensors, fast_mode=True)
-        assert gradgradcheck(finite, tensors, fast_mode=True)
+        assert gradcheck(finite, tensors, fast_mode=True, check_forward_ad=True)
+        assert gradgradcheck(finite, tensors, fast_mode=True, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -178,8 +178,8 @@ def test_a_gradient_that_cannot_be_given_is_an_error():
         convjit.filter1d(x, w, dtype="uint8")
     with pytest.raises(TypeError, match="padding_value cannot be given a gradient"):
         convjit.pad(x, [1], padding_mode="constant", padding_value=leaf(()))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        convjit.conv1d(forward_ad.make_dual(x.detach(), x.detach()), w.detach())
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="padding_value cannot be given a gradient"):
+        convjit.pad(x, [1], padding_mode="constant", padding_value=forward_ad.make_dual(x[0].detach(), x[0].detach()))
 
 
 def test_out_works_without_gradients_and_autograd_notices_the_write():

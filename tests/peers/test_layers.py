@@ -185,8 +185,6 @@ def test_pytorchs_own_tools_work():
     expected = with_gradients(layer, x)
     assert_close(with_gradients(lambda x: checkpoint(layer, x, use_reentrant=False), x), expected)
     assert_close(jacobian(layer, x, vectorize=True), jacobian(layer, x))
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda x: layer(x).sum())(x)
     with torch.inference_mode():
         assert_close(layer(x), expected[0])
     assert cj.Conv2d(3, 4, 3, device="meta")(x.to("meta")).shape == expected[0].shape

@@ -1,19 +1,15 @@
 """A convolution and its two gradients each give one of x, w and y from the other two, and so do their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
-from convjit.problem import OPERATIONS
-from convjit.problem.layout import Layout
-from convjit.problem.options import parse_activation, parse_layout
-from convjit.torch.kernel import kernel
-from convjit.torch.recipe import Recipe, Target, decode, encode
+from convjit.torch.calls import TensorCall
+from convjit.torch.recipe import Recipe, decode, encode
+from convjit.torch.rules import Rule, register, step
 
 
 class Role(IntEnum):
@@ -24,97 +20,70 @@ class Role(IntEnum):
 
 _GIVEN_BY = {Role.X: "conv_grad_input", Role.W: "conv_grad_weight", Role.Y: "Conv"}
 _OPERANDS = {Role.X: (Role.Y, Role.W), Role.W: (Role.X, Role.Y), Role.Y: (Role.X, Role.W)}
-_LINEAR_OPTIONS = OPERATIONS["Conv"].defaults.keys() - {"activation"}
-
-# The gradient through each activation that can be told from its output. The others need the sum, so are not fused.
-_aten = torch.ops.aten
-_SLOPES: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda grad, y: _aten.threshold_backward.default(grad, y, 0),
-    "relu6": lambda grad, y: _aten.hardtanh_backward.default(grad, y, 0, 6),
-    "leaky_relu": lambda grad, y: _aten.leaky_relu_backward.default(grad, y, 0.01, True),
-    "sigmoid": _aten.sigmoid_backward.default,
-    "tanh": _aten.tanh_backward.default,
-}
-_UNFUSED = {"gelu": functional.gelu, "silu": functional.silu}
 
 
-class _Rule(NamedTuple):
-    gives: Role
-    activation: str | None
-    inverses: dict[Role, Recipe]  # what gives each operand's gradient
-    bias: Recipe
+def product(first: Tensor, second: Tensor, recipe: Recipe, shape: Sequence[int], strides: Any = None) -> Tensor:
+    """A convolution, a filter or a gradient of one, without bias or residual."""
+    return step((first, second, None, None), recipe, shape, strides)
 
 
-def convolve(first: Tensor, second: Tensor, bias: Any, residual: Any, recipe: Recipe, target: Target) -> Tensor:
-    operands = first, second, bias, residual
-    name = recipe.options.get("activation")
-    if name and (activation := _UNFUSED.get(name.lower())) and _is_recorded(*operands):
-        linear = decode(encode(recipe.operation.name, {**recipe.options, "activation": None}))
-        return activation(_Product.apply(*operands, linear, target))
-    return _Product.apply(*operands, recipe, target)
+def keep_the_other(_call: TensorCall, first: Tensor, second: Tensor, needs: Sequence[bool]) -> tuple[Any, Any]:
+    """The gradient of one factor of a product reads the other."""
+    return first if needs[1] else None, second if needs[0] else None
 
 
-def product(first: Tensor, second: Tensor, recipe: Recipe, target: Target) -> Tensor:
-    """A convolution or one of its gradients, as a step of a backward pass."""
-    if _is_recorded(first, second):
-        return _Product.apply(first, second, None, None, recipe, target)
-    return kernel(first, second, None, None, recipe.text, *target)
+def _backward(gives: Role, call: TensorCall, grad: Tensor, first: Any, second: Any, needs: Sequence[bool]) -> list[Any]:
+    roles = _OPERANDS[gives]
+    known = {gives: grad, roles[0]: first, roles[1]: second}
+    grads: list[Any] = [None, None, _bias_gradient(call, grad) if needs[2] else None]
+    for slot, role in enumerate(roles):
+        if needs[slot]:
+            left, right = (known[other] for other in _OPERANDS[role])
+            left = left if left.dtype == grad.dtype else left.to(grad.dtype)
+            recipe = _giving(role, call.recipe, len(call.sliding.axes), reads_constant=gives is not Role.X)
+            grads[slot] = product(left, right, recipe, call.operands[slot].shape, call.gradient_strides[slot])
+    return grads
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, residual: Any, recipe: Recipe, target: Any) -> Any:
-        result, needs = kernel(first, second, bias, residual, recipe.text, *target), ctx.needs_input_grad
-        if any(needs):
-            w_axes = len(target.shape) if "w_shape" in recipe.options else second.ndim
-            ctx.rank = recipe.operation.rank or (w_axes if w_axes <= 2 else w_axes - 2)
-            ctx.rule = rule = _rule(recipe, ctx.rank)
-            ctx.memory = (first.shape, first.stride()), (second.shape, second.stride())
-            ctx.bias_shape = bias.shape if needs[2] else None
-            ctx.save_for_backward(
-                first if needs[1] else None, second if needs[0] else None, result if rule.activation else None
+def _tangent(gives: Role, call: TensorCall, first: Tensor, second: Tensor, *tangents: Any) -> list[Tensor]:
+    """The constant is no part of x, so x's tangent is padded with zeros."""
+    terms, (shape, strides, dtype), rank = [], call.result, len(call.sliding.axes)
+    for left, right, reads_constant in (tangents[0], second, False), (first, tangents[1], gives is not Role.X):
+        if left is not None and right is not None:
+            terms.append(
+                product(left.to(dtype), right, _giving(gives, call.recipe, rank, reads_constant), shape, strides)
             )
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rule, needs, (*operands, result) = ctx.rule, ctx.needs_input_grad, ctx.saved_tensors
-        if rule.activation:
-            grad = _SLOPES[rule.activation](grad, result)
-        roles = _OPERANDS[rule.gives]
-        known = {rule.gives: grad, **dict(zip(roles, operands, strict=True))}
-        grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None, None, None]
-        for slot, (role, (shape, strides)) in enumerate(zip(roles, ctx.memory, strict=True)):
-            if needs[slot]:
-                first, second = (known[other] for other in _OPERANDS[role])
-                first = first if first.dtype == grad.dtype else first.to(grad.dtype)
-                grads[slot] = product(first, second, rule.inverses[role], Target.dense(shape, grad.dtype, strides))
-        if needs[2]:
-            sums = _channel_sums(grad, rule.bias, ctx.rank)
-            grads[2] = sums if ctx.bias_shape else sums.sum()
-        return (*grads,)
+    return terms
 
 
 @lru_cache(maxsize=512)
-def _rule(recipe: Recipe, rank: int) -> _Rule:
-    options = recipe.options
-    gives = Role.W if "w_shape" in options else Role.X if options.keys() & {"x_shape", "output_size"} else Role.Y
-    linear = {name: value for name, value in options.items() if name in _LINEAR_OPTIONS}
-    if gives is Role.X:  # an input gradient ignores the constant
-        linear["padding_value"] = 0
-    inverses = {role: decode(encode(_GIVEN_BY[role], linear, rank)) for role in _OPERANDS[gives]}
-    bias = decode(encode("conv_grad_weight", {name: options[name] for name in ("layout", "backend")}, rank))
-    return _Rule(gives, parse_activation(options.get("activation")), inverses, bias)
+def _giving(role: Role, recipe: Recipe, rank: int, reads_constant: bool) -> Recipe:
+    """What gives `role` from the other two, with the window of `recipe`. An input gradient ignores the constant."""
+    linear = recipe.shared_with("conv_grad_input", rank, x_shape=None, **{} if reads_constant else {"padding_value": 0})
+    return linear.shared_with(_GIVEN_BY[role], rank)
 
 
-def _channel_sums(grad: Tensor, recipe: Recipe, rank: int) -> Tensor:
+def _bias_gradient(call: TensorCall, grad: Tensor) -> Tensor:
     """A bias is a one-tap weight on an input of ones. Unlike `Tensor.sum`, this is the same at any thread count."""
-    layout = Layout(rank, grad.ndim, parse_layout(recipe.options["layout"]))
-    ones = grad.new_ones(layout.reshaped(grad.shape, layout.size(grad.shape), 1))
-    units, channels = (1,) * (rank + 1), layout.channels(grad.shape)
-    shape = units[1:] if grad.ndim == rank else (*units, channels) if layout.channels_last else (channels, *units)
-    return product(ones, grad, recipe, Target(shape, (1,) * len(shape), grad.dtype)).view(-1)
+    channel_axis, rank = call.sliding.channel_axis, len(call.sliding.axes)
+    ones = grad.new_ones([1 if axis == channel_axis else extent for axis, extent in enumerate(grad.shape)])
+    units, is_last = (1,) * (rank + 1), channel_axis == grad.ndim - 1
+    if channel_axis is None:
+        shape = units[1:]
+    else:
+        shape = (*units, grad.shape[channel_axis]) if is_last else (grad.shape[channel_axis], *units)
+    return product(ones, grad, _summing(call.recipe, rank), shape).reshape(call.operands[2].shape)
 
 
-def _is_recorded(*operands: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands)
+@lru_cache(maxsize=512)
+def _summing(recipe: Recipe, rank: int) -> Recipe:
+    return decode(encode("conv_grad_weight", {name: recipe.options[name] for name in ("layout", "backend")}, rank))
+
+
+def _rule(gives: Role) -> Rule:
+    return Rule(keep_the_other, partial(_backward, gives), partial(_tangent, gives), mixes_batch=gives is Role.W)
+
+
+register(_rule(Role.Y), "convNd", "Conv")
+register(_rule(Role.X), "conv_transposeNd", "conv_grad_input")
+register(_rule(Role.W), "conv_grad_weight")

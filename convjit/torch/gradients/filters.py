@@ -1,67 +1,73 @@
 """The gradients of filters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convjit.geometry import Axis
-from convjit.problem.filters import parse_axes
-from convjit.problem.window import Window
+from convjit.problem import Sliding
+from convjit.problem.filters import split_factors
+from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.convolution import product
-from convjit.torch.gradients.planes import from_planes, only, sliding, spread, to_planes
-from convjit.torch.kernel import kernel
-from convjit.torch.recipe import Recipe, Target
+from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
+from convjit.torch.rules import Rule, register
 
 
-class Filter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, recipe: Recipe, target: Target) -> Tensor:
-        ctx.options, ctx.shape = recipe.options, x.shape
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, taps)
-        return kernel(x, taps, None, None, recipe.text, *target)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        options, (x, taps) = ctx.options, ctx.saved_tensors
-        if not grad.numel():
-            return grad.new_zeros(ctx.shape), grad.new_zeros(taps.shape), None, None
-        size = options.get("lengths", taps.shape)
-        spatial = parse_axes(options["axes"], len(size), ctx.shape)
-        axes = Window.parse(options, len(size), None).over([ctx.shape[axis] for axis in spatial], size)
-        factors = [_oriented(factor, options) for factor in _factors(taps, options)]
-        grad, x_grad, taps_grad = to_planes(grad, spatial), None, None
-        if ctx.needs_input_grad[0]:
-            x_grad = grad
-            for number, factor in enumerate(factors):
-                window = only(number, axes) if len(factors) > 1 else axes
-                x_grad = spread(x_grad, factor, window, precision=options["precision"], backend=options["backend"])
-            x_grad = from_planes(x_grad, spatial, ctx.shape)
-        if ctx.needs_input_grad[1]:
-            whole, parts = _kernel_gradient(to_planes(x, spatial).to(grad.dtype), grad, axes, options), []
-            for number, factor in enumerate(factors):
-                weighted: Any = prod(factors[:number] + factors[number + 1 :], start=whole)
-                parts.append(_oriented(weighted.sum_to_size(factor.shape), options).flatten())
-            taps_grad = torch.cat(parts).view(taps.shape)
-        return x_grad, taps_grad, None, None
+def _keep(_call: TensorCall, x: Tensor, taps: Tensor, needs: Sequence[bool]) -> tuple[Any, Tensor]:
+    return x if needs[1] else None, taps
 
 
-def _factors(taps: Tensor, options: Mapping[str, Any]) -> list[Tensor]:
+def _backward(call: TensorCall, grad: Tensor, x: Any, taps: Tensor, needs: Sequence[bool]) -> tuple[Any, ...]:
+    sliding, shape = call.sliding, call.operands[0].shape
+    if not grad.numel():
+        return grad.new_zeros(shape), grad.new_zeros(taps.shape), None
+    wide = torch.promote_types(grad.dtype, torch.float32)  # a filter's taps are not rounded to a 16-bit x's type
+    factors = [_oriented(factor, sliding) for factor in _factors(taps, sliding)]
+    grad, x_grad, taps_grad = to_planes(grad, sliding.spatial_axes).to(wide), None, None
+    if needs[0]:
+        x_grad = grad
+        for number, factor in enumerate(factors):
+            x_grad = spread(call, x_grad, factor, only(number, sliding.axes) if sliding.separable else sliding.axes)
+        x_grad = from_planes(x_grad, sliding.spatial_axes, shape)
+    if needs[1]:
+        whole, parts = _kernel_gradient(call, to_planes(x, sliding.spatial_axes).to(grad.dtype), grad), []
+        for number, factor in enumerate(factors):
+            weighted: Any = prod(factors[:number] + factors[number + 1 :], start=whole)
+            parts.append(_oriented(weighted.sum_to_size(factor.shape), sliding).flatten())
+        taps_grad = torch.cat(parts).view(taps.shape)
+    return x_grad, taps_grad, None
+
+
+def _tangent(call: TensorCall, x: Tensor, taps: Tensor, x_tangent: Any, taps_tangent: Any) -> list[Tensor]:
+    """A filter is linear in x without its constant, and in each factor."""
+    terms, shape = [], call.result.shape
+    if x_tangent is not None:
+        terms.append(product(x_tangent, taps, call.recipe.changed(padding_value=0), shape))
+    if taps_tangent is not None:
+        factors = _factors(taps, call.sliding)
+        for number, tangent in enumerate(_factors(taps_tangent, call.sliding)):
+            varied = [factor.flatten() for factor in (*factors[:number], tangent, *factors[number + 1 :])]
+            terms.append(product(x, torch.cat(varied).view(taps.shape), call.recipe, shape))
+    return terms
+
+
+def _factors(taps: Tensor, sliding: Sliding) -> list[Tensor]:
     """The tensors whose broadcast product is the kernel."""
-    if "lengths" not in options:
+    if not sliding.separable:
         return [taps]
-    parts = taps.split(options["lengths"])
-    return [part.view([-1 if axis == own else 1 for axis in range(len(parts))]) for own, part in enumerate(parts)]
+    return split_factors(taps, [axis.kernel for axis in sliding.axes])
 
 
-def _oriented(taps: Tensor, options: Mapping[str, Any]) -> Tensor:
-    return taps.flip((*range(taps.ndim),)) if options["flip"] else taps
+def _oriented(taps: Tensor, sliding: Sliding) -> Tensor:
+    return taps.flip((*range(taps.ndim),)) if sliding.flip else taps
 
 
-def _kernel_gradient(x: Tensor, grad: Tensor, axes: Sequence[Axis], options: Mapping[str, Any]) -> Tensor:
-    shared = {name: options[name] for name in ("padding_value", "precision", "backend")}
-    recipe = sliding("conv_grad_weight", axes, groups=x.shape[1], **shared)
-    shape = (x.shape[1], 1, *(axis.kernel for axis in axes))
-    return product(x, grad, recipe, Target.dense(shape, grad.dtype, like=[1] * len(shape))).sum((0, 1))
+def _kernel_gradient(call: TensorCall, x: Tensor, grad: Tensor) -> Tensor:
+    axes, channels = call.sliding.axes, x.shape[1]
+    recipe = on_planes(call, "conv_grad_weight", axes, groups=channels, padding_value=call.sliding.padding_value)
+    return product(x, grad, recipe, (channels, 1, *(axis.kernel for axis in axes))).sum((0, 1))
+
+
+register(Rule(_keep, _backward, _tangent), "filterNd", "separable_filter")

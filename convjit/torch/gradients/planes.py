@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from convjit.geometry import UNIT_AXIS, Axis
+from convjit.problem import OPERATIONS
+from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.convolution import product
-from convjit.torch.recipe import Recipe, Target, decode, encode
+from convjit.torch.recipe import Recipe
 
 
 def to_planes(array: Tensor, spatial: Sequence[int]) -> Tensor:
@@ -29,22 +31,24 @@ def only(number: int, axes: Sequence[Axis]) -> list[Axis]:
     return [axes[number] if n == number else UNIT_AXIS._replace(size=s, outputs=s) for n, s in enumerate(sizes)]
 
 
-def sliding(name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
-    """The operation `name` on planes, with its window placed by `axes`."""
-    ignored = None if "pool" in name else "zeros"  # a sum ignores a cell by adding zero
+def on_planes(call: TensorCall, name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
+    """The operation `name` on planes, with its window placed by `axes`, and the back end and precision of `call`."""
+    defaults = OPERATIONS[name].defaults
     window = {
         "layout": "channels_first",
         "stride": [axis.stride for axis in axes],
         "dilation": [axis.dilation for axis in axes],
         "padding": [(axis.before, max(axis.after, axis.end - axis.size)) for axis in axes],  # with a pool's overhang
-        "padding_mode": [ignored if axis.mode == "ignore" else axis.mode for axis in axes],
+        # By default a pool ignores its padding, and a sum does so by adding zeros.
+        "padding_mode": [defaults["padding_mode"] if axis.mode == "ignore" else axis.mode for axis in axes],
+        "padding_value": 0,
     }
-    return decode(encode(name, window | options, len(axes)))
+    return call.recipe.shared_with(name, len(axes), **window | options)
 
 
-def spread(grad: Tensor, taps: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
+def spread(call: TensorCall, grad: Tensor, taps: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The input gradient of a depthwise convolution that has the same `taps` for every channel."""
     batch, channels = grad.shape[:2]
-    recipe = sliding("conv_grad_input", axes, groups=channels, **options)
-    target = Target.dense((batch, channels, *(axis.size for axis in axes)), grad.dtype, like=grad.stride())
-    return product(grad, taps.expand(channels, 1, *(axis.kernel for axis in axes)), recipe, target)
+    recipe = on_planes(call, "conv_grad_input", axes, groups=channels)
+    shape, weights = (batch, channels, *(axis.size for axis in axes)), (channels, 1, *(axis.kernel for axis in axes))
+    return product(grad, taps.expand(weights), recipe, shape)

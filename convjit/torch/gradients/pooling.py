@@ -1,61 +1,42 @@
 """The gradients of pools and `pad`. A pool with a padding mode is `pad`, and then a pool that ignores its padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from convjit import torch_internals
 from convjit.geometry import Axis
-from convjit.problem.layout import Layout
-from convjit.problem.options import parse_layout, parse_per_axis
-from convjit.problem.pooling import pad_entries
-from convjit.problem.window import Window
-from convjit.torch.gradients.planes import from_planes, only, sliding, spread, to_planes
-from convjit.torch.kernel import kernel
-from convjit.torch.recipe import Recipe, Target
+from convjit.torch.calls import TensorCall
+from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
+from convjit.torch.rules import Rule, register, step
 
 
-class Pool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, recipe: Recipe, target: Target) -> Tensor:
-        ctx.recipe, ctx.shape = recipe, x.shape
-        if recipe.operation.name.startswith("max"):
-            ctx.save_for_backward(x)
-        return kernel(x, None, None, None, recipe.text, *target)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not grad.numel():
-            return grad.new_zeros(ctx.shape), None, None
-        name, options = ctx.recipe.operation.name, ctx.recipe.options
-        spatial, axes = _place(ctx.recipe, ctx.shape)
-        border, window = zip(*map(_split, axes), strict=True)
-        is_padded, backend = any(axis.before or axis.after for axis in border), options["backend"]
-        grad = to_planes(grad, spatial)
-        if name.startswith("max"):
-            x = to_planes(ctx.saved_tensors[0].detach(), spatial)
-            if is_padded:
-                x = _maximum(x, border, padding_value=options["padding_value"], backend=backend)
-            grad = _to_maxima(grad, x, window, backend)
-        elif name.startswith("avg"):
-            grad = spread(_divide_by_counts(grad, window), grad.new_ones(()), window, backend=backend)
-        if is_padded:
-            grad = spread(grad, grad.new_ones(()), border, backend=backend)
-        return from_planes(grad, spatial, ctx.shape), None, None
+def _backward(unpool: Callable[..., Tensor], call: TensorCall, grad: Tensor, x: Any, *_: Any) -> tuple[Any, ...]:
+    """`unpool(call, grad, x)` gives the gradient of the padded planes."""
+    shape, spatial_axes = call.operands[0].shape, call.sliding.spatial_axes
+    if not grad.numel():
+        return grad.new_zeros(shape), None, None
+    grad = unpool(call, to_planes(grad, spatial_axes), x)
+    if border := _border(call):
+        grad = spread(call, grad, grad.new_ones(()), border)
+    return from_planes(grad, spatial_axes, shape), None, None
 
 
-def _place(recipe: Recipe, shape: Sequence[int]) -> tuple[list[int], tuple[Axis, ...]]:
-    """The spatial axes of x, and the window on each."""
-    options, rank = dict(recipe.options), recipe.operation.rank
-    channels_last = parse_layout(options["layout"])
-    if rank is None:
-        options["padding"] = pad_entries(options["padding"], len(shape), channels_last)
-        rank = len(options["padding"])
-    size = parse_per_axis("window", options.get("window", 1), rank, channels_last)
-    window = Window.parse(options | {"stride": options.get("stride") or size}, rank, channels_last, pooling=True)
-    layout = Layout(rank, len(shape), channels_last)
-    return layout.spatial_axes, window.over(layout.size(shape), size)
+def _linear_tangent(call: TensorCall, _x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
+    return [step((tangent, None, None, None), call.recipe.changed(padding_value=0))]
+
+
+def _border(call: TensorCall) -> list[Axis]:
+    """The one-tap windows that pad, or none if there is no padding."""
+    border = [_split(axis)[0] for axis in call.sliding.axes]
+    return border if any(axis.before or axis.after for axis in border) else []
+
+
+def _window(call: TensorCall) -> list[Axis]:
+    return [_split(axis)[1] for axis in call.sliding.axes]
 
 
 def _split(axis: Axis) -> tuple[Axis, Axis]:
@@ -68,6 +49,11 @@ def _split(axis: Axis) -> tuple[Axis, Axis]:
     return Axis(axis.size, 1, 1, 1, before, after, mode, padded), rest
 
 
+def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
+    window = _window(call)
+    return spread(call, _divide_by_counts(grad, window), grad.new_ones(()), window)
+
+
 def _divide_by_counts(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
     counts = torch.ones((), dtype=torch.promote_types(grad.dtype, torch.float32), device=grad.device)
     for axis in axes:
@@ -77,28 +63,72 @@ def _divide_by_counts(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
     return torch.where(counts > 0, grad / counts.clamp(min=1), 0).to(grad.dtype)
 
 
-def _maximum(x: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
-    recipe = sliding(f"max_pool{len(axes)}d", axes, window=[axis.kernel for axis in axes], **options)
-    target = Target.dense((*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype, like=x.stride())
-    return kernel(x, None, None, None, recipe.text, *target)
+def _maximum(call: TensorCall, planes: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
+    sizes = [axis.kernel for axis in axes]
+    recipe = on_planes(call, f"max_pool{len(axes)}d", axes, window=sizes, ceil_mode=False, **options)
+    return step((planes, None, None, None), recipe)
 
 
-def _to_maxima(grad: Tensor, x: Tensor, axes: Sequence[Axis], backend: str) -> Tensor:
-    """Send each gradient to its window's maximum. The first row that has it, then the first column, is PyTorch's."""
-    stages = [x.nan_to_num(torch.inf, torch.inf, -torch.inf)]  # a NaN is the maximum, but equals nothing
+def _padded(call: TensorCall, x: Tensor, value: Any) -> Tensor:
+    planes, border = to_planes(x, call.sliding.spatial_axes), _border(call)
+    return _maximum(call, planes, border, padding_value=value) if border else planes
+
+
+def _stages(sign: int, call: TensorCall, x: Tensor) -> list[Tensor]:
+    """The maxima of `sign * x` over all axes, over all but the first, and so on down to the padded cells."""
+    cells, axes = _padded(call, x.detach(), call.sliding.padding_value), _window(call)
+    # A NaN is the extreme, but equals nothing.
+    stages = [(cells if sign > 0 else -cells).nan_to_num(torch.inf, torch.inf, -torch.inf)]
     for number in reversed(range(len(axes))):
-        stages.insert(0, _maximum(stages[0], only(number, axes), backend=backend))
-    for number, axis in enumerate(axes):
+        stages.insert(0, _maximum(call, stages[0], only(number, axes)))
+    return stages
+
+
+def _to_extremes(sign: int, call: TensorCall, grad: Tensor, x: Tensor) -> Tensor:
+    """Send each gradient to its window's extreme. The first row that has it, then the first column, is PyTorch's."""
+    stages = _stages(sign, call, x)
+    for number, axis in enumerate(_window(call)):
         maxima, cells = stages[number : number + 2]
-        # The masks are floats, since PyTorch's CPU loops over bools are not vectorised.
-        routed, unclaimed = torch.zeros_like(cells), torch.ones_like(maxima)
-        for windows, met in _taps(axis, number + 2):
-            hit = torch.empty_like(maxima[windows])
-            torch.eq(cells[met], maxima[windows], out=hit).mul_(unclaimed[windows])
-            unclaimed[windows].sub_(hit)
+        routed = _zeros(cells, grad)
+        for windows, met, hit in _hits(maxima, cells, axis, number + 2):
             routed[met].add_(torch.ops.aten.threshold_backward(grad[windows], hit, 0))
         grad = routed
     return grad
+
+
+def _from_extremes(sign: int, call: TensorCall, x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
+    """Each window takes the tangent of its extreme."""
+    if not x.numel():
+        return []
+    stages, tangent = _stages(sign, call, x), _padded(call, tangent, 0)
+    for number, axis in reversed([*enumerate(_window(call))]):
+        maxima, cells = stages[number : number + 2]
+        taken = _zeros(maxima, tangent)
+        for windows, met, hit in _hits(maxima, cells, axis, number + 2):
+            taken[windows].add_(torch.ops.aten.threshold_backward(tangent[met], hit, 0))
+        tangent = taken
+    return [from_planes(tangent, call.sliding.spatial_axes, call.result.shape)]
+
+
+def _zeros(like: Tensor, addend: Tensor) -> Tensor:
+    """Zeros that `vmap` maps over if it maps over either, so that a function of both can be added in place."""
+    return torch.zeros_like(like) + addend.new_zeros(())
+
+
+def _hits(maxima: Tensor, cells: Tensor, axis: Axis, dimension: int) -> Iterator[tuple[Any, Any, Tensor]]:
+    """`_taps`, and the windows whose first maximum each meets."""
+    unclaimed = torch.ones_like(maxima)
+    for windows, met in _taps(axis, dimension):
+        hit = _equal(maxima[windows], cells[met]).mul_(unclaimed[windows])
+        unclaimed[windows].sub_(hit)
+        yield windows, met, hit
+
+
+def _equal(one: Tensor, other: Tensor) -> Tensor:
+    """As floats, since PyTorch's CPU loops over bools are not vectorised. `vmap` cannot take the short way."""
+    if torch_internals.is_intercepted():
+        return (one == other).to(one.dtype)
+    return torch.eq(one, other, out=torch.empty_like(one))
 
 
 def _taps(axis: Axis, dimension: int) -> Iterator[tuple[Any, Any]]:
@@ -111,3 +141,19 @@ def _taps(axis: Axis, dimension: int) -> Iterator[tuple[Any, Any]]:
         if first <= last:
             cells = slice(offset + first * axis.stride, offset + last * axis.stride + 1, axis.stride)
             yield (*leading, slice(first, last + 1)), (*leading, cells)
+
+
+def _linear(unpool: Callable[..., Tensor]) -> Rule:
+    return Rule(lambda *_: (None, None), partial(_backward, unpool), _linear_tangent)
+
+
+def _selecting(sign: int) -> Rule:
+    return Rule(
+        lambda _call, x, *_: (x, None), partial(_backward, partial(_to_extremes, sign)), partial(_from_extremes, sign)
+    )
+
+
+register(_linear(lambda _call, grad, _x: grad), "pad")
+register(_linear(_unaverage), "avg_poolNd")
+register(_selecting(1), "max_poolNd")
+register(_selecting(-1), "min_poolNd")

@@ -1,0 +1,147 @@
+"""All that we use of PyTorch's private API. Import this only where PyTorch is already in use."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import _C, Tensor, nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+# What a tensor is, and who is watching this thread.
+
+
+def _bits(*names: str) -> int:
+    keys = _C.DispatchKeySet(_C.DispatchKey.Undefined)
+    for name in names:
+        keys = keys.add(_C._dispatch_key_parse(name))
+    return keys.raw_repr()
+
+
+_DEVICE_KEYS = [f"{stem}{device}" for stem in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
+_NOT_PLAIN = ~_bits(*_DEVICE_KEYS, "ADInplaceOrView")
+_NOT_DENSE = _NOT_PLAIN & ~_bits("Negative", "Conjugate")
+_RECORDING = _bits("Tracer", "Python", "PreDispatch")
+_INTERCEPTING = ~_bits("BackendSelect", "ADInplaceOrView")
+_PLAIN_TYPES = Tensor, nn.Parameter
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a CPU or CUDA tensor whose operators go straight to autograd and its device."""
+    return type(value) in _PLAIN_TYPES and not _C._dispatch_keys(value).raw_repr() & _NOT_PLAIN
+
+
+def holds_cells(tensor: Tensor) -> bool:
+    """Whether the tensor's cells lie in its storage, unlike those of a fake, sparse or wrapped one."""
+    return not _C._dispatch_keys(tensor).raw_repr() & _NOT_DENSE
+
+
+def is_recording() -> bool:
+    """Whether `torch.jit.trace` or a dispatch mode, such as `make_fx`'s, follows this thread's operators."""
+    return bool(_C._dispatch_tls_local_include_set().raw_repr() & _RECORDING)
+
+
+def is_intercepted() -> bool:
+    """Whether any tracer, dispatch mode or transform does."""
+    return torch.compiler.is_dynamo_compiling() or bool(_C._dispatch_tls_local_include_set().raw_repr() & _INTERCEPTING)
+
+
+def is_observed() -> bool:
+    """Whether autocast, the profiler or a function mode is on. They do no harm to a call that they miss."""
+    return _C._is_any_autocast_enabled() or _C._is_torch_function_mode_enabled() or _C._autograd._profiler_enabled()
+
+
+def has_tangents() -> bool:
+    """Whether tensors may have forward-mode gradients, or gradients that a transform hides."""
+    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside, new tensors are real, sizes are numbers, and no tracer sees anything."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        with _disable_current_modes(), _C._DisableFuncTorch(), _C.DisableTorchFunction():
+            yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """A symbolic size's value in the call that is being traced, without a guard. Any will do where it has none."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def mark_constant(function: Callable[..., Any]) -> None:
+    """`torch.compiler.assume_constant_result`, which would import the compiler and take seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def current_stream(device: int) -> int:
+    """`torch.cuda.current_stream`, without the microseconds that its Stream object costs."""
+    return _C._cuda_getCurrentRawStream(device)
+
+
+# Autograd, as PyTorch's own operators meet it: one transform at a time, from inside the dispatcher.
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python around it, which is slow and would hand it to `torch.func` again."""
+    return super(torch.autograd.Function, function).apply
+
+
+one_level = enable_single_level_autograd_function
+forward_gradients = forward_ad._set_fwd_grad_enabled
+below_autograd = _C._AutoDispatchBelowAutograd
+
+
+def in_present_modes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function` under the gradient modes of now, which `Function.forward` turns off for outer transforms too."""
+    backward, forward = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def run(*arguments: Any) -> Tensor:
+        with torch.set_grad_enabled(backward), forward_gradients(forward):
+            return function(*arguments)
+
+    return run
+
+
+def primal(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+# `torch.nn`'s layers.
+
+uses_onednn = _C._get_mkldnn_enabled
+
+
+def keeps_channels_last(x_shape: Sequence[int], w_shape: Sequence[int], dtype: torch.dtype, *arguments: Any) -> bool:
+    """Whether the CPU kernel that `torch.convolution(x, w, None, *arguments)` takes follows a channels-last operand."""
+    memory_format = torch.channels_last if len(x_shape) == 4 else torch.channels_last_3d
+    with untraced():
+        x, w = (torch.empty((), dtype=dtype, device="cpu").expand(shape) for shape in (x_shape, w_shape))
+        kernel = _C._select_conv_backend(x, w, None, *arguments)
+        sample = torch.empty([2] * x.ndim, dtype=dtype, device="cpu", memory_format=memory_format)
+        return _C._conv_determine_backend_memory_format(sample, sample, kernel) == memory_format
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, where a child that it holds twice stands twice."""
+    return module._modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def border_padding(layer: nn.Module) -> Sequence[int]:
+    """What a convolution layer gives to `torch.nn.functional.pad` unless its mode is zeros."""
+    return layer._reversed_padding_repeated_twice
