@@ -67,12 +67,14 @@ def is_exporting_to_onnx() -> bool:
 def untraced() -> Iterator[None]:
     """Inside, new tensors are real, sizes are numbers, and no tracer sees anything."""
     state = _C._get_tracing_state()
-    _C._set_tracing_state(None)
+    if state:
+        _C._set_tracing_state(None)
     try:
         with _disable_current_modes(), _C._DisableFuncTorch(), _C.DisableTorchFunction():
             yield
     finally:
-        _C._set_tracing_state(state)
+        if state:
+            _C._set_tracing_state(state)
 
 
 def example_size(size: int | torch.SymInt) -> int:

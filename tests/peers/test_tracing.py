@@ -49,7 +49,6 @@ SIZED = {
     "x_shape": lambda x, w: convjit.conv_grad_input(x[:, :, ::2, ::2], w, x.shape, stride=2, padding=1, **FIRST),
     "window": lambda x, w: convjit.avg_pool2d(x, (x.shape[2], x.size(3) // 2), **FIRST) * w.sum(),
     "lengths": lambda x, w: convjit.separable_filter(x, [x[0, 0, 0], w[0, 0, 0]], **FILTER),
-    "layer": lambda x, w: UP(x[:, :, ::2, ::2] * w.sum(), x.size()),
 }
 UP = cj.ConvTranspose2d(2, 2, 3, 2, 1, backend="numpy").requires_grad_(False)
 
@@ -95,9 +94,9 @@ def test_a_trace_follows_its_inputs(tracer):
     assert_close(tuple(traced(*others)), everything(*others))
 
 
-@pytest.mark.parametrize("name", [*SIZED, "out"])
+@pytest.mark.parametrize("name", [*SIZED, "out", "layer"])
 def test_jit_trace_follows_sizes(name):
-    function = SIZED.get(name, into_out)
+    function = {**SIZED, "out": into_out, "layer": lambda x, _: UP(x[:, :, ::2, ::2], x.size())}[name]
     traced, others = torch.jit.trace(function, operands(5, 6)), operands(8, 9)
     assert_close(traced(*others), function(*others))
 

@@ -51,16 +51,27 @@ def _split(axis: Axis) -> tuple[Axis, Axis]:
 
 def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
     window = _window(call)
-    return spread(call, _divide_by_counts(grad, window), grad.new_ones(()), window)
+    counts = _counts(window, grad)
+    return spread(
+        call, torch.where(counts > 0, grad / counts.clamp(min=1), 0).to(grad.dtype), grad.new_ones(()), window
+    )
 
 
-def _divide_by_counts(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
-    counts = torch.ones((), dtype=torch.promote_types(grad.dtype, torch.float32), device=grad.device)
+def _average_tangent(call: TensorCall, *arguments: Any) -> list[Tensor]:
+    """A window with no cell is NaN whatever x is."""
+    (tangent,), spatial_axes = _linear_tangent(call, *arguments), call.sliding.spatial_axes
+    planes = torch.where(_counts(_window(call), tangent) > 0, to_planes(tangent, spatial_axes), 0)
+    return [from_planes(planes, spatial_axes, tangent.shape)]
+
+
+def _counts(axes: Sequence[Axis], like: Tensor) -> Tensor:
+    """The cells that count in each window."""
+    counts = torch.ones((), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
     for axis in axes:
-        starts = torch.arange(axis.outputs, device=grad.device) * axis.stride - axis.before
-        positions = starts[:, None] + torch.arange(axis.kernel, device=grad.device) * axis.dilation
+        starts = torch.arange(axis.outputs, device=like.device) * axis.stride - axis.before
+        positions = starts[:, None] + torch.arange(axis.kernel, device=like.device) * axis.dilation
         counts = counts[..., None] * ((positions >= 0) & (positions < axis.counted[1])).sum(1)
-    return torch.where(counts > 0, grad / counts.clamp(min=1), 0).to(grad.dtype)
+    return counts
 
 
 def _maximum(call: TensorCall, planes: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
@@ -143,8 +154,8 @@ def _taps(axis: Axis, dimension: int) -> Iterator[tuple[Any, Any]]:
             yield (*leading, slice(first, last + 1)), (*leading, cells)
 
 
-def _linear(unpool: Callable[..., Tensor]) -> Rule:
-    return Rule(lambda *_: (None, None), partial(_backward, unpool), _linear_tangent)
+def _linear(unpool: Callable[..., Tensor], tangent: Callable[..., list[Tensor]]) -> Rule:
+    return Rule(lambda *_: (None, None), partial(_backward, unpool), tangent)
 
 
 def _selecting(sign: int) -> Rule:
@@ -153,7 +164,7 @@ def _selecting(sign: int) -> Rule:
     )
 
 
-register(_linear(lambda _call, grad, _x: grad), "pad")
-register(_linear(_unaverage), "avg_poolNd")
+register(_linear(lambda _call, grad, _x: grad, _linear_tangent), "pad")
+register(_linear(_unaverage, _average_tangent), "avg_poolNd")
 register(_selecting(1), "max_poolNd")
 register(_selecting(-1), "min_poolNd")
