@@ -27,6 +27,7 @@ _CPU = {
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 1e-6),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
+    "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 1e-6),

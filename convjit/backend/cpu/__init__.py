@@ -3,7 +3,7 @@
 import numba
 
 from convjit import lowering
-from convjit.backend.cpu.kernels import depthwise, direct, gradient, pad, planar, separable, winograd
+from convjit.backend.cpu.kernels import depthwise, direct, fft, gradient, pad, planar, separable, winograd
 from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
@@ -16,6 +16,7 @@ KERNELS = [
     depthwise.KERNEL,
     planar.KERNEL,
     separable.KERNEL,
+    fft.KERNEL,
     pad.KERNEL,
     *gradient.KERNELS,
 ]

@@ -16,6 +16,7 @@ CYCLES_PER_NEW_THREAD = 250_000  # or starting one, where Numba's cannot be used
 CYCLES_TO_STEAL = 60_000  # less of another thread's work does not repay moving its data
 MOST_CYCLES_PER_JOB = 40_000_000  # Ctrl-C is seen between jobs, so this leaves room for an estimate that is far off
 LAUNCH_NANOSECONDS = 100_000_000  # between looks for Ctrl-C
+PAUSE_NANOSECONDS = 20_000_000  # a job pauses only this long after a look is due, so that short ones never do
 DELAY_NANOSECONDS = 500_000  # a thread that waits this long for a core is sharing it; waking takes a tenth of that
 MOST_BACKOFF = 32  # after a delay, calls use fewer threads for up to this many times as long
 LONGEST_BACKOFF_NANOSECONDS = 250_000_000
@@ -133,6 +134,26 @@ TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
 STAGED_VECTOR_CYCLES = 8
+
+# The FFT kernel
+FEWEST_FFT_TAPS = 48  # with fewer it never wins, so no tile is looked for
+FFT_CHOICES = 32  # lengths that are tried, and cuts of each axis
+FFT_STRIPS_PER_WINDOW = 4  # a narrower strip would be nearly all halo
+FFT_CYCLES_PER_CELL = {12: 2.8, 15: 3.1, 17: 3.8, 19: 4.2, 21: 6, 23: 9}  # by log2 of the length, there and back
+FFT_MOVE_CYCLES = 0.5
+FFT_SCATTERED_MOVE_CYCLES = 1.5  # where a row's cells are not adjacent
+FFT_ROW_CYCLES = 30
+FFT_TILE_CYCLES = 1300
+FFT_DOUBTS_PER_NORM = 3.5e-6  # the share of outputs, on noise of variance one
+KERNEL_CORRELATIONS = 0.7  # these three price a step in correlations: preparing a kernel,
+QUIET_CORRELATIONS = 4  # leaving out the loud cells,
+SPLIT_CORRELATIONS = 5  # and splitting both operands
+CEILING_BITS = 12  # each ceiling lies this far under the norm of the cells that were quiet before
+CAREFUL_VECTOR_CYCLES = 4
+QUICK_SUMS_PER_CAREFUL = 3
+QUICK_SUMS_TOGETHER = 4  # they share the conversion of the taps
+QUICK_RUN_VECTORS = 64  # that are added plainly
+MOST_SPECTRA_BYTES = 64 << 20
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6

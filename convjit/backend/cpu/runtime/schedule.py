@@ -6,6 +6,7 @@ helps any thread that is far enough behind to repay moving that data.
 
 from typing import Any, NamedTuple, Protocol
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import (
@@ -19,7 +20,7 @@ from convjit.backend.cpu.runtime.memory import (
     quotient,
     stack_bytes,
 )
-from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
+from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
 from convjit.backend.cpu.runtime.threads import Work, now
 from convjit.problem import View
 
@@ -27,6 +28,7 @@ from convjit.problem import View
 COUNTER_PITCH = 4 * LINE
 # The counters: how many jobs are finished, whether to stop, and then one for each thread.
 _STOP, _OWNERS = COUNTER_PITCH, 2 * COUNTER_PITCH
+_PAUSED = 2  # the word of a thread's counter that holds the complement of its paused job
 
 
 class Context(NamedTuple):
@@ -35,6 +37,9 @@ class Context(NamedTuple):
     buffers: int  # the address of each, by slot
     shared: int  # its pass's packed weights or partial sums
     scratch: int  # its thread's own
+    deadline: int  # of the launch, or 0
+    pauses: bool  # these two are for `pause_if_late`
+    resumes: bool
 
 
 class Job(Protocol):
@@ -90,6 +95,13 @@ def locate(context: Context, start: Place) -> int:
 
 
 @helper
+def pause_if_late(context: Record) -> bool:
+    """For a job that cannot be kept short. If true, it must return, and is called again with `context.resumes` set."""
+    context.pauses = 0 < context.deadline < now() - tuning.PAUSE_NANOSECONDS
+    return context.pauses
+
+
+@helper
 def counter_bytes(threads: int) -> int:
     return _OWNERS + threads * COUNTER_PITCH
 
@@ -98,8 +110,21 @@ def counter_bytes(threads: int) -> int:
 def reset_counters(progress: Progress, from_start: bool) -> None:
     for counter in range(progress.counters, progress.counters + counter_bytes(progress.threads), COUNTER_PITCH):
         put(counter, 1, 0)
+        if from_start:
+            put(counter, _PAUSED, 0)
         if from_start or counter == progress.counters + _STOP:
             put(counter, 0, 0)
+
+
+@helper
+def _run_job(progress: Progress, step: Step, context: Record, job: int, own: int) -> int:
+    """Returns 1, unless the job has paused. Only this thread can go on with it, since it has the scratch memory."""
+    context.pauses, context.resumes = False, get(own, _PAUSED) != 0
+    step.job(step.data, context, job)
+    put(own, _PAUSED, ~job if context.pauses else 0)
+    if context.pauses or 0 < progress.deadline < now():
+        exchange(progress.counters + _STOP, 1)
+    return 1 - context.pauses
 
 
 @routine
@@ -113,7 +138,8 @@ def work_routine() -> Work:
             return
         context.buffers, context.scratch = progress.buffers, progress.scratch + thread * progress.scratch_pitch
         # A thread's counter holds the next job of its stretch, and then whether it has come to see that through.
-        put(finished + _OWNERS + thread * COUNTER_PITCH, 1, 1)
+        own, context.deadline = finished + _OWNERS + thread * COUNTER_PITCH, progress.deadline
+        put(own, 1, 1)
         for number in range(progress.steps.length):
             scheduled = item(Scheduled, progress.steps.address, number)
             step, first, shared = scheduled.step, scheduled.first, scheduled.shared
@@ -125,6 +151,8 @@ def work_routine() -> Work:
                     step.job(step.data, context, job)
                 continue
             turn = done = 0
+            if get(own, _PAUSED):
+                done = _run_job(progress, step, context, ~get(own, _PAUSED), own)
             while turn < threads and not peek(finished + _STOP):
                 owner = thread + turn - (threads if thread + turn >= threads else 0)
                 counter = finished + _OWNERS + owner * COUNTER_PITCH
@@ -134,14 +162,11 @@ def work_routine() -> Work:
                 if left <= (scheduled.least_stolen if turn and peek(counter + WORD) else 0):
                     turn += 1
                 elif compare_and_set(counter, seen, first + job + 1):
-                    step.job(step.data, context, job)
-                    done += 1
-                    if progress.deadline and now() > progress.deadline:
-                        exchange(finished + _STOP, 1)
+                    done += _run_job(progress, step, context, job, own)
             fetch_add(finished, done)
-            # Every job is taken or has a running owner, so this wait ends.
+            # Every job is taken or has a running owner, but a paused one may have to wait for another launch.
             while peek(finished) < scheduled.stop:
-                if peek(finished + _STOP) or number + 1 == progress.steps.length:
+                if peek(finished + _STOP) or number + 1 == progress.steps.length or 0 < progress.deadline < now():
                     return
 
     return work

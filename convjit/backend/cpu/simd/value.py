@@ -198,13 +198,15 @@ def load(address: Value, dtype: np.dtype, lanes: int | None = None, count: Value
     return Value(_intrinsic(f"masked.load.{_suffix(kind)}.p0", kind, arguments), dtype)
 
 
-def store(address: Value, value: Value, count: Value | None = None) -> None:
+def store(address: Value, value: Value, count: Value | None = None, mask: Value | None = None) -> None:
+    """All lanes, or the first `count`, or those of a `mask`."""
     kind = value.code.type
     pointer = builder.get().inttoptr(address.code, kind.as_pointer())
-    if count is None:
+    lanes = mask and mask.code if count is None else _first_lanes(count, kind.count)
+    if lanes is None:
         builder.get().store(value.code, pointer, align=1)
     else:
-        arguments = [value.code, pointer, _INDEX(1), _first_lanes(count, kind.count)]
+        arguments = [value.code, pointer, _INDEX(1), lanes]
         _intrinsic(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), arguments)
 
 

@@ -153,7 +153,7 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
         """One square; with `rows` and `lanes`, a part of one."""
         columns = [column if lanes is None else minimum(lanes - 1, column) for column in range(width)]
         square = [read(source + plane.source_lane * column, width, rows) for column in columns]
-        for row, vector in enumerate(_transposed(square)):
+        for row, vector in enumerate(transposed(square)):
             if rows is None:
                 store(target + plane.target_row * row, vector)
             else:
@@ -217,7 +217,7 @@ class _Plane(NamedTuple):
     source_lane: Value
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
+def transposed(vectors: list[Value]) -> list[Value]:
     """Swap the off-diagonal quarters of the square, then of each quarter, and so on."""
     width = half = len(vectors)
     while half := half // 2:

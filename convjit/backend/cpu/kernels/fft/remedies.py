@@ -1,0 +1,208 @@
+"""Settles the outputs that a tile's first correlation leaves in doubt.
+
+Direct sums can settle any of them, and usually there are few. Where there are many, further correlations are cheaper.
+Every remedy gives the careful sum's bits, so the choice among them changes only the time.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, ONE, TINY, product, total
+from convjit.backend.cpu.kernels.fft.rounding import BLOCK, CARRY, ROUND, SPOIL, tidy
+from convjit.backend.cpu.kernels.fft.spread import COARSE, FINE, LOUD, SIGNS, WHOLE
+from convjit.backend.cpu.kernels.fft.sums import sum_directly
+from convjit.backend.cpu.kernels.fft.tile import Doubt, Tile, Types, Work, spread_cells
+from convjit.backend.cpu.kernels.fft.transform import LANES
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import clear, get
+from convjit.backend.cpu.runtime.records import Record, item
+from convjit.backend.cpu.simd import Value, constant, convert, load, loop, select, store, unrolled
+from convjit.problem.dtypes import FLOAT64, INT64
+
+# The steps, in order.
+NON_FINITE, FLAT, QUIET, SPLIT, DIRECT = range(5)
+
+_COARSE_BITS = 21  # in the norm of a coarse part. Two of them correlate with an error under half a quantum.
+_NOT_FLAT = -1
+
+
+class Remedy(Protocol):
+    """Takes `work.step` if it would pay, and returns the next step."""
+
+    def __call__(self, tile: Tile, work: Work) -> int: ...
+
+
+@routine
+def remedy_routine(types: Types) -> Remedy:
+    def sum_integers(tile: Tile, work: Work) -> int:
+        sum_directly(tile, work)
+        return DIRECT
+
+    if not types.are_floats:
+        return sum_integers
+    settle_non_finite, settle_flat = _non_finite_helper(types.sums), _flat_helper(types.sums)
+
+    def remedy(tile: Tile, work: Work) -> int:
+        if work.step == NON_FINITE:
+            _lift_ceiling(work)
+            if work.norms >= INFINITY:
+                settle_non_finite(tile, work)
+                _correlate_quiet(tile, work)
+            return FLAT if tile.bounds.transform else DIRECT
+        if work.step == FLAT:
+            if _repays(tile, work.crowded, 1):
+                settle_flat(tile, work)
+            return QUIET
+        if work.step == QUIET:
+            if _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS):
+                _lower_ceiling(tile, work)
+                _correlate_quiet(tile, work)
+                return QUIET
+            _lift_ceiling(work)
+            return SPLIT
+        # Doubts on their own are near a tie by chance, and quick sums settle them.
+        sums = work.crowded + (work.open - work.crowded) // tuning.QUICK_SUMS_PER_CAREFUL
+        if work.step == SPLIT and _repays(tile, sums, tuning.SPLIT_CORRELATIONS):
+            _correlate_split(tile, work)
+            if _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS + tuning.SPLIT_CORRELATIONS):
+                _lower_ceiling(tile, work)
+                return SPLIT
+        else:
+            sum_directly(tile, work)
+        return DIRECT
+
+    return remedy
+
+
+@helper
+def _repays(tile: Tile, sums: int, correlations: int) -> bool:
+    return sums * tile.sum_cycles > correlations * tile.correlation_cycles
+
+
+@helper
+def _lift_ceiling(work: Record) -> None:
+    work.ceiling = INFINITY
+    for number in range(work.count):
+        doubt = item(Doubt, work.doubts, number)
+        doubt.open = doubt.unsettled
+    tidy(work, work.count)
+
+
+@helper
+def _lower_ceiling(tile: Tile, work: Record) -> None:
+    """A loud cell's rounding errors drown the outputs that do not weigh it, so those get a correlation without it."""
+    norm = spread_cells(tile, work, COARSE, work.ceiling, 0)
+    work.ceiling = max(min(work.ceiling, norm) - tuning.CEILING_BITS * DOUBLING, TINY)
+    tile.correlate(tile, work, LOUD, work.ceiling, 0, work.taps, LOUD, TINY, 0)
+    tile.settle(tile, work, BLOCK, 0, 0)
+
+
+@helper
+def _correlate_quiet(tile: Tile, work: Work) -> None:
+    if _repays(tile, work.open, 1) or not tile.bounds.transform:
+        norms = tile.correlate(tile, work, COARSE, work.ceiling, 0, work.taps, WHOLE, 0, 0)
+        tile.settle(tile, work, ROUND, product(norms, tile.bounds.transform), 0)
+
+
+@helper
+def _quantum(norm: int) -> int:
+    power_of_two = norm & INFINITY
+    return max(power_of_two - (_COARSE_BITS - 1) * DOUBLING, TINY)
+
+
+@helper
+def _correlate_split(tile: Tile, work: Work) -> None:
+    """The coarse parts' correlation is a multiple of their quanta, and so exact. Only the far smaller rest errs."""
+    ceiling, taps = work.ceiling, work.taps
+    quantum, taps_quantum = _quantum(spread_cells(tile, work, COARSE, ceiling, 0)), _quantum(work.taps_norm)
+    rest = tile.correlate(tile, work, FINE, ceiling, quantum, taps, WHOLE, 0, 0)
+    tile.settle(tile, work, CARRY, 0, 0)
+    rest = total(rest, tile.correlate(tile, work, COARSE, ceiling, quantum, taps, FINE, INFINITY, taps_quantum))
+    tile.settle(tile, work, CARRY, 0, 0)
+    norms = tile.correlate(tile, work, COARSE, ceiling, quantum, taps, COARSE, INFINITY, taps_quantum)
+    # With no rest, the careful sum is exact too. That decides whole numbers which cancel, or lie on a tie.
+    bound = total(product(rest, tile.bounds.transform), product(norms, tile.bounds.careful_sum)) if rest else 0
+    tile.settle(tile, work, ROUND, bound, product(quantum, taps_quantum))
+
+
+def _non_finite_helper(dtype: np.dtype) -> Any:
+    size, width = dtype.itemsize, lanes(dtype)
+
+    @unrolled
+    def put_ones(row: Value, count: Value) -> None:
+        for first in loop(0, count, width):
+            store(row + first * size, constant(1.0, dtype, width), count - first)
+
+    @unrolled
+    def drop_non_finite(cells: Value, count: Value) -> None:
+        for address in loop(cells, cells + count * size, VECTOR_BYTES):
+            cell = load(address, dtype, width)
+            store(address, select(cell.apply("fabs") < np.inf, cell, cell.like(0.0)))
+
+    @helper
+    def settle_non_finite(tile: Tile, work: Work) -> None:
+        """Count each output's non-finite terms, and add up their signs. The others go on without those cells."""
+        taps = counted = work.taps
+        tile.correlate(tile, work, SIGNS, INFINITY, 0, taps, SIGNS, TINY, 0)
+        tile.settle(tile, work, CARRY, 0, 0)
+        non_finite_taps = 0
+        if product(work.taps_norm, ONE) >= INFINITY:
+            tile.correlate(tile, work, SIGNS, TINY, 0, taps, SIGNS, INFINITY, 0)
+            tile.settle(tile, work, CARRY, 0, 0)
+            root = tile.spread(work.spare, tile.length, taps, tile.taps, LOUD, INFINITY, 0)
+            non_finite_taps = product(root, root)
+        if not tile.skips_zeros:
+            counted = work.ones
+            clear(counted, (tile.taps + LANES) * size)
+            for row in range(tile.rows.length):
+                put_ones(counted + get(tile.rows.address, row) * size, tile.row_taps)
+        tile.correlate(tile, work, LOUD, INFINITY, 0, counted, LOUD, TINY, 0)
+        tile.settle(tile, work, SPOIL, non_finite_taps, 0)
+        drop_non_finite(work.cells, tile.cells)
+
+    return settle_non_finite
+
+
+def _flat_helper(dtype: np.dtype) -> Any:
+    size, width = dtype.itemsize, lanes(dtype)
+
+    @unrolled
+    def keep_equal(target: Value, source: Value, count: Value, shift: Value) -> None:
+        for offset in loop(0, (count - shift) * size, VECTOR_BYTES):
+            cell, other = load(source + offset, dtype, width), load(source + offset + shift * size, dtype, width)
+            store(target + offset, select(cell.equals(other), cell, cell.like(np.nan)))
+
+    @unrolled
+    def level_at(address: Value) -> Value:
+        cell = convert(load(address, dtype), FLOAT64) + 0
+        return select(cell.is_nan(), _NOT_FLAT, cell.cast("bitcast", INT64))
+
+    @unrolled
+    def copy_output(target: Value, source: Value) -> None:
+        store(target, load(source, dtype))
+
+    @helper
+    def settle_flat(tile: Tile, work: Work) -> None:
+        """Windows whose cells are all at one level, zero above all, share a direct sum."""
+        levels = work.cells
+        for number in range(tile.shifts.length):
+            keep_equal(work.data, levels, tile.cells, get(tile.shifts.address, number))
+            levels = work.data
+        known_level, known_output = _NOT_FLAT, 0
+        for number in range(work.count):
+            doubt = item(Doubt, work.doubts, number)
+            for lane in range(LANES):
+                position, target = doubt.position + lane, doubt.target + lane * size
+                level = level_at(levels + position * size) if doubt.open >> lane & 1 else _NOT_FLAT
+                if level != _NOT_FLAT:
+                    if level != known_level:
+                        tile.careful_sum(tile, work, position, target)
+                        known_level, known_output = level, target
+                    copy_output(target, known_output)
+                    doubt.unsettled = doubt.open = doubt.open & ~(1 << lane)
+        tidy(work, work.count)
+
+    return settle_flat

@@ -1,0 +1,94 @@
+"""Chooses the tile, and prices it. The choice never depends on the thread count, since under "fast" the bits do."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.transform import LANES, LENGTHS
+from convjit.backend.cpu.tiling.boxes import Cut, Cuts
+from convjit.counts import ceil_div, round_up
+from convjit.geometry import Axis
+
+_STRIPS = np.unique(np.geomspace(1, 2**40, 256).astype(np.int64))  # every count up to 12, and then a tenth apart
+
+
+class Task(NamedTuple):
+    """All that decides the tile."""
+
+    axes: tuple[Axis, ...]
+    inputs: int  # channels under a kernel
+    images: int  # one for each output channel of each of the batch
+    kernels: int
+    has_doubts: bool
+    move_cycles: float  # to stage a cell, and again to finish an output
+
+
+class Shape(NamedTuple):
+    cycles: float
+    length: int  # of the transform
+    cuts: Cuts
+    cells: tuple[int, ...]  # that are staged along each axis
+
+
+def correlation_cycles(length: Any) -> Any:
+    """To spread a sequence, and transform it there and back."""
+    return length * np.interp(np.log2(length), *zip(*tuning.FFT_CYCLES_PER_CELL.items(), strict=True))
+
+
+def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
+    """For the careful sum of one output. Starting a row costs about as much as a vector."""
+    vectors = inputs * axes[0].kernel * axes[1].kernel * (ceil_div(axes[2].kernel, LANES) + 1)
+    return (vectors + LANES) * tuning.CAREFUL_VECTOR_CYCLES
+
+
+def _whole_cells(axis: Axis, cut: Cut, corners_are_zero: bool) -> int:
+    """For an axis in one strip. The zeros before the next row's first cell can serve as those after a row's last."""
+    if not corners_are_zero or axis.mode != "zeros" or cut.spacing > 1:
+        return cut.halo
+    return min(cut.halo, max(axis.outputs, axis.kernel, axis.before + axis.size, cut.halo - axis.lead))
+
+
+def _strip_counts(cut: Cut) -> np.ndarray:
+    """Those worth trying."""
+    if cut.window == 1:
+        return np.array([cut.units])
+    most = min(ceil_div(tuning.FFT_STRIPS_PER_WINDOW * cut.units, cut.window), cut.units)
+    return np.r_[_STRIPS[most >= _STRIPS][-tuning.FFT_CHOICES :], cut.units]
+
+
+@lru_cache(maxsize=64)
+def choose_shape(task: Task) -> Shape:
+    cuts = [Cut.along(axis) for axis in task.axes]
+    corners_are_zero = all(axis.mode != "constant" for axis in task.axes)
+    whole = [_whole_cells(axis, cut, corners_are_zero) for axis, cut in zip(task.axes, cuts, strict=True)]
+
+    def cells(axis: int, strips: Any) -> Any:
+        return np.where(strips == 1, whole[axis], ceil_div(cuts[axis].units, strips) + cuts[axis].window - 1)
+
+    # For each length and each way to cut z and y, the strips along x are as wide as fit.
+    least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
+    length, z, y = np.ix_(LENGTHS[least <= LENGTHS][: tuning.FFT_CHOICES], *map(_strip_counts, cuts[:2]))
+    rows = task.inputs * cells(0, z) * cells(1, y)
+    pitch = length // rows // LANES * LANES
+    x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, np.maximum(pitch - cuts[2].window + 1, 1)))
+    tiles = float(task.images * prod(cut.subgrids for cut in cuts)) * z * y * x
+    cycles = np.where(pitch >= cuts[2].window, _cycles(task, length, rows, tiles), np.inf)
+    best = np.unravel_index(cycles.argmin(), cycles.shape)
+    chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (length, z, y, x))
+    fitted = Cuts(*(cut._replace(strips=count) for cut, count in zip(cuts, strips, strict=True)))
+    return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)))
+
+
+def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, tiles: np.ndarray) -> np.ndarray:
+    outputs, correlation = task.images * prod(axis.outputs for axis in task.axes) / tiles, correlation_cycles(length)
+    # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
+    doubts = task.has_doubts * outputs * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
+    sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
+    remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
+    moves = task.move_cycles * (length + outputs) + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES
+    # An odd tile leaves a thread idle, and so does an odd kernel.
+    kernels = task.kernels + task.kernels % 2
+    return (tiles + tiles % 2) * (correlation + remedies + moves) + kernels * tuning.KERNEL_CORRELATIONS * correlation

@@ -1,0 +1,154 @@
+"""Direct sums of single outputs.
+
+The careful sum defines an output. Products of float32 are exact in float64, and it adds them up with their rounding
+errors, in an order that only the kernel's shape decides. The quick sum is one more estimate of it, with its own bound.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.floats import DISTANCES, as_float, first_lane, lanes_total, partners
+from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, QuickSums, Tile, Types, Work
+from convjit.backend.cpu.kernels.fft.transform import LANES
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.records import Record, item
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    convert,
+    load,
+    loop,
+    minimum,
+    multiply_add,
+    store,
+    unrolled,
+    word,
+)
+from convjit.problem.dtypes import FLOAT64, INT64
+
+_TOGETHER, _RUN = tuning.QUICK_SUMS_TOGETHER, tuning.QUICK_RUN_VECTORS * LANES
+
+
+class _Output(NamedTuple):
+    position: int
+    target: int
+
+
+@helper
+def sum_directly(tile: Tile, work: Record) -> None:
+    """Settle the last doubts, as many as fit a job's time."""
+    outputs, waiting, cycles = work.data, 0, 0
+    while work.count and cycles < tuning.MOST_CYCLES_PER_JOB:
+        work.count -= 1
+        doubt = item(Doubt, work.doubts, work.count)
+        for lane in range(LANES):
+            if doubt.unsettled >> lane & 1:
+                output = item(_Output, outputs, waiting)
+                output.position, output.target = doubt.position + lane, doubt.target + lane * tile.cell_bytes
+                waiting, cycles = waiting + 1, cycles + tile.sum_cycles
+                if waiting == _TOGETHER:
+                    undecided = tile.quick_sums(tile, work, outputs) if tile.quick_sums else -1
+                    _sum_carefully(tile, work, outputs, undecided)
+                    waiting = 0
+    _sum_carefully(tile, work, outputs, (1 << waiting) - 1)
+
+
+@helper
+def _sum_carefully(tile: Tile, work: Work, outputs: int, chosen: int) -> None:
+    for number in range(_TOGETHER):
+        if chosen >> number & 1:
+            output = item(_Output, outputs, number)
+            tile.careful_sum(tile, work, output.position, output.target)
+
+
+class _Sum:
+    """A vector of sums, with what their rounding has lost."""
+
+    def __init__(self) -> None:
+        self.high, self.low = Register(constant(0.0, FLOAT64, LANES)), Register(constant(0.0, FLOAT64, LANES))
+
+    def add(self, term: Value) -> None:
+        before = self.high.value
+        self.high.value = total = before + term
+        share = total - before
+        self.low.value += (before - (total - share)) + (term - share)
+
+    def across_lanes(self) -> tuple[Value, Value]:
+        for distance in DISTANCES:
+            self.low.value += partners(self.low.value, distance)
+            self.add(partners(self.high.value, distance))
+        return first_lane(self.high.value), first_lane(self.low.value)
+
+
+def _load(types: Types, start: Value, position: Value) -> Value:
+    return convert(load(start + position * types.sums.itemsize, types.sums, LANES), FLOAT64)
+
+
+def _positions(rows: Value, row_count: Value, row_taps: Value) -> Iterator[Value]:
+    for row in loop(0, row_count):
+        yield from loop(word(rows, row), word(rows, row) + row_taps, LANES)
+
+
+@routine
+def careful_sum_routine(types: Types) -> CarefulSum:
+    @unrolled
+    def sum_floats(cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, target: Value) -> None:
+        total = _Sum()
+        for position in _positions(rows, row_count, row_taps):
+            total.add(_load(types, cells, position) * _load(types, taps, position))
+        high, low = total.across_lanes()
+        store(target, types.narrowed(high + low))
+
+    @unrolled
+    def sum_integers(cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, target: Value) -> None:
+        total = Register(constant(0, types.sums, LANES))
+        for position in _positions(rows, row_count, row_taps):
+            cell, tap = (load(start + position * types.sums.itemsize, types.sums, LANES) for start in (cells, taps))
+            total.value += cell * tap
+        store(target, lanes_total(total.value))
+
+    sum_window = sum_floats if types.are_floats else sum_integers
+
+    def careful_sum(tile: Tile, work: Work, position: int, target: int) -> None:
+        cells = work.cells + position * tile.cell_bytes
+        sum_window(cells, work.taps, tile.rows.address, tile.rows.length, tile.row_taps, target)
+
+    return careful_sum
+
+
+@routine
+def quick_sums_routine(types: Types) -> QuickSums:
+    @unrolled
+    def sum_windows(
+        cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, bound: Value, outputs: Value
+    ) -> Value:
+        zero = constant(0.0, FLOAT64, LANES)
+        windows = [cells + word(outputs, 2 * number) * types.sums.itemsize for number in range(_TOGETHER)]
+        # Each addition errs by a roundoff of its result, so the norm of the partial sums bounds the error.
+        totals, energies = [_Sum() for _ in windows], [Register(zero) for _ in windows]
+        for row in loop(0, row_count):
+            stop = word(rows, row) + row_taps
+            for start in loop(word(rows, row), stop, _RUN):
+                runs = [Register(zero) for _ in windows]
+                for position in loop(start, minimum(start + _RUN, stop), LANES):
+                    tap = _load(types, taps, position)
+                    for window, run, energy in zip(windows, runs, energies, strict=True):
+                        run.value = multiply_add(_load(types, window, position), tap, run.value)
+                        energy.value = multiply_add(run.value, run.value, energy.value)
+                for total, run in zip(totals, runs, strict=True):
+                    total.add(run.value)
+        undecided = constant(0, INT64)
+        for number, (total, energy) in enumerate(zip(totals, energies, strict=True)):
+            (high, low), error = total.across_lanes(), lanes_total(energy.value).apply("sqrt") * as_float(bound)
+            least, most = types.narrowed(high + (low - error)), types.narrowed(high + (low + error))
+            store(word(outputs, 2 * number + 1), least)
+            undecided |= (~least.equals(most)).cast("zext", INT64) << number
+        return undecided
+
+    def quick_sums(tile: Tile, work: Work, outputs: int) -> int:
+        rows, bound = tile.rows, tile.bounds.quick_sum
+        return sum_windows(work.cells, work.taps, rows.address, rows.length, tile.row_taps, bound, outputs)
+
+    return quick_sums

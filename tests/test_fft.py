@@ -1,0 +1,169 @@
+"""What is particular to the FFT: an output is its window's exact sum, rounded, whatever else its tile holds."""
+
+from itertools import product
+from math import fsum
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import convjit
+from convjit.backend.cpu.kernels.fft import planning, transform
+from convjit.backend.cpu.kernels.fft import shape as tiles
+from tests.checks import BOUNDS, assert_same, relative_error
+from tests.targets import REFERENCE, Target
+
+FFT = Target("cpu", "fft")
+SIZES = {1: ((4000,), (400,)), 2: ((70, 90), (19, 24)), 3: ((14, 20, 30), (5, 7, 11))}
+
+
+def noise(rng, shape):
+    return rng.standard_normal(shape)
+
+
+def put(array, rng, values):
+    array.flat[rng.choice(array.size, len(values), replace=False)] = values
+    return array
+
+
+def ramp(shape):
+    """From 0 to 1 along the last axis."""
+    return np.broadcast_to(np.linspace(0, 1, shape[-1]), shape)
+
+
+def radius(shape):
+    return np.sqrt(sum(np.ix_(*(np.linspace(-1, 1, size) ** 2 for size in shape))))
+
+
+IMAGES = {
+    "noise": noise,
+    "offset": lambda rng, shape: noise(rng, shape) + 1e5,
+    "half zeros": lambda rng, shape: noise(rng, shape) * (ramp(shape) > 0.5),
+    "plateaus": lambda _, shape: np.floor(ramp(shape) * 1.9) + 0.3,
+    "whole numbers": lambda rng, shape: rng.integers(0, 256, shape),
+    "stripes": lambda _, shape: np.indices(shape).sum(0) % 2 * 255,
+    "stars on zeros": lambda rng, shape: put(np.zeros(shape), rng, [1, 1e3, 1e-20]),
+    "huge neighbours": lambda rng, shape: put(noise(rng, shape), rng, [3e38, -1e30, 1e15]),
+    "decay": lambda rng, shape: noise(rng, shape) * 10 ** (30 - 74 * ramp(shape)),
+    "NaN": lambda rng, shape: put(noise(rng, shape), rng, [np.nan] * 2),
+    "NaN, inf and huge": lambda rng, shape: put(noise(rng, shape), rng, [np.nan, np.inf, np.inf, -np.inf, 1e30]),
+}
+KERNELS = {
+    "noise": noise,
+    "bell": lambda _, shape: np.exp(-40 * radius(shape) ** 2),
+    "ring": lambda _, shape: abs(radius(shape) - 0.7) < 0.2,
+    "edge": lambda _, shape: np.sign(ramp(shape) - 0.5) * 1001,
+    "no mean": lambda _, shape: radius(shape) - radius(shape).mean(),
+    "zeros": lambda _, shape: np.zeros(shape),
+    "inf": lambda rng, shape: put(noise(rng, shape), rng, [np.inf, 0]),
+    "NaN": lambda rng, shape: put(noise(rng, shape), rng, [np.nan]),
+}
+
+
+def correlated(target, x, w, skips_zeros=True, **options):
+    """A filter skips its zero taps, and a convolution does not."""
+    if skips_zeros:
+        return target.run(getattr(convjit, f"filter{w.ndim}d"), x, w, **options)
+    return target.run(getattr(convjit, f"conv{w.ndim}d"), x[..., None], w[..., None, None], **options)[..., 0]
+
+
+@np.errstate(all="ignore")
+def exact_sums(x, w, places, skips_zeros):
+    """At some places of a VALID correlation."""
+    windows = sliding_window_view(x, w.shape)[places].astype(np.float64)
+    terms = (windows * w)[:, (w != 0) | (not skips_zeros)]
+    sums = [fsum(row.tolist()) if np.isfinite(row).all() else row.sum() for row in terms]
+    return np.array(sums).astype(np.float32) + np.float32(0)
+
+
+@pytest.mark.parametrize("rank", SIZES)
+@pytest.mark.parametrize("image", IMAGES)
+def test_an_output_is_the_exact_sum_rounded_once(image, rank):
+    rng = np.random.default_rng(rank)
+    x = IMAGES[image](rng, SIZES[rank][0]).astype(np.float32)
+    for (name, kernel), skips_zeros in product(KERNELS.items(), (True, False)):
+        w = kernel(rng, SIZES[rank][1]).astype(np.float32)
+        result = correlated(FFT, x, w, skips_zeros, padding="FULL", padding_mode="zeros")
+        places = tuple(rng.integers(size, size=150) for size in result.shape)
+        expected = exact_sums(np.pad(x, [(size - 1, size - 1) for size in w.shape]), w, places, skips_zeros)
+        assert_same(result[places], expected, name)
+        assert not np.signbit(result[result == 0]).any()
+
+
+@pytest.mark.parametrize("image", IMAGES)
+def test_a_crop_has_the_same_bits_and_so_have_direct_sums_alone(image, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = IMAGES[image](rng, (150, 260)).astype(np.float32)
+    for name, kernel in KERNELS.items():
+        w = kernel(rng, (27, 22)).astype(np.float32)
+        whole = correlated(FFT, x, w, padding="VALID")
+        assert_same(correlated(FFT, x[31:, 45:], w, padding="VALID"), whole[31:, 45:], name)
+        with monkeypatch.context() as patched:
+            patched.setattr(planning, "error_bound", lambda _: 1e100)
+            assert_same(correlated(FFT, x, w, padding="VALID"), whole, name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("skips_zeros", [True, False])
+def test_nan_and_inf_stay_in_their_windows_under_fast_too(dtype, skips_zeros):
+    rng = np.random.default_rng(0)
+    x = put(noise(rng, (70, 90)), rng, [np.nan, np.inf, np.inf, -np.inf]).astype(dtype)
+    w = KERNELS["ring"](rng, (19, 24)) * noise(rng, (19, 24))
+    result, expected = (correlated(each, x, w, skips_zeros, precision="fast") for each in (FFT, REFERENCE))
+    np.testing.assert_allclose(result, expected, atol=1000 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_float64_whose_squares_leave_its_range(scale):
+    x, w = (np.random.default_rng(0).standard_normal(size) for size in (500, 60))
+    result = correlated(FFT, x * scale, w, precision="fast") / scale
+    assert relative_error(result, correlated(REFERENCE, x, w)) <= BOUNDS["float64"]
+
+
+@pytest.mark.parametrize("bits", [7, 20, 28])
+def test_integers_are_exact_even_with_more_digits_than_float64(bits):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-(2**bits), 2**bits, size) for size in (900, 100))
+    assert_same(correlated(FFT, x, w, False, padding="VALID", precision="fast"), np.correlate(x, w))
+
+
+def test_zeros_are_shared_between_rows_under_any_padding():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        x, w = (rng.integers(-9, 10, rng.integers(1, most, 3)).astype(np.float32) for most in (14, 9))
+        before = rng.integers(9, size=3)
+        padding = np.c_[before, (w.shape - before).clip(0) + rng.integers(4, size=3)].tolist()
+        modes = rng.choice(["zeros", "zeros", "zeros", "circular", "constant"], 3).tolist()
+        options = {"padding": padding, "padding_mode": modes} | ({"padding_value": 3} if "constant" in modes else {})
+        assert_same(correlated(FFT, x, w, **options), correlated(REFERENCE, x, w, **options), options)
+
+
+def test_every_radix_stays_far_inside_the_error_bound(monkeypatch):
+    rng = np.random.default_rng(0)
+    for length in transform.LENGTHS[:22]:
+        monkeypatch.setattr(tiles, "LENGTHS", np.array([length]))
+        tiles.choose_shape.cache_clear()
+        # A single large cell and tap come closest to the bound.
+        x, w = (put(rng.integers(-9, 10, size), rng, [2**25 - 1]) for size in (length, length // 2))
+        result = correlated(FFT, x.astype(float), w, padding="VALID", precision="fast")
+        error = abs(result[:200] - np.correlate(x[: len(w) + 199], w)).max()
+        assert error <= transform.error_bound(length) * np.linalg.norm(x) * np.linalg.norm(w) / 10
+    tiles.choose_shape.cache_clear()
+
+
+def test_a_job_that_pauses_goes_on_where_it_was(monkeypatch):
+    """With every output in doubt, a tile's direct sums outlast a launch."""
+    x, w = (np.random.default_rng(0).standard_normal(size, np.float32) for size in (400_000, 100_000))
+    expected = correlated(FFT, x, w, padding="VALID")
+    monkeypatch.setattr(planning, "error_bound", lambda _: 1e100)
+    assert_same(correlated(FFT, x, w, padding="VALID"), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "is_chosen"),
+    [((900, 1000), (5, 5), False), ((900, 1000), (35, 35), True), ((10**6,), (31,), False), ((10**6,), (999,), True)],
+)
+def test_it_is_chosen_for_large_kernels_only(size, taps, is_chosen):
+    with Target("cpu").active() as chosen:
+        getattr(convjit, f"filter{len(size)}d")(np.zeros(size, np.float32), np.ones(taps, np.float32))
+    assert (chosen == ["fft"]) == is_chosen
