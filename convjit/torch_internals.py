@@ -26,12 +26,17 @@ _NOT_PLAIN = ~_bits(*_DEVICE_KEYS, "ADInplaceOrView")
 _NOT_DENSE = _NOT_PLAIN & ~_bits("Negative", "Conjugate")
 _RECORDING = _bits("Tracer", "Python", "PreDispatch")
 _INTERCEPTING = ~_bits("BackendSelect", "ADInplaceOrView")
-_PLAIN_TYPES = Tensor, nn.Parameter
+PLAIN_TYPES = Tensor, nn.Parameter
 
 
 def is_plain(value: Any) -> bool:
     """Whether it is a CPU or CUDA tensor whose operators go straight to autograd and its device."""
-    return type(value) in _PLAIN_TYPES and not _C._dispatch_keys(value).raw_repr() & _NOT_PLAIN
+    return type(value) in PLAIN_TYPES and not _C._dispatch_keys(value).raw_repr() & _NOT_PLAIN
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors are like these in all but values, and that the same modes and tracers are on."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def holds_cells(tensor: Tensor) -> bool:
@@ -92,6 +97,9 @@ def current_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)
 
 
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # (shape, strides, dtype), past the dispatcher and its modes
+
+
 # Autograd, as PyTorch's own operators meet it: one transform at a time, from inside the dispatcher.
 
 
@@ -122,7 +130,10 @@ def primal(tensor: Tensor) -> Tensor:
 
 # `torch.nn`'s layers.
 
-uses_onednn = _C._get_mkldnn_enabled
+
+def kernel_settings() -> tuple[bool, int]:
+    """The settings that sway PyTorch's choice of kernel on the CPU, and so of memory format."""
+    return _C._get_mkldnn_enabled(), torch.get_num_threads()
 
 
 def keeps_channels_last(x_shape: Sequence[int], w_shape: Sequence[int], dtype: torch.dtype, *arguments: Any) -> bool:

@@ -16,7 +16,7 @@ from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import check_dtype, is_bfloat16
 from convjit.problem.filters import join_factors
 from convjit.problem.layout import result_spec
-from convjit.torch import rules, standard
+from convjit.torch import rules, shortcut, standard
 from convjit.torch.calls import Operands, array_spec, parse
 from convjit.torch.kernel import LIBRARY, OPERANDS
 from convjit.torch.memory import format_strides
@@ -87,7 +87,8 @@ def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any],
     size = as_size(options.get(operation.size_option)) if operation.size_option else None
     if size is not None:
         options = {**options, operation.size_option: None}
-    return call(*operands, encode(operation.name, options, None, folded), size)
+    text = encode(operation.name, options, None, folded)
+    return rules.step(operands, decode(text), size) if shortcut.is_direct(operands) else call(*operands, text, size)
 
 
 def rejoin(joined: np.ndarray, kernels: Sequence[Any]) -> Any:

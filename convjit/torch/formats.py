@@ -17,7 +17,7 @@ Sides = Sequence[Sequence[int]]
 
 
 def like_nn(
-    x: TensorSpec, w: TensorSpec, shape: Sequence[int], sliding: Sliding, folded: Sides, transposed: bool, cpu: bool
+    x: TensorSpec, w: TensorSpec, shape: Sequence[int], sliding: Sliding, folded: Sides, transposed: bool, on_gpu: bool
 ) -> tuple[Strides, Strides, Strides]:
     """The strides of a result of `shape`, of x's gradient and of w's."""
     axes, rank = sliding.axes, len(sliding.axes)
@@ -30,7 +30,7 @@ def like_nn(
         padded = TensorSpec(size, format_strides(size, x_last), x.dtype)
     image, weights = _as_image(padded, rank), _unsqueezed(w, 2) if rank == 1 else w
     last = _looks_channels_last(image) or _looks_channels_last(weights)
-    last = last and _kernel_follows(image, weights, sliding, transposed, cpu)
+    last = last and _kernel_follows(image, weights, sliding, transposed, on_gpu)
     x_strides = format_strides(x.shape, x_last) if copying else _strides(x.shape, rank, last)
     return _strides(shape, rank, last), x_strides, preferring(w.strides, w.shape, _strides(w.shape, rank, last))
 
@@ -74,9 +74,9 @@ def _looks_channels_last(tensor: TensorSpec) -> bool:
     return bool(strides[0] >= reach and reach != strides[1] and shape[0] != 0)
 
 
-def _kernel_follows(x: TensorSpec, w: TensorSpec, sliding: Sliding, transposed: bool, cpu: bool) -> bool:
+def _kernel_follows(x: TensorSpec, w: TensorSpec, sliding: Sliding, transposed: bool, on_gpu: bool) -> bool:
     """Whether the kernel that PyTorch would choose keeps channels last."""
-    if not cpu:
+    if on_gpu:
         return x.dtype != torch.float64 and torch.backends.cudnn.enabled
     x_shape, w_shape = ([*map(torch_internals.example_size, tensor.shape)] for tensor in (x, w))
     axes = [UNIT_AXIS] * (len(x_shape) - 2 - len(sliding.axes)) + [*sliding.axes]

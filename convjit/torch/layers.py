@@ -1,6 +1,7 @@
 """`torch.nn`'s convolution layers, with every padding and a fused activation."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,15 +14,22 @@ from convjit.problem.convolution import check_layer
 from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import check_option_names, is_sequence, parse_int, parse_per_axis, parse_shape, plain
 from convjit.problem.window import parse_padding
+from convjit.torch import rules, shortcut
 from convjit.torch.autograd import invoke
+from convjit.torch.calls import Operands, TensorCall, parse
+from convjit.torch.recipe import decode, encode
 
 EXTRA_OPTIONS = ("padding_value", "activation", "precision", "backend")
+_OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode", *EXTRA_OPTIONS)
+# All that a call's recipe depends on, and what tells apart the layers of a model that are likely to share a recipe.
+_settings = attrgetter("_operation", *_OPTIONS, "output_padding", "_folded", "out_channels", "kernel_size")
 
 
 class _Layer(nn.Module):
     """Options are read from the attributes at each call, so they can be changed as `torch.nn`'s can."""
 
     _rank: int
+    _operation: str
 
     padding_value: float | Sequence[float] = 0
     activation: str | None = None
@@ -39,24 +47,26 @@ class _Layer(nn.Module):
             arguments[name] = parse_int(name, value) if number < 3 else parse_per_axis(name, value, self._rank)
         super().__init__(**arguments)
         self.padding, self.padding_mode = padding_attribute(padding, self._rank), plain(padding_mode)
-        check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options(self.padding) | extras)
+        check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options() | extras)
         backend_name(extras.get("backend", "auto"))
         for name, value in extras.items():
             setattr(self, name, plain(value))
 
-    def _options(self, padding: Any) -> dict[str, Any]:
-        return {
-            "stride": self.stride,
-            "padding": padding,
-            "dilation": self.dilation,
-            "groups": self.groups,
-            "padding_mode": self.padding_mode,
-            "padding_value": self.padding_value,
-            "layout": "channels_first",
-            "activation": self.activation,
-            "precision": self.precision,
-            "backend": self.backend,
-        }
+    def _options(self) -> dict[str, Any]:
+        return {"layout": "channels_first", **{name: getattr(self, name) for name in _OPTIONS}}
+
+    def _convolve(self, operands: Operands, size: Any = None) -> Tensor:
+        if size is None and not torch.compiler.is_dynamo_compiling():
+            call = shortcut.direct_call(_settings(self), operands, self._parse)
+            if call:
+                return rules.run(operands, call, call.compute)
+        return _run(self._operation, *operands, self._call_options(size), size, self._folded)
+
+    def _call_options(self, size: Any) -> dict[str, Any]:
+        return self._options()
+
+    def _parse(self, operands: Operands) -> TensorCall:
+        return parse(operands, decode(encode(self._operation, self._call_options(None), None, self._folded)))
 
     def extra_repr(self) -> str:
         changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]
@@ -87,7 +97,7 @@ class _Conv(_Layer):
         return self._conv_forward(input, self.weight, self.bias, residual)
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
-        return _run(f"conv{self._rank}d", x, weight, bias, residual, self._options(self.padding), None, self._folded)
+        return self._convolve((x, weight, bias, residual))
 
 
 class _ConvTranspose(_Layer):
@@ -124,19 +134,21 @@ class _ConvTranspose(_Layer):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`output_size` is the spatial size, or a whole shape; it takes the place of `output_padding`."""
-        padding = self.padding
-        if output_size is None and any(self.output_padding):  # crop that many cells fewer at the end
-            sides = [(entry, entry) if isinstance(entry, int) else entry for entry in padding]
-            padding = [(before, after - self.output_padding[axis]) for axis, (before, after) in enumerate(sides)]
-        return _run(
-            f"conv_transpose{self._rank}d", input, self.weight, self.bias, None, self._options(padding), output_size
-        )
+        return self._convolve((input, self.weight, self.bias, None), output_size)
+
+    def _call_options(self, size: Any) -> dict[str, Any]:
+        if size is not None or not any(self.output_padding):
+            return self._options()
+        # Crop that many cells fewer at the end.
+        sides = [(entry, entry) if isinstance(entry, int) else entry for entry in self.padding]
+        padding = [(before, after - self.output_padding[axis]) for axis, (before, after) in enumerate(sides)]
+        return {**self._options(), "padding": padding}
 
 
 class Conv1d(_Conv, nn.Conv1d):
     """`Conv2d` for signals. `padding` may also be a bare ``(before, after)``."""
 
-    _rank = 1
+    _rank, _operation = 1, "conv1d"
 
 
 class Conv2d(_Conv, nn.Conv2d):
@@ -152,19 +164,19 @@ class Conv2d(_Conv, nn.Conv2d):
         As in `convjit.conv2d`, by keyword.
     """
 
-    _rank = 2
+    _rank, _operation = 2, "conv2d"
 
 
 class Conv3d(_Conv, nn.Conv3d):
     """`Conv2d` for volumes."""
 
-    _rank = 3
+    _rank, _operation = 3, "conv3d"
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
     """`ConvTranspose2d` for signals."""
 
-    _rank = 1
+    _rank, _operation = 1, "conv_transpose1d"
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
@@ -173,13 +185,13 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
     SAME gives ``n * stride``, and a border mode folds the overhang back in.
     """
 
-    _rank = 2
+    _rank, _operation = 2, "conv_transpose2d"
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`ConvTranspose2d` for volumes."""
 
-    _rank = 3
+    _rank, _operation = 3, "conv_transpose3d"
 
 
 def padding_attribute(padding: Any, rank: int) -> Any:

@@ -31,6 +31,7 @@ class Recipe:
         name = self.operation.size_option
         return self.options if name is None or size is None else {**self.options, name: size}
 
+    @lru_cache(maxsize=512)  # noqa: B019, as `decode` keeps recipes too
     def changed(self, **options: Any) -> "Recipe":
         return decode(encode(self.operation.name, {**self.options, **options}, self.operation.rank, self.folded))
 

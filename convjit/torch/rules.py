@@ -8,7 +8,7 @@ from torch import Tensor
 
 from convjit import torch_internals
 from convjit.problem import Sliding
-from convjit.torch import activations
+from convjit.torch import activations, shortcut
 from convjit.torch.calls import Operands, TensorCall, parse
 from convjit.torch.kernel import LIBRARY, kernel
 from convjit.torch.recipe import Recipe, decode
@@ -34,32 +34,31 @@ def register(rule: Rule, *names: str) -> None:
     RULES.update({name.replace("Nd", f"{rank}d"): rule for name in names for rank in (1, 2, 3)})
 
 
-def is_direct(operands: Operands) -> bool:
-    """Whether nothing but autograd would see an operator, so that we may save its cost."""
-    if torch_internals.is_intercepted() or torch_internals.is_observed():
-        return False
-    return all(operand is None or torch_internals.is_plain(operand) for operand in operands)
-
-
 def step(operands: Operands, recipe: Recipe, size: Any = None, strides: Any = None) -> Tensor:
     """Run a recipe so that whatever follows this thread's tensors sees it."""
-    call = parse(operands, recipe, size, strides)
-    if not is_direct(operands):
-        return kernel(*operands, recipe.text, *call.result)
-    return _record(operands, call, call.compute) if _is_differentiated(operands) else call.compute(*operands)
+    settings = recipe, size and (*size,), strides and (*strides,)
+    if call := shortcut.direct_call(settings, operands, lambda operands: parse(operands, recipe, size, strides)):
+        return run(operands, call, call.compute)
+    return kernel(*operands, recipe.text, *parse(operands, recipe, size, strides).result)
 
 
-def _is_differentiated(operands: Operands) -> bool:
-    needed = torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands)
-    return needed or torch_internals.has_tangents()
-
-
-def _record(operands: Operands, call: TensorCall, compute: Callable[..., Tensor]) -> Tensor:
+def run(operands: Operands, call: TensorCall, compute: Callable[..., Tensor]) -> Tensor:
+    """`compute(*operands)`, recorded if it may be differentiated."""
+    if not _is_differentiated(operands):
+        return compute(*operands)
     activation = call.sliding.activation
     if activation is None or activation in activations.SLOPES:
         return _apply(*operands, call, compute)
     sums = step(operands, call.recipe.changed(activation=None), call.result.shape, call.result.strides)
     return activations.FUNCTIONS[activation](sums)
+
+
+def _is_differentiated(operands: Operands) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and operand.requires_grad:
+                return True
+    return torch_internals.has_tangents()
 
 
 def _rule(call: TensorCall) -> Rule:
@@ -129,8 +128,7 @@ def _differentiate(*arguments: Any) -> Tensor:
     if not _is_differentiated(operands):
         return compute(*operands)
     with torch_internals.one_level():
-        call = parse(operands, decode(text), shape, strides)
-        return _record(operands, call, torch_internals.in_present_modes(compute))
+        return run(operands, parse(operands, decode(text), shape, strides), torch_internals.in_present_modes(compute))
 
 
 LIBRARY.impl("kernel", _differentiate, "Autograd")

@@ -69,6 +69,12 @@ class Linked:
             status = self._run(self._packed_plan, tuple(operands), kept[0], most_threads)
         return status and _unless_no_memory(status)
 
+    def run_at(self, addresses: tuple[int | None, ...], most_threads: int) -> None:
+        """A call on the addresses of operands that are not NumPy's."""
+        most_threads = min(most_threads, threads.available()) if self._is_threaded and most_threads > 1 else 1
+        if status := self._run(self._packing_plan, addresses, 0, most_threads):
+            _unless_no_memory(status)
+
     def checking(self, specs: Sequence[Spec | None]) -> "Linked":
         return Linked(self._passes, self._temporaries, specs)
 
@@ -158,4 +164,5 @@ def _lay_out(
         team=threads.TEAM.address,
         spare_workspace=SPARE_WORKSPACE.address,
         array_type=id(np.ndarray),
+        int_type=id(int),
     )

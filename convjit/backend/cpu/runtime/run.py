@@ -20,7 +20,7 @@ from convjit.backend.cpu.runtime.memory import (
     quotient,
     stack_bytes,
 )
-from convjit.backend.cpu.runtime.operands import OVERLAPS, Check, operand, operand_count
+from convjit.backend.cpu.runtime.operands import ITEMS_OFFSET, OVERLAPS, Check, operand, operand_count
 from convjit.backend.cpu.runtime.records import WORD, record, size_of
 from convjit.backend.cpu.runtime.schedule import Progress, counter_bytes, reset_counters
 from convjit.backend.cpu.runtime.threads import Launch, Team, Work
@@ -32,6 +32,7 @@ _LINUX, _PAGE, _HUGE_PAGES = sys.platform == "linux", mmap.PAGESIZE, getattr(mma
 _malloc, _free = c_function("PyMem_RawMalloc", 1), c_function("PyMem_RawFree", 1)
 _madvise = c_function("madvise", 3, 32)
 _release_gil, _take_gil = c_function("PyEval_SaveThread", 0), c_function("PyEval_RestoreThread", 1)
+_int_value = c_function("PyLong_AsVoidPtr", 1)
 _run_signal_handlers = c_function("PyErr_CheckSignals", 0, 32)
 
 
@@ -49,13 +50,14 @@ class Plan(NamedTuple):
     team: int
     spare_workspace: int  # the address of a word that holds one between calls
     array_type: int
+    int_type: int
     check: Check | None = None
     expected: int = 0
     holds_gil: bool = True
 
 
 class Run(Protocol):
-    """`operands` is a tuple of arrays and Nones, and `kept` lists the addresses of weights that are packed already."""
+    """`operands` is a tuple of arrays, addresses and Nones, and `kept` lists the weights that are packed already."""
 
     def __call__(self, plan: Plan, operands: int, kept: int, most_threads: int) -> int: ...
 
@@ -111,7 +113,8 @@ def run_routine() -> Run:
             buffers, temporaries = start + counter_bytes(count) + own_slots * WORD, start + head_bytes
             for slot in range(operand_count(operands)):
                 array = operand(operands, slot)
-                put(buffers, slot, array.data if array.type == plan.array_type else 0)
+                data = _int_value(get(operands + ITEMS_OFFSET, slot)) if array.type == plan.int_type else 0
+                put(buffers, slot, array.data if array.type == plan.array_type else data)
             for number in range(own_slots):
                 later = number - plan.temporaries.length
                 own = temporaries + get(plan.temporaries.address, number) if later < 0 else get(kept, later)
