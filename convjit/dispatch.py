@@ -104,8 +104,14 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
 def link(problems: Sequence[Problem], name: str) -> Runner:
     """What solves `problems` in order on back end `name`. Their views may name any number of operands."""
     module, spare = backend.load(name), -1 - len(temporaries(problems))
-    passes = [part for problem in problems for part in module.lower(problem, spare)]
-    return module.link([choose(module.KERNELS, part).plan(part) for part in passes], temporaries(passes))
+    passes = [
+        part for each in problems for part in (module.lower(each, spare) if isinstance(each, Problem) else [each])
+    ]
+
+    def plan(part: Any) -> Any:
+        return (choose(module.KERNELS, part).plan if isinstance(part, Problem) else module.PLANNERS[type(part)])(part)
+
+    return module.link([*map(plan, passes)], temporaries(passes))
 
 
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:

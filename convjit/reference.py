@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction, View
+from convjit.problem.activations import Activation, Leaky
 from convjit.problem.dtypes import integer_range, is_float
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
@@ -21,11 +22,13 @@ _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     None: lambda v: v,
     "relu": lambda v: np.maximum(v, 0),
     "relu6": lambda v: np.clip(v, 0, 6),
-    "leaky_relu": lambda v: np.where(v < 0, 0.01 * v, v),
+    "elu": lambda v: np.where(v < 0, np.expm1(v), v),
     "gelu": lambda v: v / 2 * np.vectorize(math.erfc, otypes=[float])(-v / math.sqrt(2)),
     "silu": lambda v: v / (1 + np.exp(-v)),
     "sigmoid": lambda v: 1 / (1 + np.exp(-v)),
     "tanh": np.tanh,
+    "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
+    "hardsigmoid": lambda v: np.clip(v + 3, 0, 6) / 6,
 }
 
 
@@ -58,7 +61,13 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
     for addend in problem.bias, problem.residual:
         if addend is not None:
             total = total + rounded(addend)
-    resolve(target, operands)[...] = _narrow(_ACTIVATIONS[problem.activation](total), target.dtype)
+    resolve(target, operands)[...] = _narrow(_activate(problem.activation, total), target.dtype)
+
+
+def _activate(activation: Activation | None, total: np.ndarray) -> np.ndarray:
+    if isinstance(activation, Leaky):
+        return np.where(total < 0, total * np.resize(activation.slopes, total.shape[-1]), total)
+    return _ACTIVATIONS[activation](total)
 
 
 def resolve(view: View, operands: Sequence[Any]) -> np.ndarray:

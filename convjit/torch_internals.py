@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import _C, Tensor, nn
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # What a tensor is, and who is watching this thread.
 
@@ -158,3 +160,21 @@ def has_hooks(module: nn.Module) -> bool:
 def border_padding(layer: nn.Module) -> Sequence[int]:
     """What a convolution layer gives to `torch.nn.functional.pad` unless its mode is zeros."""
     return layer._reversed_padding_repeated_twice
+
+
+def forget_load_hooks(module: nn.Module) -> None:
+    module._load_state_dict_pre_hooks.clear()
+
+
+# Tracing, for `freeze`.
+
+DispatchMode = TorchDispatchMode
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
+
+
+def parameters_of(operator: Any) -> list[Any]:
+    """The arguments in its schema."""
+    return operator._schema.arguments

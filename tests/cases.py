@@ -23,7 +23,7 @@ FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "bool")
 MODES = ("zeros", "constant", "reflect", "symmetric", "replicate", "circular")
 PADDINGS = ("VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL")
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh")
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "hardsigmoid")
 
 
 class Operand(NamedTuple):
@@ -84,7 +84,7 @@ class Space:
     )
     dtypes: tuple = ("float32",) * 8 + FLOATS * 2 + INTEGERS
     mixed_types: bool = True
-    activations: tuple = (None,) * 7 + ACTIVATIONS
+    activations: tuple = (None,) * 10 + ACTIVATIONS
     epilogue: bool = True  # may have a bias and a residual
     precisions: tuple = ("high", "high", "highest", "fast")
     paddings: tuple = (*PADDINGS, 0, 1, 2, (0, 3), (2, 1), (-1, 2), (1, -2), (-1, -1), (7, 6))

@@ -80,7 +80,7 @@ def test_an_upgrade_compiles_afresh_and_writes_nothing_into_the_install(warm, tm
 def test_an_upgrade_under_a_running_process_leaves_no_stale_code(warm, tmp_path):
     install = shutil.copytree(Path(convjit.__file__).parent, tmp_path / "convjit")
     source = install / "backend" / "cpu" / "simd" / "activations.py"
-    upgrade = f"p = pathlib.Path({str(source)!r}); p.write_text(p.read_text().replace('x * 0.01', 'x * 0.5'))"
+    upgrade = f"p = pathlib.Path({str(source)!r}); p.write_text(p.read_text().replace('x * slope', 'x * 0.5'))"
     call = "print(convjit.conv1d([-2.0], [1], activation='leaky_relu')[0])"
     assert run("-c", f"import convjit, pathlib; convjit.backends(); {upgrade}; {call}", cwd=tmp_path) == "-0.02\n"
     assert run("-c", f"import convjit; {call}", cwd=tmp_path) == "-1.0\n"

@@ -11,7 +11,7 @@ import convjit
 from tests.doc_examples import run_examples
 
 ROOT = Path(__file__).parents[1]
-NEED_PEERS = ("pytorch.md", "padding.md")  # tests/peers runs these
+NEED_PEERS = ("pytorch.md", "freeze.md", "padding.md")  # tests/peers runs these
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.name not in NEED_PEERS]
 PUBLIC = {name: getattr(convjit, name) for name in convjit.__all__}
 

@@ -44,6 +44,37 @@ def test_activations_are_accurate_over_the_whole_range(target, activation, dtype
     np.testing.assert_allclose(result, expected, rtol=8 * eps, atol=2 * eps)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        layer((5, 6), (3, 3), 2, 16, 20, padding="SAME"),
+        layer((5, 6), (3, 3), 1, 3, 2, layout="channels_first"),
+        layer((9,), (3,), 20, 1, 1),
+    ],
+    ids=["dense", "planes", "depthwise"],
+)
+def test_each_channel_has_its_own_slope(target, case):
+    arguments = case.arguments()
+    sums = REFERENCE.run(case.function, **arguments)
+    axis = 1 if "layout" in case.options else -1
+    slopes = np.linspace(-1, 2, sums.shape[axis])
+    expected = np.where(sums < 0, np.moveaxis(np.moveaxis(sums, axis, -1) * slopes, -1, axis), sums)
+    if not target.accepts(case.function, **arguments, activation=("prelu", slopes)):
+        pytest.skip("the kernel declines")
+    result = target.run(case.function, **arguments, activation=("prelu", slopes))
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(sums).max())
+
+
+def test_a_transpose_takes_slopes(target):
+    x, w, options = floats([[-1], [2]]), floats([[[1], [2]], [[-1], [3]]]), {"stride": 2}
+    for activation, expected in [
+        (("Leaky_ReLU", 0.5), [[-0.5, -1], [1, -1.5], [2, 4], [-1, 6]]),
+        (["prelu", [2, -1]], [[-2, 2], [1, 3], [2, 4], [-4, 6]]),
+    ]:
+        if target.accepts(convjit.conv_transpose1d, x, w, activation=activation, **options):
+            assert_same(target.run(convjit.conv_transpose1d, x, w, activation=activation, **options), floats(expected))
+
+
 def test_nan_wins_a_maximum_or_minimum_from_any_place(target):
     x = floats([NAN, 1, 2, 1, NAN, 2, 1, 2, NAN, -INF, -INF, -INF])
     assert_same(target.run(convjit.max_pool1d, x, 3), floats([NAN, NAN, NAN, -INF]))

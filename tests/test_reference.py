@@ -14,10 +14,13 @@ ACTIVATE = {
     "relu": lambda v: max(v, 0.0),
     "relu6": lambda v: min(max(v, 0.0), 6.0),
     "leaky_relu": lambda v: max(v, 0.01 * v),
+    "elu": lambda v: v if v > 0 else math.expm1(v),
     "gelu": lambda v: v * (1 + math.erf(v / math.sqrt(2))) / 2,
     "silu": lambda v: v * (1 + math.tanh(v / 2)) / 2,
     "sigmoid": lambda v: (1 + math.tanh(v / 2)) / 2,
     "tanh": math.tanh,
+    "hardswish": lambda v: v * min(max(v / 6 + 0.5, 0.0), 1.0),
+    "hardsigmoid": lambda v: min(max(v / 6 + 0.5, 0.0), 1.0),
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from convjit.api.route import route
-from convjit.api.types import Array, ConvOptions, Modes, PaddingArgument, PerAxis
+from convjit.api.types import Activation, Array, ConvOptions, Modes, PaddingArgument, PerAxis
 from convjit.problem import OPERATIONS
 
 
@@ -20,7 +20,7 @@ def conv2d(
     padding_mode: Modes = "zeros",
     padding_value: float | Sequence[float] = 0,
     layout: str = "channels_last",
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Array = None,
     precision: str = "high",
     out: Array = None,
@@ -48,8 +48,9 @@ def conv2d(
         What "constant" pads with.
     layout : str
         "channels_last" or "channels_first".
-    activation : str, optional
-        "relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid" or "tanh".
+    activation : str or tuple, optional
+        "relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh", "hardswish" or "hardsigmoid"; or
+        ``("leaky_relu", slope)``, or ``("prelu", slopes)`` with one for each output channel.
     residual : array, optional
         Added before the activation; it has the result's shape.
     precision : str

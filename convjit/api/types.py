@@ -7,6 +7,7 @@ Array = Any  # NumPy, CuPy, PyTorch, Numba or Dask arrays, lists, and anything w
 PerAxis = int | Sequence[int]
 PaddingArgument = str | int | Sequence[str | int | Sequence[int]]
 Modes = str | Sequence[str]
+Activation = str | tuple[str, Any] | None
 
 
 class WindowOptions(TypedDict, total=False):
@@ -25,7 +26,7 @@ class LinearOptions(WindowOptions, total=False):
 
 
 class ConvOptions(LinearOptions, total=False):
-    activation: str | None
+    activation: Activation
 
 
 class PoolOptions(TypedDict, total=False):

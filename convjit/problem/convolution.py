@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from convjit.geometry import Axis, most_reads, smallest_input
+from convjit.problem.activations import parse_activation
 from convjit.problem.dtypes import (
     FLOAT64,
     INT64,
@@ -24,7 +25,6 @@ from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Dire
 from convjit.problem.options import (
     PRECISIONS,
     is_sequence,
-    parse_activation,
     parse_int,
     parse_layout,
     parse_name,
@@ -194,9 +194,9 @@ def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Ca
 def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -> tuple[Types, dict[str, Any]]:
     """The types of a result of `shape`, and the `Problem` fields for its bias, residual and activation."""
     x, w, bias, residual, _ = operands
-    activation = parse_activation(layer.options.get("activation"))
-    fields: dict[str, Any] = {"activation": activation}
     channels = layer.layout.channels(shape)
+    activation = parse_activation(layer.options.get("activation"), channels)
+    fields: dict[str, Any] = {"activation": activation}
     if bias is not None:
         # A lone number is more likely another library's third argument, a stride or `bias=True`.
         if bias.shape != (channels,) and (bias.shape, channels) != ((), 1):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.geometry import Axis
+from convjit.problem.activations import Activation
 from convjit.problem.dtypes import integer_range, is_float
 
 # Every call has five operand slots, some of them None. The first two are (x, w), (dy, w) or (x, dy).
@@ -120,7 +121,7 @@ class Problem:
     direction: Direction = Direction.FORWARD
     reduction: Reduction = Reduction.MULTIPLY
     padding_value: tuple[float, ...] = (0,)  # one number, or one per channel of x
-    activation: str | None = None
+    activation: Activation | None = None
     precision: str = "high"
     reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
@@ -200,7 +201,7 @@ class Sliding(NamedTuple):
     axes: tuple[Axis, ...]  # the window on each of `spatial_axes`
     padding_value: tuple[float, ...]
     groups: int | None = None  # None where there are no weights between channels
-    activation: str | None = None
+    activation: Activation | None = None
     flip: bool = False
     separable: bool = False  # the kernel holds a 1-D factor for each axis, end to end
     reduction: Reduction = Reduction.MULTIPLY

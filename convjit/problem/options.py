@@ -12,7 +12,6 @@ from convjit.problem.bare import check_bare
 # Border tables grow with the padding, so this bounds the memory that a plan can ask for.
 LARGEST_OPTION = 2**26
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "tanh")
 PRECISIONS = ("highest", "high", "fast")
 _CHANNELS_LAST = ("channels_last", "NWC", "NHWC", "NDHWC")
 _CHANNELS_FIRST = ("channels_first", "NCW", "NCHW", "NCDHW")
@@ -98,11 +97,6 @@ def parse_shape(argument: str, value: Any) -> tuple[int, ...]:
 def parse_layout(value: Any) -> bool:
     """Whether channels come last."""
     return parse_name("layout", value, _CHANNELS_LAST + _CHANNELS_FIRST) in _CHANNELS_LAST
-
-
-def parse_activation(value: Any) -> str | None:
-    hints = {"swish": "Swish is 'silu'.", "linear": "Use None for no activation.", "none": "Use None, without quotes."}
-    return None if value is None else parse_name("activation", value, ACTIVATIONS, hints)
 
 
 def spatial_entries(argument: str, entries: Sequence[Any], neutral: Any, channels_last: bool) -> Sequence[Any]:

@@ -7,6 +7,7 @@ has to see it, the operators in `autograd` and `kernel` stand before and after `
 from convjit.torch import batching as batching  # these two register themselves
 from convjit.torch import gradients as gradients
 from convjit.torch.conversion import convert
+from convjit.torch.freeze import freeze
 from convjit.torch.layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "convert"]
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "convert", "freeze"]

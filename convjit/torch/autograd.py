@@ -11,12 +11,13 @@ from torch.fx import Proxy
 from convjit import dispatch, hosting, torch_internals
 from convjit.arrays import host, tensors
 from convjit.backend import Packs
-from convjit.problem import FIRST, OUT, Operation
+from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import check_dtype, is_bfloat16
 from convjit.problem.filters import join_factors
-from convjit.problem.layout import result_spec
-from convjit.torch import rules, shortcut, standard
+from convjit.problem.layout import Layout, result_spec
+from convjit.problem.options import parse_layout
+from convjit.torch import activations, rules, shortcut, standard
 from convjit.torch.calls import Operands, array_spec, parse
 from convjit.torch.kernel import LIBRARY, OPERANDS
 from convjit.torch.memory import format_strides
@@ -27,7 +28,7 @@ _AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_tra
 
 def route(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any], packs: Packs | None) -> Any:
     """A public call with a tensor among its operands."""
-    if is_needed(operands):
+    if is_needed(operands) or _needs_gradient([activations.learned_slopes(options.get("activation"))]):
         return execute(operation, operands, options)
     with hosting.at_most_threads(torch.get_num_threads()):
         return dispatch.execute(operation, operands, options, packs)
@@ -73,6 +74,11 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
 
 def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any], folded: Any = None) -> Tensor:
     """The operator that suits whatever is tracing. `folded` is a layer's, as in `Recipe`."""
+    if (slopes := activations.learned_slopes(options.get("activation"))) is not None:
+        sums, w_axes = invoke(operation, operands, {**options, "activation": None}, folded), operands[SECOND].ndim
+        rank = operation.rank or (w_axes if w_axes <= 2 else w_axes - 2)
+        layout = Layout(rank, sums.ndim, parse_layout(options.get("layout", "channels_last")))
+        return activations.prelu(sums, slopes, layout.channel_axis)
     if torch.compiler.is_dynamo_compiling():
         if holds_array([*options.values()]):
             return torch.compiler.disable(invoke)(operation, operands, options, folded)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from convjit.api.types import Activation
 from convjit.dispatch import backend_name
 from convjit.geometry import Padding, make_axis
 from convjit.problem import OPERATIONS, Spec
@@ -32,7 +33,7 @@ class _Layer(nn.Module):
     _operation: str
 
     padding_value: float | Sequence[float] = 0
-    activation: str | None = None
+    activation: Activation = None
     precision: str = "high"
     backend: str = "auto"
     _folded: Sequence[tuple[int, int]] = ()  # the sides of a padding layer that `convert` has folded in
@@ -47,16 +48,22 @@ class _Layer(nn.Module):
             arguments[name] = parse_int(name, value) if number < 3 else parse_per_axis(name, value, self._rank)
         super().__init__(**arguments)
         self.padding, self.padding_mode = padding_attribute(padding, self._rank), plain(padding_mode)
+        if learns := isinstance(extras.get("activation"), str) and extras["activation"].lower() == "prelu":
+            self.slopes = nn.Parameter(self.weight.new_full((self.out_channels,), 0.25))  # as `nn.PReLU` starts
+            extras = {**extras, "activation": None}
         check_layer(Spec.dense(self.weight.shape, FLOAT32), None, self._options() | extras)
         backend_name(extras.get("backend", "auto"))
         for name, value in extras.items():
             setattr(self, name, plain(value))
+        if learns:
+            self.activation = "prelu"
 
     def _options(self) -> dict[str, Any]:
-        return {"layout": "channels_first", **{name: getattr(self, name) for name in _OPTIONS}}
+        options = {"layout": "channels_first", **{name: getattr(self, name) for name in _OPTIONS}}
+        return {**options, "activation": ("prelu", self.slopes)} if self.activation == "prelu" else options
 
     def _convolve(self, operands: Operands, size: Any = None) -> Tensor:
-        if size is None and not torch.compiler.is_dynamo_compiling():
+        if size is None and self.activation != "prelu" and not torch.compiler.is_dynamo_compiling():
             call = shortcut.direct_call(_settings(self), operands, self._parse)
             if call:
                 return rules.run(operands, call, call.compute)

@@ -47,10 +47,10 @@ def run(operands: Operands, call: TensorCall, compute: Callable[..., Tensor]) ->
     if not _is_differentiated(operands):
         return compute(*operands)
     activation = call.sliding.activation
-    if activation is None or activation in activations.SLOPES:
+    if activation is None or activations.derivative(activation):
         return _apply(*operands, call, compute)
     sums = step(operands, call.recipe.changed(activation=None), call.result.shape, call.result.strides)
-    return activations.FUNCTIONS[activation](sums)
+    return activations.apply(sums, call.sliding)
 
 
 def _is_differentiated(operands: Operands) -> bool:
@@ -70,6 +70,11 @@ def _rule(call: TensorCall) -> Rule:
     return RULES[name]
 
 
+def _through_activation(call: TensorCall, grad: Tensor, result: Tensor) -> Tensor:
+    derivative = call.sliding.activation and activations.derivative(call.sliding.activation)
+    return derivative(grad, result) if derivative else grad
+
+
 class _Convjit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Any, bias: Any, residual: Any, call: TensorCall, compute: Any) -> Any:
@@ -87,8 +92,7 @@ class _Convjit(torch.autograd.Function):
         if grad is None:
             return (None,) * 6
         call, needs, (first, second, result) = ctx.call, ctx.needs_input_grad, ctx.saved_tensors
-        if call.sliding.activation:
-            grad = activations.SLOPES[call.sliding.activation](grad, result)
+        grad = _through_activation(call, grad, result)
         grads = [*_rule(call).backward(call, grad, first, second, needs)]
         for slot, strides in enumerate(call.gradient_strides):
             if needs[slot] and grads[slot].stride() != strides:
@@ -108,7 +112,7 @@ class _Convjit(torch.autograd.Function):
             if residual_tangent is not None:
                 terms.append(residual_tangent)
             tangent = sum(terms, torch.zeros_like(result)).to(result.dtype)
-            return activations.SLOPES[call.sliding.activation](tangent, result) if call.sliding.activation else tangent
+            return _through_activation(call, tangent, result)
 
 
 _apply = torch_internals.bare_apply(_Convjit)

@@ -58,7 +58,7 @@ def compute(operation: Operation, operands: Operands, options: Mapping[str, Any]
         y = _transpose(call, x, w, bias, paddings, _spatial(call, size))
     y = (y.movedim(1, -1) if channels_last else y)[(0,) * missing]
     y = y if residual is None else y + residual
-    return activations.FUNCTIONS[sliding.activation](y) if sliding.activation else y
+    return activations.apply(y, sliding)
 
 
 def _example(size: Any) -> Any:

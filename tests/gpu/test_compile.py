@@ -12,7 +12,7 @@ import pytest
 
 from convjit.backend import cupy, numba_cuda
 from convjit.backend.cupy import compiler, runtime
-from convjit.problem.options import ACTIVATIONS
+from convjit.problem.activations import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing

@@ -6,8 +6,8 @@ import numpy as np
 
 from convjit.backend.gpu import arguments
 from convjit.problem import OPERATIONS, Direction, Spec
+from convjit.problem.activations import ACTIVATIONS
 from convjit.problem.dtypes import NAMES, is_float, named
-from convjit.problem.options import ACTIVATIONS
 
 
 def problem(name, shape, second=None, dtype="float32", epilogue=False, **options):

@@ -48,6 +48,23 @@ def test_a_fused_activation_has_pytorchs_gradient(activation):
     assert_close(with_gradients(ours, *operands), with_gradients(theirs, *operands))
 
 
+@pytest.mark.parametrize("slopes", [[0.2], [0], [-0.5], [0.1, -1, 2, 0]], ids=str)
+def test_any_slope_has_pytorchs_gradient_and_so_do_learned_ones(slopes):
+    def ours(x, w, slopes=slopes):
+        return convjit.conv2d(x, w, activation=("prelu", slopes), **FIRST)
+
+    def theirs(x, w, slopes):
+        return functional.prelu(functional.conv2d(x, w), slopes)
+
+    operands = leaf(2, 3, 6, 5), leaf(4, 3, 3, 3), torch.tensor(slopes, dtype=torch.float64, requires_grad=True)
+    expected = with_gradients(theirs, *operands)
+    assert_close(with_gradients(ours, *operands[:2]), expected[:3])
+    assert_close(with_gradients(ours, *operands), expected)
+    assert_close(
+        with_gradients(lambda slopes: ours(*(t.detach() for t in operands[:2]), slopes), operands[2]), expected[::3]
+    )
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize(
     "options",

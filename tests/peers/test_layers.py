@@ -96,6 +96,16 @@ def test_what_pytorch_lacks(padding, options):
     assert_close(run_layer(layer, x), with_gradients(padded_first, x, *layer.parameters()))
 
 
+def test_a_prelu_layer_learns_its_slopes():
+    layer, x = cj.Conv1d(3, 4, 3, activation="PReLU", dtype=torch.float64), leaf(3, 9)
+
+    def theirs(x, weight, bias, slopes):
+        return functional.prelu(functional.conv1d(x[None], weight, bias), slopes)[0]
+
+    assert layer.slopes.tolist() == [0.25] * 4
+    assert_close(run_layer(layer, x), with_gradients(theirs, x, *layer.parameters()))
+
+
 def test_a_residual_is_added_before_the_activation():
     layer, x = cj.Conv1d(3, 3, 3, padding=(2, 0), activation="relu", dtype=torch.float64), leaf(2, 3, 9)
     expected = functional.conv1d(functional.pad(x, (2, 0)), layer.weight, layer.bias).add(x).relu()

@@ -24,7 +24,7 @@ def table(start):
     return [[cell.replace("`", "") for cell in line[2:-2].split(" | ")] for line in lines]
 
 
-@pytest.mark.parametrize("page", ["padding.md", "pytorch.md"])
+@pytest.mark.parametrize("page", ["padding.md", "pytorch.md", "freeze.md"])
 def test_examples(page):
     assert run_examples(DOCS / page) == (DOCS / page).read_text(encoding="utf-8").count("```python")
 

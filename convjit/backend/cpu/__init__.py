@@ -3,12 +3,24 @@
 import numba
 
 from convjit import lowering
-from convjit.backend.cpu.kernels import depthwise, direct, fft, gradient, pad, planar, separable, winograd
+from convjit.backend.cpu.kernels import (
+    depthwise,
+    direct,
+    fft,
+    formula,
+    gradient,
+    moments,
+    pad,
+    planar,
+    separable,
+    winograd,
+)
 from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
+from convjit.problem.host_passes import Formula, Moments
 
 KERNELS = [
     direct.KERNEL,
@@ -20,6 +32,8 @@ KERNELS = [
     pad.KERNEL,
     *gradient.KERNELS,
 ]
+
+PLANNERS = {Formula: formula.plan, Moments: moments.plan}
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:

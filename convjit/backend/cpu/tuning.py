@@ -176,3 +176,10 @@ PLANAR_GRADIENT_CHANNELS = 16  # in one band
 DENSE_GRADIENT_CHANNELS = 512
 GRADIENT_TAP_CYCLES = 0.6
 PLANAR_GRADIENT_SLOWDOWN = 1.5
+
+# Formulas and moments
+STREAMED_VECTOR_CYCLES = 3  # to read or write one that is in the second-level cache or beyond
+STREAMED_JOB_CYCLES = 100_000
+MOMENT_PARTS = 16  # of all the sets together
+LEAST_MOMENT_ROWS = 64  # in a part
+MOMENT_BLOCK_ROWS = 32  # summed in registers, between additions to a part's sums

@@ -14,7 +14,7 @@ from convjit.backend.cupy import compiler
 from convjit.backend.gpu.program import Launch, Launcher, Tables
 from convjit.counts import round_up
 
-_OPERANDS, _TABLES = struct.Struct("6Q"), struct.Struct("3Q")
+_OPERANDS, _TABLES = struct.Struct("6Q"), struct.Struct("4Q")
 
 
 class _Queue(NamedTuple):
@@ -24,8 +24,8 @@ class _Queue(NamedTuple):
 
 
 def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
-    """Every kernel takes one structure by value: nine pointers, and then the record."""
-    tail = _TABLES.pack(*tables[:3]) + _padded(record)
+    """Every kernel takes one structure by value: ten pointers, and then the record."""
+    tail = _TABLES.pack(*tables[:4]) + _padded(record)
     structure = np.dtype((np.void, _OPERANDS.size + len(tail)))
     source, variant = sources(launch, record)
     function = load(launch.kernel, source, variant, driver.current_device())

@@ -8,6 +8,7 @@ import numpy as np
 
 from convjit.geometry import border_table
 from convjit.problem import Direction, Problem, View
+from convjit.problem.activations import activation_name
 from convjit.problem.dtypes import INT32, INT64, is_float, longest_chain
 
 MOST_THREADS = 256
@@ -79,7 +80,7 @@ def constants(problem: Problem, terms: int = 0) -> Constants:
         "LONG_SUM": terms > chain and is_float(problem.sum_dtype) and not problem.reduction.selects,
         "LONGEST_BLOCK": (chain - chain // 16) // (2 if problem.factors else 1),  # rows, and then columns
         "REDUCTION": Choice("Reduction", problem.reduction.value),
-        "ACTIVATION": Choice("Activation", problem.activation or "none"),
+        "ACTIVATION": Choice("Activation", activation_name(problem.activation) or "none"),
         "MOST_THREADS": MOST_THREADS,
         "RESIDENT": 4,
     }

@@ -16,6 +16,7 @@ from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import Constants, Fields
 from convjit.counts import ceil_div, round_up
 from convjit.problem import FIRST, Problem
+from convjit.problem.activations import slopes_of
 
 MOST_BLOCKS = 2**31 - 1
 
@@ -43,6 +44,7 @@ class Tables(NamedTuple):
     fill: int
     borders: int
     own: int
+    slopes: int
     record: int  # the launch's numbers, for a back end that does not pass them by value
 
 
@@ -137,11 +139,12 @@ class _Step:
         index = arguments.index_type(problem, program.scratch_bytes)
         fields, borders = arguments.geometry(problem)
         records = [arguments.record({"problem": fields, **launch.tiling}, index) for launch in program.launches]
-        parts = [problem.fill, borders.astype(index), program.tables().astype(index), *records]
+        slopes = slopes_of(problem.activation, problem.y.shape[4], problem.sum_dtype)
+        parts = [problem.fill, borders.astype(index), program.tables().astype(index), slopes, *records]
         padded = [part.tobytes().ljust(round_up(part.nbytes + 1, 16), b"\0") for part in parts]
         memory = device.resident(np.frombuffer(b"".join(padded), np.uint8))
-        fill, borders_at, own, *starts = accumulate(map(len, padded[:-1]), initial=memory.pointer)
+        fill, borders_at, own, slopes_at, *starts = accumulate(map(len, padded[:-1]), initial=memory.pointer)
         return memory, [
-            self._binder(launch, record, Tables(fill, borders_at, own, start))
+            self._binder(launch, record, Tables(fill, borders_at, own, slopes_at, start))
             for launch, record, start in zip(program.launches, records, starts, strict=True)
         ]

@@ -13,8 +13,8 @@ from convjit.arrays import driver
 from convjit.backend.gpu.arguments import MOST_THREADS
 from convjit.backend.gpu.program import Launch, Launcher, Tables
 
-# What every kernel's arguments point at, after its record: x, weights, bias, residual, y, scratch, fill and borders.
-POINTEES = ("X", "W", "Bias", "Residual", "Y", "Sum", "X", "Index")
+# What a kernel's arguments point at, after its record: x, weights, bias, residual, y, scratch, fill, borders, slopes.
+POINTEES = ("X", "W", "Bias", "Residual", "Y", "Sum", "X", "Index", "Sum")
 
 _FILTERS_LOCK = threading.Lock()  # two threads in `catch_warnings` at once could leave its filter in force
 
@@ -27,7 +27,7 @@ def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
         return configure(kernel, launch, stream)
 
     def queue(pointers: Sequence[int], stream: int) -> None:
-        configured(stream)(tables.record, *pointers, tables.fill, tables.borders)
+        configured(stream)(tables.record, *pointers, tables.fill, tables.borders, tables.slopes)
 
     return queue
 

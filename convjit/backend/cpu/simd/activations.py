@@ -66,13 +66,32 @@ def _gelu(x: Value) -> Value:
     return x * select(x > 0, -tail + 1, tail)
 
 
+def _elu(x: Value) -> Value:
+    scale, rest = _exp_parts(minimum(x, 0))
+    return select(x < 0, multiply_add(scale, rest, scale - 1), x)
+
+
+def _hardsigmoid(x: Value) -> Value:
+    return minimum(maximum(x + 3, 0), 6) * (1 / 6)
+
+
+def leaky(x: Value, slope: Value) -> Value:
+    return select(x < 0, x * slope, x)
+
+
+def activate(name: str | None, x: Value, slope: Callable[[], Value]) -> Value:
+    return leaky(x, slope()) if name == "leaky_relu" else ACTIVATIONS[name](x)
+
+
 ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     None: lambda x: x,
     "relu": lambda x: maximum(x, 0),
     "relu6": lambda x: minimum(maximum(x, 0), 6),
-    "leaky_relu": lambda x: select(x < 0, x * 0.01, x),
+    "elu": _elu,
     "gelu": _gelu,
     "silu": lambda x: x * _sigmoid(x),
     "sigmoid": _sigmoid,
     "tanh": _tanh,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "hardsigmoid": _hardsigmoid,
 }

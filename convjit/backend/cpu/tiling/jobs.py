@@ -58,6 +58,12 @@ def limit_by_halos(cuts: Cuts, pixels: float, halo_cells: float) -> float:
     return min(pixels, boxes * prod(cut.extent for cut in cuts))
 
 
+def streaming_jobs(cycles: float) -> int:
+    """For a pass that reuses nothing, and so can be cut anywhere."""
+    threads = useful_threads(cycles)
+    return threads * ceil(cycles / threads / tuning.STREAMED_JOB_CYCLES)
+
+
 def plan_jobs(
     batch: int, cuts: Cuts, blocks: Sequence[Block], cycles: float, pixels: float, least_pixels: float, bands: int = 1
 ) -> Tiling:

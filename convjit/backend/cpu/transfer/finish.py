@@ -11,13 +11,14 @@ from convjit.backend.cpu.runtime.memory import Tables, put, quotient
 from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
-from convjit.backend.cpu.simd.activations import ACTIVATIONS
+from convjit.backend.cpu.simd.activations import activate
 from convjit.backend.cpu.tiling.boxes import Box, Strides, Strip
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.move import Mover, Side, find_pattern, mover
 from convjit.backend.cpu.tuning import MOST_WAYS
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
+from convjit.problem.activations import activation_name, slopes_of
 from convjit.problem.dtypes import INT64
 
 
@@ -26,7 +27,7 @@ class Epilogue(Protocol):
 
     def __call__(
         self, plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
-        bias: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
+        bias: int, slopes: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
     ) -> None: ...  # fmt: skip
 
 
@@ -57,6 +58,7 @@ class Finish(NamedTuple):
     sums: Strides  # of a box in scratch memory; `image` is from one box to the next
     addends: int  # scratch, for one plane of the residual
     epilogue: Epilogue | None
+    slopes: int
     item_size: int
     averages: bool
     z: Counted
@@ -121,7 +123,7 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
     if problem.residual:
         residual = output(problem.residual, lambda side: mover(scratch, side, via=problem.operand_dtype))
     averages = problem.reduction is Reduction.AVERAGE
-    stages = (averages, problem.bias is not None, problem.residual is not None, problem.activation)
+    stages = (averages, problem.bias is not None, problem.residual is not None, activation_name(problem.activation))
 
     def counted(axis: Axis, subgrids: int, extent: int) -> Counted:
         counts = tables.scratch(extent * WORD if averages else 0)
@@ -135,6 +137,7 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
         sums=sums,
         addends=tables.scratch(sums.z if problem.residual else 0),
         epilogue=_epilogue_routine(dtype, planar, *stages) if any(stages) else None,
+        slopes=tables.keep(slopes_of(problem.activation, problem.y.shape[4], dtype)),
         item_size=size,
         averages=averages,
         z=z,
@@ -168,7 +171,10 @@ def finish_routine(averages: bool) -> FinishBox:
     def finish_box(finish: Finish, context: Context, box: Box, first_channel: int, channels: int) -> None:
         scratch = context.scratch
         sums, rows, columns, addends = box.strides, box.y.length, box.x.length, scratch + finish.addends
-        bias = context.shared + first_channel * finish.item_size
+        bias, slopes = (
+            context.shared + first_channel * finish.item_size,
+            finish.slopes + first_channel * finish.item_size,
+        )
         depths = row_counts = column_counts = 0
         if averages:
             depths = _count_cells(finish.z, box.z, scratch)
@@ -185,7 +191,7 @@ def finish_routine(averages: bool) -> FinishBox:
             if finish.epilogue:
                 finish.epilogue(
                     plane, sums.y, sums.x, sums.channel, rows, columns, channels,
-                    bias, addends - plane, depths + z * WORD, row_counts, column_counts,
+                    bias, slopes, addends - plane, depths + z * WORD, row_counts, column_counts,
                 )  # fmt: skip
             if not box.in_place:
                 strides = finish.result.box_strides
@@ -205,7 +211,9 @@ def _epilogue_routine(
     width, size = lanes(dtype), dtype.itemsize
 
     @unrolled
-    def finish_line(line: Value, length: Value, bias: Value, to_addend: Value, cells: Value, counts: Value) -> None:
+    def finish_line(
+        line: Value, length: Value, bias: Value, slopes: Value, to_addend: Value, cells: Value, counts: Value
+    ) -> None:
         """One row of a channel, or the channels of one pixel. An average is over `cells` times an entry of `counts`."""
 
         def finish_vector(lane: Value, count: Value | None) -> None:
@@ -221,7 +229,7 @@ def _epilogue_routine(
                 value += operand(bias, dtype, not planar)
             if has_residual:
                 value += operand(line + to_addend, dtype, True)
-            store(line + lane * size, ACTIVATIONS[activation](value), count)
+            store(line + lane * size, activate(activation, value, lambda: operand(slopes, dtype, not planar)), count)
 
         whole = length // width * width
         for lane in loop(0, whole, width):
@@ -235,16 +243,20 @@ def _epilogue_routine(
 
     def epilogue(
         plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
-        bias: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
+        bias: int, slopes: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
     ) -> None:  # fmt: skip
         for y in range(rows):
             row, cells = plane + y * row_pitch, cells_in_row(depth, row_counts + y * WORD)
             if planar:
                 for channel in range(channels):
                     line = row + channel * channel_pitch
-                    finish_line(line, columns, bias + channel * size, to_addend, cells, column_counts)
+                    finish_line(
+                        line, columns, bias + channel * size, slopes + channel * size, to_addend, cells, column_counts
+                    )
             else:
                 for x in range(columns):
-                    finish_line(row + x * column_pitch, channels, bias, to_addend, cells, column_counts + x * WORD)
+                    finish_line(
+                        row + x * column_pitch, channels, bias, slopes, to_addend, cells, column_counts + x * WORD
+                    )
 
     return epilogue

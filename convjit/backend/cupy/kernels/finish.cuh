@@ -17,15 +17,18 @@ struct Target {
 };
 
 template <class T>
-__device__ inline T activate(T v) {
+__device__ inline T activate(T v, T slope) {
   if constexpr (ACTIVATION == Activation::relu) return v < 0 ? 0 : v;
   if constexpr (ACTIVATION == Activation::relu6) return v < 0 ? 0 : v > 6 ? 6 : v;
   if constexpr (!is_whole<T>) {
-    if constexpr (ACTIVATION == Activation::leaky_relu) return v < 0 ? T(0.01) * v : v;
+    if constexpr (ACTIVATION == Activation::leaky_relu) return v < 0 ? slope * v : v;
+    if constexpr (ACTIVATION == Activation::elu) return v < 0 ? expm1(v) : v;
     if constexpr (ACTIVATION == Activation::gelu) return v / 2 * erfc(v * T(-0.70710678118654752));
     if constexpr (ACTIVATION == Activation::silu) return v / (1 + exp(-v));
     if constexpr (ACTIVATION == Activation::sigmoid) return 1 / (1 + exp(-v));
     if constexpr (ACTIVATION == Activation::tanh) return tanh(v);
+    if constexpr (ACTIVATION == Activation::hardswish) return v * (v < -3 ? 0 : v > 3 ? 1 : (v + 3) / 6);
+    if constexpr (ACTIVATION == Activation::hardsigmoid) return v < -3 ? 0 : v > 3 ? 1 : (v + 3) / 6;
   }
   return v;
 }
@@ -79,12 +82,15 @@ __device__ inline void finish(const Problem& p, const Target& target, Pack<Sum, 
   Pack<Bias, CHANNELS> bias;
   if constexpr (HAS_BIAS)
     bias = line<CHANNELS>(p.bias_step, target.channels).read(p.bias + target.channel * p.bias_step);
+  Pack<Sum, CHANNELS> slopes{};
+  if constexpr (ACTIVATION == Activation::leaky_relu)
+    slopes = line<CHANNELS>(1, target.channels).read(p.slopes + target.channel);
   Pack<Y, V> results;
 #pragma unroll
   for (int i = 0; i < V; i++) {
     if constexpr (HAS_BIAS) sums[i] += rounded(bias[i % CHANNELS]);
     if constexpr (HAS_RESIDUAL) sums[i] += rounded(residual[i]);
-    results[i] = convert<Y>(activate(sums[i]));
+    results[i] = convert<Y>(activate(sums[i], slopes[i % CHANNELS]));
   }
   target.block<COLUMNS, CHANNELS>(p.y_steps).write(p.y + target.offset_in(p.y_steps), results);
 }

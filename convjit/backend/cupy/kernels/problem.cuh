@@ -4,7 +4,7 @@
 #include "numbers.cuh"
 
 enum class Reduction { multiply, average, maximum, minimum };
-enum class Activation { none, relu, relu6, leaky_relu, gelu, silu, sigmoid, tanh };
+enum class Activation { none, relu, relu6, leaky_relu, elu, gelu, silu, sigmoid, tanh, hardswish, hardsigmoid };
 
 #include "variant.cuh"
 
@@ -55,6 +55,7 @@ struct Problem {
   const X* fill;                         // a row of channels each for ZERO, CONSTANT and IGNORED cells
   const Index* borders;                  // the source index, or the marker, of each position outside the input
   const Index* tables;                   // the kernel's own
+  const Sum* slopes;                     // of a leaky activation, for each output channel
   Index batch, groups, inputs, outputs;  // inputs and outputs of one group
   Axis d, h, w;
   Steps x_steps, y_steps, residual_steps;

@@ -14,7 +14,7 @@ from convjit.backend.numba_cuda.kernels.stage import weight_offset
 def build(constants: dict[str, Any]) -> Callable[..., None]:
     cast, narrow, take = constants["Total"].type, converter(constants["Total"], constants["W"]), stage.taker(constants)
 
-    def add_partials(a, _x, weights, _bias, _residual, _y, partials, _fill, _borders):
+    def add_partials(a, _x, weights, _bias, _residual, _y, partials, _fill, _borders, _slopes):
         totals, thread = cuda.shared.array(0, cast), np.int64(cuda.threadIdx.x)
         lane, member = take(thread, a.lanes)
         weight, total = cuda.blockIdx.x * a.lanes.value + lane, cast(0)

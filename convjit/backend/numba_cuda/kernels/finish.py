@@ -16,38 +16,47 @@ def finisher(constants: dict[str, Any]) -> Callable[..., None]:
         constants["HAS_RESIDUAL"],
     )
     round_bias, round_residual = rounder(constants, "Bias"), rounder(constants, "Residual")
-    activate = inline(_activation(constants["ACTIVATION"].name, cast))
+    is_leaky = constants["ACTIVATION"].name == "leaky_relu"
+    activate = inline(_activation("none" if is_leaky else constants["ACTIVATION"].name, cast))
 
     @inline
-    def finish(p, bias, residual, y, n, d, h, w, channel, total):
+    def finish(p, bias, residual, slopes, y, n, d, h, w, channel, total):
         if averages:
             total = cast(total / (cast(_counted(p.d, d)) * cast(_counted(p.h, h)) * cast(_counted(p.w, w))))
         if has_bias:
             total = cast(total + round_bias(bias[channel * p.bias_step]))
         if has_residual:
             total = cast(total + round_residual(residual[index(offset(p.residual_steps, n, d, h, w, channel))]))
+        if is_leaky and total < 0:
+            total = cast(total * slopes[channel])
         y[index(offset(p.y_steps, n, d, h, w, channel))] = narrow(cast(activate(cast(total))))
 
     return finish
 
 
 def _activation(name: str, cast: Any) -> Callable[[Any], Any]:
-    zero, one, two, six, slope, scale = map(cast, (0, 1, 2, 6, 0.01, -math.sqrt(0.5)))
+    zero, one, two, three, six, scale = map(cast, (0, 1, 2, 3, 6, -math.sqrt(0.5)))
 
     @inline
     def sigmoid(v):
         small = cast(math.exp(-abs(v)))
         return (small if v < zero else one) / (one + small)
 
+    @inline
+    def hardsigmoid(v):
+        return zero if v < -three else one if v > three else (v + three) / six
+
     return {
         "none": lambda v: v,
         "relu": lambda v: zero if v < zero else v,
         "relu6": lambda v: zero if v < zero else six if v > six else v,
-        "leaky_relu": lambda v: slope * v if v < zero else v,
+        "elu": lambda v: math.expm1(v) if v < zero else v,
         "gelu": lambda v: v / two * math.erfc(v * scale),
         "silu": lambda v: v * sigmoid(v),
         "sigmoid": lambda v: sigmoid(v),
         "tanh": lambda v: math.tanh(v),
+        "hardswish": lambda v: v * hardsigmoid(v),
+        "hardsigmoid": lambda v: hardsigmoid(v),
     }[name]
 
 

@@ -13,7 +13,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
     take, window_sum, finish = stage.taker(constants), reduce.window_summer(constants), finisher(constants)
     cast = constants["Sum"].type
 
-    def general(a, x, weights, bias, residual, y, _scratch, fill, borders):
+    def general(a, x, weights, bias, residual, y, _scratch, fill, borders, slopes):
         p, sums, totals = a.problem, cuda.local.array(1, cast), cuda.local.array(1, cast)
         for item in range(cuda.grid(1), a.items, cuda.gridsize(1)):
             inner_channel, rest = take(item, a.inner_channels)
@@ -23,6 +23,6 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
             outer_channel, n = take(rest, a.outer_channels)
             output, group = take(inner_channel + outer_channel, a.outputs)
             total = window_sum(p, x, weights, fill, borders, n, d, h, w, group, output, sums, totals)
-            finish(p, bias, residual, y, n, d, h, w, inner_channel + outer_channel, total)
+            finish(p, bias, residual, slopes, y, n, d, h, w, inner_channel + outer_channel, total)
 
     return general

@@ -22,7 +22,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
     take, read_cell, rounded = stage.taker(constants), stage.cell_reader(constants), stage.rounder(constants, "Y")
     add_term, (start, carry, settle) = reduce.term_adder(constants), reduce.long_sums(constants, count)
 
-    def narrow_gradient(arguments, x, _weights, _bias, _residual, dy, partials, fill, borders):
+    def narrow_gradient(arguments, x, _weights, _bias, _residual, dy, partials, fill, borders, _slopes):
         a = snapshot(arguments)
         p, item = a.problem, cuda.grid(1)
         if item >= a.items:

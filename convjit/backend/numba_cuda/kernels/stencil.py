@@ -28,7 +28,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
     stage_halo, finish_tile = _halo_stager(constants), _tile_finisher(constants)
     add_row, add_term = _row_adder(constants, carry), reduce.term_adder(constants)
 
-    def stencil(a, x, weights, bias, residual, y, _scratch, fill, borders):
+    def stencil(a, x, weights, bias, residual, y, _scratch, fill, borders, slopes):
         p, shared = a.problem, cuda.shared.array(0, cast, alignment=16)
         output_tile, rest = take(np.int64(cuda.blockIdx.x), a.output_tiles)
         group_tile, rest = take(rest, a.group_tiles)
@@ -90,7 +90,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
         cuda.syncthreads()
         channels = groups * min(a.slots.value * outputs, p.outputs - first_output)
         first_channel = first_group * p.outputs + first_output
-        finish_tile(a, x, weights, bias, residual, y, fill, borders, shared, corner, first_channel, channels)
+        finish_tile(a, x, weights, bias, residual, y, fill, borders, slopes, shared, corner, first_channel, channels)
 
     return stencil
 
@@ -248,7 +248,9 @@ def _tile_finisher(constants: dict[str, Any]) -> Callable[..., None]:
     cast = constants["Sum"].type
 
     @inline
-    def finish_tile(arguments, x, weights, bias, residual, y, fill, borders, shared, corner, first_channel, channels):
+    def finish_tile(
+        arguments, x, weights, bias, residual, y, fill, borders, slopes, shared, corner, first_channel, channels
+    ):
         a = snapshot(arguments)
         p, (n, d, h, w) = a.problem, corner
         item = np.int64(cuda.threadIdx.x)
@@ -263,7 +265,7 @@ def _tile_finisher(constants: dict[str, Any]) -> Callable[..., None]:
                         total = window_sum(
                             p, x, weights, fill, borders, n, d, h + row, w + column, group, output, sums, totals
                         )
-                    finish(p, bias, residual, y, n, d, h + row, w + column, first_channel + channel, total)
+                    finish(p, bias, residual, slopes, y, n, d, h + row, w + column, first_channel + channel, total)
             item += cuda.blockDim.x
 
     return finish_tile

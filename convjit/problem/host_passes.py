@@ -1,0 +1,44 @@
+"""Two more kinds of pass, which whole networks need between their windows. Only the CPU has kernels for them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convjit.problem.model import View
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`y = expression(operands)`, cell by cell.
+
+    An expression is an operand's number, or a tuple of a function's name and the expressions that it is applied to.
+    The views have four axes. Along the last, y has no gaps, and an operand has none or is broadcast. An operand may be
+    the very cells that are written.
+    """
+
+    expression: Any
+    operands: tuple[View, ...]
+    y: View
+    sum_dtype: np.dtype
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.operands, self.y]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The statistics of x, which is (sets, rows, groups, members), over its rows and members.
+
+    The members of a group have no gaps, and unless there is just one row, nor have a row's groups. y is (1, sets,
+    groups) and gets the mean. With an `epsilon` it is (2, sets, groups), and also gets 1 / sqrt(variance + epsilon).
+    """
+
+    x: View
+    y: View
+    epsilon: float | None
+
+    @property
+    def views(self) -> list[View]:
+        return [self.x, self.y]

@@ -1,0 +1,75 @@
+"""Where a value's cells lie. Shapes and strides are held in meta tensors, so PyTorch works out each view."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convjit.problem import Spec, View
+from convjit.problem.dtypes import parse_dtype
+from convjit.torch.freeze.graph import memory_order
+
+
+class Cells(NamedTuple):
+    slot: int
+    layout: Tensor
+
+    @classmethod
+    def of(cls, slot: int, tensor: Tensor) -> "Cells":
+        return cls(slot, torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+
+    @property
+    def view(self) -> View:
+        layout, size = self.layout, self.layout.itemsize
+        strides = tuple(step * size for step in layout.stride())
+        return View(self.slot, layout.storage_offset() * size, (*layout.shape,), strides, parse_dtype(layout.dtype))
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(*self.view[2:])
+
+    @property
+    def order(self) -> list[int]:
+        return memory_order(self.layout.shape, self.layout.stride())
+
+    def seen_as(self, layout: Tensor) -> "Cells":
+        return Cells(self.slot, layout)
+
+    def reshaped(self, shape: Sequence[int]) -> "Cells | None":
+        """None if that takes a copy."""
+        try:
+            return self.seen_as(self.layout.view(shape))
+        except RuntimeError:
+            return None
+
+
+def channels_last(ndim: int, channel_axis: int = 1) -> list[int]:
+    return sorted(range(ndim), key=lambda axis: axis == channel_axis)
+
+
+def merge_axes(views: Sequence[View]) -> list[View]:
+    """Views of one shape on as few axes as they all allow, in the memory order of the first."""
+    shape: list[int] = []
+    steps: list[list[int]] = []  # for each axis, those of all the views
+    for axis in memory_order(views[0].shape, views[0].strides):
+        size, strides = views[0].shape[axis], [view.strides[axis] for view in views]
+        if size > 1 and steps and steps[-1] == [stride * size for stride in strides]:
+            shape[-1], steps[-1] = shape[-1] * size, strides
+        elif size > 1:
+            shape.append(size)
+            steps.append(strides)
+    return [view._replace(shape=(*shape,), strides=tuple(s[n] for s in steps)) for n, view in enumerate(views)]
+
+
+def with_axes(views: Sequence[View], count: int) -> Iterator[list[View]]:
+    """Views of one shape, in parts that have `count` axes each."""
+    missing = max(count - len(views[0].shape), 0)
+    views = [v._replace(shape=(1,) * missing + v.shape, strides=(0,) * missing + v.strides) for v in views]
+    for index in product(*map(range, views[0].shape[:-count])):
+        offsets = (view.offset + sum(map(int.__mul__, index, view.strides)) for view in views)
+        yield [
+            View(v.slot, at, v.shape[-count:], v.strides[-count:], v.dtype)
+            for v, at in zip(views, offsets, strict=True)
+        ]

@@ -1,0 +1,189 @@
+"""Turns a stretch's nodes into passes over numbered buffers, and so chooses how each value lies in memory."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, takewhile
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from convjit.lowering import cellwise
+from convjit.problem import OPERATIONS, View
+from convjit.problem.dtypes import floating
+from convjit.problem.host_passes import Formula, Moments
+from convjit.torch.freeze import formulas, views, windows
+from convjit.torch.freeze.arena import Pass, with_views
+from convjit.torch.freeze.cells import Cells, channels_last, merge_axes, with_axes
+from convjit.torch.freeze.graph import FORMULA, MOMENTS, WINDOW, Form, Value, aten, form, shape_of
+
+
+class _Home(NamedTuple):
+    """The part of a concatenation in which a value is made, so that it need not be copied there."""
+
+    whole: Node
+    axis: int
+    start: int
+
+
+class Lowering:
+    """`given` has the cells of the inputs and constants, whose slots come first. Each new buffer gets the next."""
+
+    def __init__(self, nodes: Sequence[Node], given: Mapping[Value, Cells], wanted: Mapping[Node, Form]) -> None:
+        self.cells: dict[Value, Any] = {**given}
+        self.passes: list[Pass] = []
+        self.nbytes: dict[int, int] = {}  # of each new buffer
+        self._first_slot, self._wanted, self._homes = len(given), wanted, _find_homes(nodes, wanted)
+        lower = {WINDOW: self._window, FORMULA: self._formula, MOMENTS: self._moments, aten.cat.default: self._cat}
+        for node in nodes:
+            self.cells[node] = self._view(node) if views.is_view(node) else lower[node.target](node)
+
+    def _new(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Cells:
+        slot, layout = (
+            self._first_slot + len(self.nbytes),
+            torch.empty_permuted(shape, order, dtype=dtype, device="meta"),
+        )
+        self.nbytes[slot] = layout.nbytes
+        return Cells(slot, layout)
+
+    def _place(self, node: Node, order: Sequence[int]) -> Cells:
+        """Where to write a node: in `order`, unless a concatenation or the caller has settled that."""
+        if node in self.cells:
+            return self.cells[node]
+        if home := self._homes.get(node):
+            whole = self._place(home.whole, order)
+            cells = whole.seen_as(whole.layout.narrow(home.axis, home.start, shape_of(node)[home.axis]))
+        else:
+            order = self._wanted[node].order if node in self._wanted else order
+            cells = self._new(shape_of(node), form(node).dtype, order)
+        return self.cells.setdefault(node, cells)
+
+    def _copy(self, source: Cells, target: Cells) -> Cells:
+        for y, x in with_axes(merge_axes([target.view, source.view]), 5) if source.view != target.view else ():
+            # Kernels are at their best with many pixels, and channels that have no gaps on at least one side.
+            if y.shape[3] == 1:
+                y, x = y.permute(0, 1, 2, 4, 3), x.permute(0, 1, 2, 4, 3)
+            self.passes.append(cellwise.copy(x, y, floating(y.dtype).sum))
+        return target
+
+    def _copied(self, source: Cells, order: Sequence[int]) -> Cells:
+        return self._copy(source, self._new(source.layout.shape, source.layout.dtype, order))
+
+    def _view(self, node: Node) -> Any:
+        source = self.cells[views.source_of(node)]
+        if node.target is operator.getitem:
+            return source[node.args[1]]
+        if node.target is aten.reshape.default:
+            return source.reshaped(shape_of(node)) or self._reshape_by_copy(node, source)
+        result = node.target(**{**node.kwargs, "self": source.layout})
+        return source.seen_as(result) if isinstance(result, Tensor) else [*map(source.seen_as, result)]
+
+    def _reshape_by_copy(self, node: Node, source: Cells) -> Cells:
+        shape, old_shape = shape_of(node), source.layout.shape
+        order = channels_last(len(shape))
+        trial = Cells(0, torch.empty_permuted(shape, order, device="meta"))
+        if source.order[-1] == len(old_shape) - 1 or not trial.reshaped(old_shape):
+            order = sorted(order)
+        result = self._new(shape, form(node).dtype, order)
+        self._copy(source, result.seen_as(result.layout.view(old_shape)))
+        return result
+
+    def _cat(self, node: Node) -> Cells:
+        axis, parts = _parts(node)
+        whole = self._place(node, self.cells[parts[0][0]].order)
+        for part, start in parts:
+            self._copy(self.cells[part], whole.seen_as(whole.layout.narrow(axis, start, shape_of(part)[axis])))
+        return whole
+
+    def _window(self, node: Node) -> Cells:
+        window, ndim = node.kwargs, len(shape_of(node))
+        y = self._place(node, channels_last(ndim, windows.parse(window).sliding.channel_axis))
+        operands = [*(None if value is None else self.cells[value] for value in windows.operands_of(window)), y]
+        call = OPERATIONS[window["name"]].describe([cells and cells.spec for cells in operands], window["options"])
+
+        def in_its_buffer(view: View) -> View:
+            operand = operands[view.slot].view if view.slot >= 0 else view._replace(offset=0)
+            return view._replace(slot=operand.slot, offset=operand.offset + view.offset)
+
+        self.passes += [replace(with_views(problem, in_its_buffer), reuses_weights=True) for problem in call.problems]
+        return y
+
+    def _formula(self, node: Node) -> Cells:
+        expression, shape = node.kwargs["expression"], shape_of(node)
+        leaves = {leaf: self.cells[leaf] for leaf in formulas.leaves(expression)}
+        leaves = {
+            leaf: cells.seen_as(cells.layout[(None,) * (len(shape) - cells.layout.ndim)])
+            for leaf, cells in leaves.items()
+        }
+        y = self._place(node, max(leaves.values(), key=_distinct_cells).order)
+        lined_up = (self._along_rows(cells, y) for cells in leaves.values())
+        merged = merge_axes([y.view, *(cells.seen_as(cells.layout.expand(shape)).view for cells in lined_up)])
+        if merged[0].strides[-1:] != (y.layout.itemsize,):
+            merged = [view._replace(shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in merged]
+        numbered = formulas.map_leaves(expression, {leaf: number for number, leaf in enumerate(leaves)}.get)
+        for result, *operands in with_axes(merged, 4):
+            self.passes.append(Formula(numbered, (*operands,), result, floating(result.dtype).sum))
+        return y
+
+    def _along_rows(self, operand: Cells, y: Cells) -> Cells:
+        """The operand, or a copy of it, with no gaps along y's innermost axis."""
+        layout, inner = operand.layout, y.order[-1:]
+        fits = all(layout.shape[axis] == 1 or layout.stride(axis) <= 1 or y.layout.stride(axis) > 1 for axis in inner)
+        return operand if fits else self._copied(operand, y.order)
+
+    def _moments(self, node: Node) -> Cells:
+        x, reduced, epsilon = self.cells[node.kwargs["x"]], node.kwargs["axes"], node.kwargs["epsilon"]
+        if (split := _split_for_moments(x, reduced)) is None:
+            x = self._copied(x, sorted(x.order, key=lambda axis: axis in reduced))
+            split = _split_for_moments(x, reduced)
+        assert split is not None
+        order = x.order if epsilon is None else [0, *(axis + 1 for axis in x.order)]
+        y = self._new(shape_of(node), form(node).dtype, order)
+        sets, _, groups, _ = split.view.shape
+        results = y.seen_as(y.layout.permute(order).view(-1, sets, groups))
+        self.passes.append(Moments(split.view, results.view, epsilon))
+        return y
+
+
+def _distinct_cells(cells: Cells) -> int:
+    return prod(size for size, step in zip(cells.layout.shape, cells.layout.stride(), strict=True) if step)
+
+
+def _split_for_moments(x: Cells, reduced: Sequence[int]) -> Cells | None:
+    """x as (sets, rows, groups, members), if it lies in memory as `Moments` needs."""
+    shape = x.layout.shape
+    axes = [axis for axis in reversed(x.order) if shape[axis] > 1]
+    members = [axis for axis in axes[:1] if axis in reduced]
+    groups = [*takewhile(lambda axis: axis not in reduced, axes[len(members) :])]
+    rows = [*takewhile(lambda axis: axis in reduced, axes[len(members) + len(groups) :])]
+    sets = axes[len(members) + len(groups) + len(rows) :]
+    sizes = [prod(shape[axis] for axis in part) for part in (sets, rows, groups, members)]
+    split = x.seen_as(x.layout.permute(x.order)).reshaped(sizes)
+    if split is None or not set(sets).isdisjoint(reduced):
+        return None
+    return split if split.layout[0, 0, 0 if not rows else slice(None)].is_contiguous() else None
+
+
+def _parts(cat: Node) -> tuple[int, list[tuple[Value, int]]]:
+    """The axis of a concatenation, and each part with its start."""
+    axis, parts = cat.kwargs["dim"] % len(shape_of(cat)), cat.kwargs["tensors"]
+    return axis, [*zip(parts, accumulate((shape_of(part)[axis] for part in parts), initial=0), strict=False)]
+
+
+def _find_homes(nodes: Sequence[Node], wanted: Mapping[Node, Form]) -> dict[Node, _Home]:
+    """The last concatenations choose first. An earlier one whose parts already lie in a row is then only a view."""
+    homes: dict[Node, _Home] = {}
+    movable = {node for node in nodes if node.target in (WINDOW, FORMULA, aten.cat.default) and node not in wanted}
+    for cat in (node for node in reversed(nodes) if node.target is aten.cat.default):
+        axis, parts = _parts(cat)
+        first = homes.get(parts[0][0])
+        lined_up = first and all(homes.get(part) == (first.whole, axis, first.start + start) for part, start in parts)
+        if first and lined_up and cat in movable:
+            homes.setdefault(cat, first)
+        for part, start in parts:
+            if part in movable:
+                homes.setdefault(part, _Home(cat, axis, start))
+    return homes

@@ -1,0 +1,30 @@
+"""The passes, in order. None of them knows any model."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch.fx import Graph, Node
+
+from convjit.torch.freeze import borders, formulas, fusion, norms, views, windows
+from convjit.torch.freeze.constants import Constants
+from convjit.torch.freeze.graph import remove_unused
+
+
+def optimize(graph: Graph, on_host: bool, precision: str, constants: Constants) -> None:
+    """A GPU has kernels for our windows only, so there the norms and formulas stay PyTorch's."""
+    rewrites: list[Callable[[Node], None]] = [
+        views.respell,
+        formulas.respell,
+        borders.respell,
+        partial(windows.recognize, precision=precision),
+        borders.fold,
+        partial(fusion.fuse, constants=constants),
+    ]
+    if on_host:
+        rewrites += [norms.recognize, formulas.recognize]
+    for rewrite in rewrites:
+        for node in [*graph.nodes]:
+            if node.op == "call_function" and node.users:
+                rewrite(node)
+        remove_unused(graph)
+    formulas.merge(graph)

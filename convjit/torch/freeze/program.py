@@ -1,0 +1,101 @@
+"""Cuts a graph into stretches of our operators with PyTorch's between them, and runs those in order."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from convjit.torch.freeze import views
+from convjit.torch.freeze.constants import Constants
+from convjit.torch.freeze.graph import Form, Ours, aten, form, is_like, is_supported, name_of
+from convjit.torch.freeze.stretch import Stretch
+
+
+class _Foreign:
+    """One operator that is left to PyTorch, as a step."""
+
+    def __init__(self, node: Node) -> None:
+        self.inputs, self.outputs, self._node = node.all_input_nodes, [node], node
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        node, values = self._node, dict(zip(self.inputs, inputs, strict=True))
+        return [node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))]
+
+
+class Program:
+    def __init__(self, graph: Graph, constants: Constants) -> None:
+        *self._inputs, output = graph.find_nodes(op="placeholder") + graph.find_nodes(op="output")
+        self._results = [*zip(output.args[0], output.meta["forms"], strict=True)]
+        wanted = {node: result for node, result in self._results if isinstance(node, Node)}
+        self._steps: list[_Foreign | Stretch] = []
+        for foreign, ours in _rounds(graph):
+            self._steps += [*map(_Foreign, foreign), *([Stretch(ours, wanted, constants)] if ours else [])]
+        last_uses = {node: number for number, step in enumerate(self._steps) for node in step.inputs}
+        self._spent = [
+            [node for node in step.inputs if last_uses[node] == number and node not in wanted]
+            for number, step in enumerate(self._steps)
+        ]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for step, spent in zip(self._steps, self._spent, strict=True):
+            values.update(zip(step.outputs, step([values[node] for node in step.inputs]), strict=True))
+            for node in spent:
+                del values[node]
+        return [_deliver(result, wanted, values) for result, wanted in self._results]
+
+    def describe(self) -> Iterator[str]:
+        for step in self._steps:
+            if isinstance(step, Stretch):
+                yield "convjit, in one plan:"
+                yield from (f"  {_describe(node)}" for node in step.nodes if not views.is_view(node))
+            elif not views.is_view(node := step.outputs[0]) and node.target is not operator.getitem:
+                yield f"left to PyTorch: {_describe(node)}"
+
+
+def _describe(node: Node) -> str:
+    return f"{name_of(node)} -> {form(node).shape}" if "form" in node.meta else name_of(node)
+
+
+def _deliver(result: Any, wanted: Form | None, values: dict[Node, Any]) -> Any:
+    """A result in the layout that the model gives it, since the caller may `view` it."""
+    if wanted is None:
+        return result
+    tensor = values[result] if isinstance(result, Node) else result.clone()
+    if all(size == 1 or a == b for size, a, b in zip(wanted.shape, tensor.stride(), wanted.strides, strict=True)):
+        return tensor
+    return torch.empty_permuted(wanted.shape, wanted.order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _rounds(graph: Graph) -> list[tuple[list[Node], list[Node]]]:
+    """Each round is PyTorch's operators and then a stretch. A node goes into the first one that has its inputs."""
+    rounds: dict[int, tuple[list[Node], list[Node]]] = defaultdict(lambda: ([], []))
+    round_of: dict[Node, int] = {}
+    ours: set[Node] = set()
+    latest = 0  # PyTorch's operators keep their order, since some draw random numbers
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        if node.op != "call_function":
+            round_of[node] = 0
+            continue
+        if _is_ours(node, ours):
+            ours.add(node)
+            round_of[node] = max(round_of[source] for source in inputs)
+        else:
+            round_of[node] = latest = max([latest, *(round_of[source] + (source in ours) for source in inputs)])
+        rounds[round_of[node]][node in ours].append(node)
+    return [rounds[number] for number in sorted(rounds)]
+
+
+def _is_ours(node: Node, ours: set[Node]) -> bool:
+    if views.is_view(node):
+        return node.all_input_nodes == [views.source_of(node)] and views.source_of(node) in ours
+    if node.target is aten.cat.default:
+        parts = node.kwargs["tensors"]
+        return is_supported(node) and all(is_like(part, node) for part in parts) and not ours.isdisjoint(parts)
+    return isinstance(node.target, Ours)

@@ -1,0 +1,248 @@
+"""Records the operators that a model calls on inputs of one shape.
+
+`torch.export` gives the same operators, but it patches `nn.Module` for all threads while it works, and with symbolic
+sizes it takes minutes over padding that a model works out itself. Here the inputs are fake tensors of known size, and
+all that does not depend on them is simply computed, which folds weight norm and every other constant.
+"""
+
+import operator
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from convjit import torch_internals
+from convjit.torch.freeze.graph import Form, Value, aten, form, remove_unused
+
+_DROPOUTS = {
+    getattr(aten, f"{kind}dropout{suffix}")
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+    for suffix in ("", "_")
+}
+_KEEPS_STATE = "it keeps state from one call to the next"
+
+
+class TraceError(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The model cannot be traced, since {reason}.")
+
+
+def _is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch_internals.FakeTensor)
+
+
+def trace(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Graph:
+    """The graph from `inputs` to the list that `function` returns. It may share the memory of `weights`."""
+    recorder = _Recorder(weights)
+    # In inference mode an operator such as `conv2d` or `pad` arrives whole, not as the parts that autograd needs.
+    with torch.inference_mode():
+        fakes = [recorder.add_input(tensor) for tensor in inputs]
+        try:
+            with recorder:
+                results = function(*fakes)
+        except torch_internals.NEEDS_VALUES as error:
+            raise TraceError(f"its course or a size depends on the input's values, {_place(error)}") from None
+        except torch_internals.NO_FAKE_KERNEL as error:
+            raise TraceError(f"{error.func} does not say what shape it gives, {_place(error)}") from None
+        except RuntimeError as error:
+            if not any(word in str(error) for word in ("FakeTensor", "tensor subclasses")):
+                raise
+            raise TraceError(f"it reads a tensor's memory outside PyTorch, {_place(error)}") from error
+        output = recorder.graph.output([recorder.read(r) if isinstance(r, Tensor) else r for r in results])
+        output.meta["forms"] = [form(result) if isinstance(result, Tensor) else None for result in results]
+    remove_unused(recorder.graph)
+    return recorder.graph
+
+
+def _place(error: Exception) -> str:
+    """The model's own line."""
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    frames = traceback.extract_tb(error.__traceback__)
+    *_, frame = frames[0], *(f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries)))
+    return f"in {frame.filename}, line {frame.lineno}: `{frame.line}`"
+
+
+@dataclass
+class _Memory:
+    """A storage that depends on the inputs. `whole` is its latest contents, as a tensor of `form`."""
+
+    whole: Value
+    form: Form
+    nbytes: int
+    aliases: dict[int, Value]  # by `id`, the tensors on it that no later write has outdated
+
+
+class _Recorder(torch_internals.DispatchMode):
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self._fakes = torch_internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._weights = set(map(_storage, weights))
+        self._memories: dict[Any, _Memory] = {}
+        self._seen: list[Tensor] = []  # so that no `id` is used twice
+
+    def add_input(self, tensor: Tensor) -> Tensor:
+        with self._fakes:
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        self._bind(fake, self.graph.placeholder("input"))
+        return fake
+
+    def read(self, tensor: Tensor) -> Value:
+        """What `tensor` holds now."""
+        if (memory := self._memories.get(_storage(tensor))) is None:
+            if _is_fake(tensor):
+                raise TraceError(_KEEPS_STATE)
+            return tensor.detach() if _storage(tensor) in self._weights else tensor.clone()
+        if id(tensor) not in memory.aliases:
+            whole = form(tensor) == memory.form and isinstance(memory.whole, Node)
+            self._bind(tensor, memory.whole if whole else self._on_memory(read_alias, memory, tensor))
+        return memory.aliases[id(tensor)]
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default:
+            return op(*args)
+        parameters = torch_internals.parameters_of(op)
+        given = {**{parameter.name: value for parameter, value in zip(parameters, args, strict=False)}, **kwargs}
+        arguments = {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+        if op.overloadpacket in _DROPOUTS and not arguments["train"]:  # on fake tensors it would be a copy
+            return args[0]
+        written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and p.name in given]
+        varies = any(_is_fake(tensor) or _storage(tensor) in self._memories for tensor in _tensors(given))
+        if not varies and torch.Tag.nondeterministic_seeded not in op.tags:
+            return self._compute(op, given, _tensors([given[name] for name in written]))
+        return self._record(op, given, arguments, written)
+
+    def _compute(self, op: Any, given: dict[str, Any], targets: list[Tensor]) -> Any:
+        result = op(**given)
+        # A layer may mask or clip its weights at every call, which comes to the same as doing so once.
+        for weight in (target for target in targets if _storage(target) in self._weights):
+            once = weight.clone()
+            op(**given)
+            if not torch.equal(weight, once):
+                raise TraceError(_KEEPS_STATE)
+        return result
+
+    def _record(self, op: Any, given: dict[str, Any], arguments: dict[str, Any], written: list[str]) -> Any:
+        targets = _tensors([given[name] for name in written])
+        for target in targets:
+            self._allow_writes(target)
+        values = _map_tensors(arguments, self.read)
+        fakes = _map_tensors(given, self._as_fake)
+        with self._fakes:
+            result = op(**fakes)
+        if torch.Tag.inplace_view in op.tags:
+            self._bind(result, self._add(_out_of_place(op), values))
+        elif written:
+            self._record_writes(op, values, written, targets, result)
+        elif op is aten.as_strided.default:  # it depends on the layout, so it is read as the model had it
+            self._seen.append(result)
+        elif not any(result is fake for fake in _tensors(fakes)):
+            self._bind(result, self._add(op, values))
+        originals = {id(fake): tensor for fake, tensor in zip(_tensors(fakes), _tensors(given), strict=True)}
+        return originals.get(id(result), result)
+
+    def _record_writes(self, op: Any, values: Any, written: list[str], targets: list[Tensor], result: Any) -> None:
+        twin = _out_of_place(op) if written == ["self"] and len(targets) == 1 else None
+        if twin and all(form(value).dtype == targets[0].dtype for value in _tensors(values, Value)):
+            contents = [self._add(twin, values)]
+        else:
+            node = self._add(write_copies, {"op": op, "written": written, "arguments": values})
+            node.meta["names"] = [op.__name__.partition(".")[0]]
+            returned, *contents = (self._item(node, index) for index in range(1 + len(targets)))
+            self._bind(result, returned)
+        for target, content in zip(targets, contents, strict=True):
+            memory = self._memories[_storage(target)]
+            content.meta["form"] = form(target)
+            if form(target) == memory.form:
+                memory.whole = content
+            else:
+                memory.whole = self._on_memory(write_alias, memory, target, content=content)
+                memory.whole.meta["form"] = memory.form
+            memory.aliases.clear()
+            self._bind(target, content)
+
+    def _allow_writes(self, tensor: Tensor) -> None:
+        """A constant that the model fills in, such as a new tensor of zeros, stops being one."""
+        if _storage(tensor) in self._weights:
+            raise TraceError(_KEEPS_STATE)
+        if _storage(tensor) not in self._memories and not _is_fake(tensor):
+            whole = tensor.new_empty(0).set_(_storage(tensor)).clone()
+            memory = _Memory(whole, form(whole), whole.nbytes, {})
+            self._memories[_storage(tensor)] = self._memories[_storage(self._as_fake(tensor))] = memory
+
+    def _as_fake(self, tensor: Tensor) -> Tensor:
+        return tensor if _is_fake(tensor) else self._fakes.from_tensor(tensor)
+
+    def _bind(self, result: Any, node: Node) -> None:
+        if isinstance(result, Tensor):
+            node.meta.setdefault("form", form(result))
+            new = _Memory(node, form(result), _storage(result).nbytes(), {})
+            self._memories.setdefault(_storage(result), new).aliases[id(result)] = node
+            self._seen.append(result)
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                self._bind(item, self._item(node, index))
+
+    def _add(self, target: Any, arguments: dict[str, Any]) -> Node:
+        return self.graph.call_function(target, (), arguments)
+
+    def _item(self, node: Node, index: int) -> Node:
+        return self.graph.call_function(operator.getitem, (node, index))
+
+    def _on_memory(self, function: Any, memory: _Memory, alias: Tensor, **arguments: Any) -> Node:
+        layout = {"nbytes": memory.nbytes, "whole_form": memory.form, "alias_form": form(alias)}
+        return self._add(function, {"whole": memory.whole, **layout, **arguments})
+
+
+def read_alias(whole: Tensor, nbytes: int, whole_form: Form, alias_form: Form) -> Tensor:
+    """A view of memory that has been written since the view was made."""
+    return _restore(whole, nbytes, whole_form, alias_form)[1]
+
+
+def write_alias(whole: Tensor, nbytes: int, whole_form: Form, alias_form: Form, content: Tensor) -> Tensor:
+    """`whole` after a write to a view of its memory."""
+    copy, alias = _restore(whole, nbytes, whole_form, alias_form)
+    alias.copy_(content)
+    return copy
+
+
+def write_copies(op: Any, written: Sequence[str], arguments: dict[str, Any]) -> list[Any]:
+    """What an operator returns, and then the tensors that it writes, which here are copies."""
+    copies = {name: _map_tensors(arguments[name], torch.clone) for name in written}
+    return [op(**{**arguments, **copies}), *_tensors(copies)]
+
+
+def _restore(whole: Tensor, nbytes: int, *forms: Form) -> list[Tensor]:
+    """Tensors of these forms on one new storage. The first is a copy of `whole`."""
+    storage = torch.UntypedStorage(nbytes, device=whole.device)
+    tensors = [whole.new_empty(0, dtype=f.dtype).set_(storage, f.offset, f.shape, f.strides) for f in forms]
+    tensors[0].copy_(whole)
+    return tensors
+
+
+def _out_of_place(op: Any) -> Any:
+    """Such as `relu` for `relu_`, if there is one with the same arguments."""
+    name, overload = op.__name__.split(".")
+    twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    signatures = [[(p.name, p.type) for p in torch_internals.parameters_of(each)] for each in (op, twin or op)]
+    return twin if twin is not op and signatures[0] == signatures[1] else None
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def _map_tensors(values: Any, function: Callable[[Tensor], Any]) -> Any:
+    return map_aggregate(values, lambda value: function(value) if isinstance(value, Tensor) else value)
+
+
+def _tensors(values: Any, kind: Any = Tensor) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(values, lambda value: isinstance(value, kind) and found.append(value))
+    return found

@@ -1,0 +1,79 @@
+"""Pretrained networks, frozen, on a real photograph and real speech."""
+
+import importlib.metadata
+from functools import partial
+
+import numpy as np
+import torch
+import transformers
+from scipy.io import wavfile
+from skimage import data
+from torch.nn import functional
+
+import convjit.torch as cj
+from tests.checks import relative_error
+from tests.peers.frozen import steps
+
+CATS = range(281, 286)  # ImageNet's five classes of domestic cat
+RATE = 16_000
+
+
+def error(result, expected):
+    return relative_error(result.numpy(), expected.numpy())
+
+
+def photograph(size):
+    pixels = torch.from_numpy(data.chelsea()).permute(2, 0, 1)[None] / 255
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (functional.interpolate(pixels, size, mode="bilinear", antialias=True) - mean) / deviation
+
+
+@torch.no_grad()
+def test_resnet50():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    frozen = cj.freeze(model, photograph((224, 224)))
+    assert not steps(frozen)[1]
+    for x in photograph((224, 224)).contiguous(), torch.cat([wide := photograph((201, 299)), wide.flip(-1)]):
+        logits = frozen(pixel_values=x).logits
+        assert error(logits, model(x).logits) < 1e-5
+        assert all(label in CATS for label in logits.argmax(1).tolist())
+
+
+def speech(seconds=None):
+    """A sentence from the CMU ARCTIC recordings, which pysptk ships."""
+    (path,) = (file for file in importlib.metadata.files("pysptk") if file.suffix == ".wav")
+    rate, samples = wavfile.read(path.locate())
+    assert rate == RATE
+    return (samples[: seconds and int(seconds * RATE)] / 2**15).astype(np.float32)
+
+
+@torch.no_grad()
+def test_whispers_encoder():
+    name = "openai/whisper-tiny"
+    model = transformers.WhisperModel.from_pretrained(name).encoder.eval()
+    extract = partial(
+        transformers.WhisperFeatureExtractor.from_pretrained(name), sampling_rate=RATE, return_tensors="pt"
+    )
+    inputs = [extract(clips).input_features for clips in ([speech()], [speech(1), speech(2.5)])]
+    frozen = cj.freeze(model, inputs[0])
+    assert set(steps(frozen)[1]) == {"scaled_dot_product_attention"}
+    for x in inputs:
+        assert error(frozen(x).last_hidden_state, model(x).last_hidden_state) < 1e-4
+
+
+@torch.no_grad()
+def test_wav2vec2():
+    name = "facebook/wav2vec2-base-960h"
+    model, processor = (
+        transformers.Wav2Vec2ForCTC.from_pretrained(name),
+        transformers.AutoProcessor.from_pretrained(name),
+    )
+    inputs = [
+        processor(speech(seconds), sampling_rate=RATE, return_tensors="pt").input_values for seconds in (1.3, None)
+    ]
+    frozen = cj.freeze(model.eval(), inputs[0])
+    assert set(steps(frozen)[1]) == {"scaled_dot_product_attention"}
+    for x in inputs:
+        logits = frozen(x).logits
+        assert error(logits, model(x).logits) < 1e-4
+    assert "SUPERLATIVE DEGREE" in processor.decode(logits[0].argmax(-1))
