@@ -59,7 +59,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`convjit.torch` imports PyTorch, so it waits for its first use."""
-    if name == "torch":
-        return import_module("convjit.torch")
+    """These wait for their first use, since most programs need none, and `convjit.torch` imports PyTorch."""
+    if name in ("ndimage", "signal", "torch"):
+        return import_module(f"convjit.{name}")
     raise AttributeError(f"module 'convjit' has no attribute {name!r}")

@@ -5,6 +5,7 @@ It is the "numpy" back end, and what every kernel is tested against, so it share
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -29,16 +30,22 @@ _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
     "hardsigmoid": lambda v: np.clip(v + 3, 0, 6) / 6,
+    "negative": np.negative,
+    "square": np.square,
+    "sqrt": np.sqrt,
 }
 
 
 @np.errstate(all="ignore")
 def solve(problem: Problem, operands: Sequence[Any]) -> None:
-    wide = np.float64 if is_float(problem.sum_dtype) else object if problem.unwraps else np.int64
+    wide: Any = np.float64 if is_float(problem.sum_dtype) else object if problem.unwraps else np.int64
+    operand_dtype = problem.operand_dtype
+    if any(view.dtype.kind == "c" for view in problem.views):
+        wide, operand_dtype = np.complex128, np.promote_types(operand_dtype, np.complex64)
 
     def rounded(view: View | None) -> np.ndarray:
         assert view is not None
-        return resolve(view, operands).astype(problem.operand_dtype).astype(wide)
+        return resolve(view, operands).astype(operand_dtype).astype(wide)
 
     if problem.direction is Direction.INPUT_GRADIENT:
         target = problem.x
@@ -50,14 +57,12 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
         if problem.direction is Direction.WEIGHT_GRADIENT:
             assert problem.w is not None
             target, total = problem.w, _weight_gradient(problem, padded, rounded(problem.y))
-        elif problem.reduction is not Reduction.MULTIPLY:
-            target, total = problem.y, _pool(problem, padded, problem.w and rounded(problem.w))
-        elif problem.factors:
-            factors = [np.ones(1, wide) if view is None else rounded(view) for view in problem.factors]
-            w = reduce(np.multiply.outer, [*factors, np.ones((problem.groups, 1, 1), wide)])
-            target, total = problem.y, _convolve(problem, padded, w)
         else:
-            target, total = problem.y, _convolve(problem, padded, rounded(problem.w))
+            target, w = problem.y, problem.w and rounded(problem.w)
+            if problem.factors:
+                factors = [np.ones(1, wide) if view is None else rounded(view) for view in problem.factors]
+                w = reduce(np.multiply.outer, [*factors, np.ones((problem.groups, 1, 1), wide)])
+            total = _without_missing(problem, padded, w, operands) if problem.missing else _reduce(problem, padded, w)
     for addend in problem.bias, problem.residual:
         if addend is not None:
             total = total + rounded(addend)
@@ -73,8 +78,8 @@ def _activate(activation: Activation | None, total: np.ndarray) -> np.ndarray:
 def resolve(view: View, operands: Sequence[Any]) -> np.ndarray:
     """The NumPy array that `view` stands for."""
     operand = operands[view.slot]
-    first = as_strided(operand.view(f"u{operand.itemsize}"), (1,), (operand.itemsize,)).view(np.uint8)
-    start = as_strided(first, (2, view.dtype.itemsize), (view.offset, 1))[1].view(f"u{view.dtype.itemsize}")
+    first = as_strided(operand.view(f"V{operand.itemsize}"), (1,), (operand.itemsize,)).view(np.uint8)
+    start = as_strided(first, (2, view.dtype.itemsize), (view.offset, 1))[1].view(f"V{view.dtype.itemsize}")
     return as_strided(start, view.shape, view.strides).view(view.dtype)
 
 
@@ -110,8 +115,27 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A matrix product per group. BLAS may skip a zero factor, which would lose the NaN of 0 * inf."""
     if a.shape[2] == 1:
         return a * b
-    finite = a.dtype.kind != "f" or (np.isfinite(a).all() and np.isfinite(b).all())
+    finite = a.dtype.kind not in "fc" or (np.isfinite(a).all() and np.isfinite(b).all())
     return a @ b if finite else np.einsum("gij,gjk->gik", a, b)
+
+
+def _reduce(problem: Problem, padded: np.ndarray, w: Any) -> np.ndarray:
+    return (_convolve if problem.reduction is Reduction.MULTIPLY else _pool)(problem, padded, w)
+
+
+def _without_missing(problem: Problem, padded: np.ndarray, w: Any, operands: Sequence[Any]) -> np.ndarray:
+    assert problem.missing is not None
+    nan, mask, marks_empty = problem.missing
+    masked = np.zeros(problem.x.shape, bool) if mask is None else resolve(mask, operands) != 0
+    counts = ~_pad(masked, problem.axes, zero=False, constant=False, ignored=True) & ~(nan & np.isnan(padded))
+    total = _reduce(problem, np.where(counts, padded, problem.ignored_value), w)
+    if problem.reduction.selects:
+        empty = _reduce(replace(problem, reduction=Reduction.MAXIMUM), counts, w) == 0
+    else:
+        weight = _reduce(problem, counts.astype(float), w)
+        empty = ~(weight > 0) if w is None else weight == 0
+        total = total / weight * (1 if w is None else w.sum((0, 1, 2, 4, 5)))
+    return empty.astype(int) if marks_empty else np.where(empty, np.nan if total.dtype.kind == "f" else 0, total)
 
 
 def _convolve(problem: Problem, padded: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -153,7 +177,7 @@ def _input_gradient(problem: Problem, dy: np.ndarray, w: np.ndarray) -> np.ndarr
 
 def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """To an integer type: half to even, saturating, with NaN as 0."""
-    if is_float(dtype):
+    if is_float(dtype) or dtype.kind == "c":
         return (total.astype(np.float64) if total.dtype == object else total).astype(dtype)
     low, high = integer_range(dtype)
     if total.dtype == object:

@@ -6,12 +6,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from convjit import xarray
 from convjit.api.route import route, torch_adapter
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
 from convjit.problem import OPERATIONS
 from convjit.problem.dtypes import is_float
-from convjit.problem.filters import gain_of, join_factors, split_factors
+from convjit.problem.filters import factors_of, gain_of, join_factors, split_factors
+from convjit.problem.missing import check_kernel_sum, omits_nan
 
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
@@ -34,6 +36,9 @@ def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[Fi
     dtype : optional
         The result's type. An integer type rounds once, half to even, and saturates, with NaN as 0. By default an 8- or
         16-bit image with a floating kernel gives float32.
+    nan_policy : "propagate" or "omit"
+        With "omit", NaN cells do not count, and the weights of the others are rescaled to the whole kernel's sum. A
+        window with no cell gives NaN. The masked cells of a masked array are always omitted.
     stride, dilation, padding_value, precision, out, backend
         As in `conv2d`. A `padding_value` per channel runs along the last axis that is not filtered.
 
@@ -125,5 +130,7 @@ def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str
     if type(kernel) is np.ndarray:
         options["skip_zeros"] = int(np.count_nonzero(kernel)) < kernel.size
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
-            options["gain"] = gain_of(split_factors(kernel, options["lengths"]) if "lengths" in options else [kernel])
+            options["gain"] = gain_of(factors_of(kernel, options))
+    if "nan_policy" in options and omits_nan(options["nan_policy"]):
+        check_kernel_sum(factors_of(device.as_host_input(xarray.unlabel(kernel, "kernel"), "kernel"), options))
     return route(OPERATIONS[name], (x, kernel, None, None, out), options)

@@ -22,6 +22,9 @@ def max_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
         By default padded cells are ignored, and a window with no cell gives -inf, or the lowest integer.
     ceil_mode : bool
         Keep a last, partial window, as PyTorch does. Its overhang never counts.
+    nan_policy : "propagate" or "omit"
+        With "omit", NaN cells do not count, and a window with no cell gives NaN. The masked cells of a masked array
+        are always omitted.
     padding, dilation, padding_value, layout, out, backend
         As in `conv2d`.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convjit import dispatch, hosting, shortcut, xarray
+from convjit import dispatch, hosting, masked, shortcut, xarray
 from convjit.arrays.host import is_torch
 from convjit.backend import Packs
 from convjit.problem import Operation
@@ -32,6 +32,8 @@ def route(
         return xarray.execute(partial(route, packs=packs), operation, operands, options)
     if any(map(is_lazy, operands)):
         return hosting.imported("convjit.dask").execute(operation, operands, options)
+    if isinstance(operands[0], np.ma.MaskedArray):
+        return masked.execute(operation, operands, options)
     if any(map(is_torch, operands)):
         return torch_adapter().route(operation, operands, options, packs)
     return dispatch.execute(operation, operands, options, packs)

@@ -19,7 +19,7 @@ class WindowOptions(TypedDict, total=False):
 
 class LinearOptions(WindowOptions, total=False):
     groups: int
-    padding_value: float | Sequence[float]
+    padding_value: complex | Sequence[complex]
     layout: str
     precision: str
     backend: str
@@ -34,8 +34,9 @@ class PoolOptions(TypedDict, total=False):
     padding: PaddingArgument
     dilation: PerAxis
     padding_mode: str | Sequence[str | None] | None
-    padding_value: float | Sequence[float]
+    padding_value: complex | Sequence[complex]
     ceil_mode: bool
+    nan_policy: str
     layout: str
     backend: str
 
@@ -44,6 +45,7 @@ class FilterOptions(WindowOptions, total=False):
     axes: PerAxis | None
     flip: bool
     dtype: Any
-    padding_value: float | Sequence[float]
+    nan_policy: str
+    padding_value: complex | Sequence[complex]
     precision: str
     backend: str

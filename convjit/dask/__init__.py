@@ -12,7 +12,7 @@ from convjit import dispatch
 from convjit.arrays import device, host
 from convjit.dask import graph, internals
 from convjit.dask.tiling import Tiling
-from convjit.problem import FIRST, OUT, Direction, Operation, Spec
+from convjit.problem import FIRST, MASK, OUT, Direction, Operation, Spec
 from convjit.problem.bare import check_bare
 
 
@@ -22,10 +22,16 @@ def execute(operation: Operation, operands: Sequence[Any], options: dispatch.Opt
         raise TypeError("out cannot be used with Dask arrays, whose result is lazy; use result.store(target).")
     named = list(zip(operands[:OUT], operation.operand_names, strict=False))
     arrays: list[Any] = [None if array is None else _as_input(array, name) for array, name in named]
+    for slot, (array, name) in enumerate(named):
+        if isinstance(array, da.Array):
+            check_bare(internals.sample(array), f"Each chunk of {name}", slot == FIRST and operation.takes_masks)
     specs = [None if array is None else Spec.dense(array.shape, array.dtype) for array in arrays]
-    call = operation.describe([*specs, None], options)
+    x, described = arrays[FIRST], [*specs, None]
+    if isinstance(x, da.Array) and isinstance(internals.sample(x), np.ma.MaskedArray):
+        described[MASK] = Spec.dense(x.shape, np.dtype(bool))
+    call = operation.describe(described, options)
     dispatch.backend_name(options.get("backend", "auto"))  # only the name: the workers may have other hardware
-    x, result = arrays[FIRST], call.result
+    result = call.result
     if not call.problems:
         return da.empty_like(x, result.dtype, shape=result.shape, chunks=-1)
     if any(problem.direction is not Direction.FORWARD for problem in call.problems):
@@ -43,5 +49,4 @@ def _as_input(array: Any, name: str) -> Any:
         return device.as_host_input(array, name)
     if any(map(isnan, array.shape)):
         raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first.")
-    check_bare(internals.sample(array), f"Each chunk of {name}")
     return array.astype(host.as_input(np.empty(0, array.dtype), name).dtype)

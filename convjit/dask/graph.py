@@ -9,7 +9,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
 
-from convjit import dispatch
+from convjit import dispatch, masked
 from convjit.dask import internals
 from convjit.dask.blocks import Piece, split
 from convjit.dask.tiling import Tiling
@@ -79,15 +79,20 @@ def _compute_block(
     operation: Operation, options: dispatch.Options, pieces: Sequence[Any], sizes: Sequence[Sequence[int]], *rest: Any
 ) -> Any:
     with at_most_threads(1):  # Dask already runs a task on each core
-        return dispatch.execute(operation, (_join(pieces, sizes), *rest, None), options)
+        tile = _join(pieces, sizes)
+        execute = masked.execute if isinstance(tile, np.ma.MaskedArray) else dispatch.execute
+        return execute(operation, (tile, *rest, None), options)
 
 
 def _join(pieces: Sequence[Any], sizes: Sequence[Sequence[int]]) -> Any:
     """A grid of pieces as one array of their kind, in one copy. CuPy has no `np.block`."""
     if len(pieces) == 1:
         return pieces[0]
-    check_bare(pieces, "x")  # Dask knows the kind of its chunks only as far as it has been told
+    for piece in pieces:  # Dask knows the kind of its chunks only as far as it has been told
+        check_bare(piece, "x", honours_mask=True)
     tile = np.empty_like(max(pieces, key=lambda piece: piece.size), shape=tuple(map(sum, sizes)))
+    if any(isinstance(piece, np.ma.MaskedArray) for piece in pieces):
+        tile = np.ma.MaskedArray(tile, mask=False)
     places = ([slice(*ends) for ends in pairwise(accumulate(along, initial=0))] for along in sizes)
     for place, piece in zip(product(*places), pieces, strict=True):
         tile[place] = piece

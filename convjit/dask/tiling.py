@@ -13,24 +13,25 @@ class Tiling(NamedTuple):
     """Every axis of x has a window: one cell along a batch, and one group along a convolution's channels."""
 
     windows: tuple[Axis, ...]
-    group_outputs: int
+    yields: tuple[int, ...]  # how many cells of the result each position of a window makes
     sliding: Sliding
     options: Options
 
     @classmethod
     def of(cls, call: Call, x_shape: Sequence[int], options: Options) -> "Tiling":
-        sliding, group_outputs = call.sliding, 1
+        sliding = call.sliding
         windows = [make_axis(size, 1, 1, 1, "VALID") for size in x_shape]
         if sliding.groups and (channels := sliding.channel_axis) is not None:
-            group_inputs, group_outputs = (shape[channels] // sliding.groups for shape in (x_shape, call.result.shape))
+            group_inputs = x_shape[channels] // sliding.groups
             windows[channels] = make_axis(x_shape[channels], group_inputs, group_inputs, 1, "VALID")
         for axis, window in zip(sliding.spatial_axes, sliding.axes, strict=True):
             windows[axis] = window
-        return cls((*windows,), group_outputs, sliding, options)
+        yields = tuple(size // window.outputs for size, window in zip(call.result.shape, windows, strict=True))
+        return cls((*windows,), yields, sliding, options)
 
     def extent(self, axis: int, block: Block) -> int:
         """The size of the block's result along `axis`."""
-        return len(block.outputs) * (self.group_outputs if axis == self.sliding.channel_axis else 1)
+        return len(block.outputs) * self.yields[axis]
 
     def block_options(self, blocks: Sequence[Block]) -> dict[str, Any]:
         """The options for the call on one tile, given its block along each axis."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from convjit.lowering import overflow, transposes, windows
+from convjit.lowering import complex_numbers, overflow, transposes, windows
 from convjit.problem import Direction, Problem
 
 
@@ -11,11 +11,14 @@ def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) 
 
     `takes_whole` tells the pools and separable filters that the back end does best in a single pass.
     """
+    if complex_numbers.is_complex(problem):
+        parts = complex_numbers.split(problem, spare)
+        return [step for part in parts for step in lower(part, spare - complex_numbers.SLOTS, takes_whole)]
     if problem.unwraps:
         parts = overflow.unwrap(problem, spare)
         return [step for part in parts for step in lower(part, spare - overflow.SLOTS, takes_whole)]
     if problem.direction is Direction.INPUT_GRADIENT:
         return transposes.lower(problem, spare)
-    if problem.direction is Direction.FORWARD and problem.w is None:
+    if problem.direction is Direction.FORWARD and problem.w is None and not problem.missing:
         return windows.separate(problem, spare, takes_whole)
     return [problem]

@@ -10,12 +10,13 @@ import numpy as np
 from convjit.geometry import Axis, most_reads, smallest_input
 from convjit.problem.activations import parse_activation
 from convjit.problem.dtypes import (
-    FLOAT64,
+    COMPLEX128,
     INT64,
+    INTEGERS,
     Types,
+    check_activation,
     check_dtype,
     for_length,
-    is_float,
     magnitude,
     may_wrap,
     product_types,
@@ -79,7 +80,7 @@ class Layer:
     def problem(self, x: View, w: Spec, y: View, axes: Sequence[Axis], types: Types, **fields: Any) -> Problem:
         w_slot = OUT if fields.get("direction") is Direction.WEIGHT_GRADIENT else SECOND
         if fields.get("direction") is Direction.INPUT_GRADIENT:  # which ignores the constant, so any number will do
-            parse_padding_value(self.options["padding_value"], self.window.mode, self.inputs, FLOAT64)
+            parse_padding_value(self.options["padding_value"], self.window.mode, self.inputs, COMPLEX128)
         else:
             value = self.options["padding_value"]
             fields["padding_value"] = parse_padding_value(value, self.window.mode, self.inputs, x.dtype)
@@ -176,14 +177,14 @@ def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
     if layer.outputs % layer.groups:
         layer.forward(layer.layout.reshaped(w.shape, size, layer.inputs))
     _epilogue(layer, (w, w, bias, None, None), layer.layout.reshaped(w.shape, size, layer.outputs), terms=1)
-    parse_padding_value(options["padding_value"], layer.window.mode, layer.inputs, FLOAT64)
+    parse_padding_value(options["padding_value"], layer.window.mode, layer.inputs, COMPLEX128)
     parse_name("precision", options["precision"], PRECISIONS)
 
 
 def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Call:
     dy, w, _, _, out = operands
     axes = layer.axes_between(x_shape, dy.shape)
-    windows = 1 if is_float(dy.dtype) else prod(map(most_reads, axes))
+    windows = prod(map(most_reads, axes)) if dy.dtype in INTEGERS else 1
     types, epilogue = _epilogue(layer, operands, x_shape, terms=windows * prod(w.shape) // layer.inputs)
     result = result_spec(x_shape, types.result, layer.layout.memory_order(dy), out)
     view, direction = layer.layout.view, Direction.INPUT_GRADIENT
@@ -208,7 +209,9 @@ def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -
         fields["residual"] = layer.layout.view(RESIDUAL, residual)
     addends: list[np.dtype] = [spec.dtype for spec in (bias, residual) if spec is not None]
     types = product_types(x.dtype, w.dtype, addends, terms, activation not in (None, "relu", "relu6"))
-    if activation and types.sum == INT64:  # which would turn on the sign of a wrapped sum
+    if (
+        check_activation(activation, types.result) and types.sum == INT64
+    ):  # which would turn on the sign of a wrapped sum
         types = types._replace(unwraps=may_wrap(x.dtype, terms * magnitude(w.dtype)))
     return for_length(types, terms), fields
 

@@ -9,7 +9,8 @@ from convjit import hosting
 FLOAT16, FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("float16", "float32", "float64", "int32", "int64"))
 NUMPY_FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 INTEGERS = tuple(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")))
-NAMES = (*map(str, NUMPY_FLOATS), "bfloat16", *map(str, INTEGERS))
+COMPLEX64, COMPLEX128 = COMPLEX = (np.dtype("complex64"), np.dtype("complex128"))
+NAMES = (*map(str, NUMPY_FLOATS), "bfloat16", *map(str, INTEGERS + COMPLEX))
 
 
 class Types(NamedTuple):
@@ -34,11 +35,22 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in NUMPY_FLOATS or is_bfloat16(dtype)
 
 
+def real_type(dtype: np.dtype) -> np.dtype:
+    """The type of a complex number's two parts, and any other type itself."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def check_activation(activation: Any, result: np.dtype) -> Any:
+    if activation and result.kind == "c":
+        raise TypeError(f"Complex numbers cannot go through the activation {activation!r}.")
+    return activation
+
+
 def check_dtype(name: str, dtype: np.dtype) -> None:
     if not dtype.isnative:
         raise TypeError(f"{name} has type {dtype}; it must be in this machine's byte order.")
-    if not is_float(dtype) and dtype not in INTEGERS:
-        advice = {"c": " Convolve the real and imaginary parts separately.", "u": " Convert it to int64 or float64."}
+    if not is_float(dtype) and dtype not in INTEGERS + COMPLEX:
+        advice = {"u": " Convert it to int64 or float64."}
         raise TypeError(
             f"{name} has type {dtype}; the supported types are {', '.join(NAMES)}." + advice.get(dtype.kind, "")
         )
@@ -70,9 +82,11 @@ def product_types(
     x: np.dtype, w: np.dtype | None, addends: list[np.dtype], terms: int, needs_fractions: bool = False
 ) -> Types:
     """The types for a sum of `terms` products of x and w (or of x alone), plus `addends`."""
+    dtypes = [dtype for dtype in (x, w, *addends) if dtype is not None]
+    if any(dtype.kind == "c" for dtype in dtypes):
+        return _complex(product_types(real_type(x), None, [*map(real_type, dtypes)], terms))
     if is_float(x):
         return floating(x)
-    dtypes = [dtype for dtype in (x, w, *addends) if dtype is not None]
     if any(is_float(dtype) for dtype in dtypes):
         return floating(_promote(dtypes))
     x_range, w_range = integer_range(x), (1,) if w is None else integer_range(w)
@@ -101,8 +115,19 @@ def for_length(types: Types, terms: int) -> Types:
 
 def selection_types(x: np.dtype) -> Types:
     """The types for picking cells of x, as `pad` and max pooling do."""
+    if x.kind == "c":
+        return _complex(floating(real_type(x)))
     wide = INT32 if np.can_cast(x, INT32) else INT64
     return floating(x) if is_float(x) else Types(x, wide, wide)
+
+
+def pool_types(x: np.dtype, selects: bool, terms: int, requested: np.dtype | None = None) -> Types:
+    """The types for picking one of `terms` cells of x, or else for their mean."""
+    types = selection_types(x) if selects else for_length(product_types(x, None, [], terms, True), terms)
+    if requested is None:
+        return types
+    wide = FLOAT64 if not selects and _outgrows_float32(requested) else types.sum
+    return Types(requested, wide, wide)
 
 
 def may_wrap(x: np.dtype, gain: int) -> bool:
@@ -119,18 +144,31 @@ def filter_types(
     x: np.dtype, kernel: np.dtype, terms: int, requested: np.dtype | None, gain: int | None = None
 ) -> Types:
     """`gain` bounds the sum of an integer kernel's magnitudes, where its values are known."""
+    if "c" in (x.kind, kernel.kind, requested is not None and requested.kind):
+        if requested is not None and requested.kind != "c":
+            raise TypeError(f"dtype={requested} would drop the imaginary part; ask for a complex type.")
+        taps = FLOAT32 if kernel in INTEGERS else real_type(kernel)
+        parts = _complex(filter_types(real_type(x), taps, terms, None if requested is None else real_type(requested)))
+        return parts if requested is None else parts._replace(result=requested)
     small_image = x in INTEGERS and x.itemsize <= 2 and is_float(kernel)
     natural = floating(FLOAT32) if small_image else product_types(x, kernel, [], terms)
     if is_float(natural.sum):
         # Taps keep the sum's type: rounded to 16 bits, those of a blur would no longer add up to one.
-        outgrows_float32 = requested is not None and requested != FLOAT32 and requested.itemsize >= 4
-        wide = FLOAT64 if outgrows_float32 else natural.sum
+        wide = FLOAT64 if requested is not None and _outgrows_float32(requested) else natural.sum
         return Types(natural.result if requested is None else requested, wide, wide)
     if requested is None:
         return natural
     gain = gain or terms * magnitude(kernel)
     exact = INT32 if magnitude(x) * gain < 2**31 else natural.sum
     return Types(requested, exact, exact, exact == INT64 and may_wrap(x, gain))
+
+
+def _outgrows_float32(result: np.dtype) -> bool:
+    return real_type(result) != FLOAT32 and result.itemsize >= 4
+
+
+def _complex(parts: Types) -> Types:
+    return Types(COMPLEX128 if parts.sum == FLOAT64 else COMPLEX64, parts.sum, parts.sum)
 
 
 def _promote(dtypes: list[np.dtype]) -> np.dtype:

@@ -1,86 +1,134 @@
 """Filters: one kernel along chosen axes of an array of any rank, as a depthwise problem."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from convjit.geometry import UNIT_AXIS, Axis
-from convjit.problem.dtypes import filter_types, for_length, is_float, magnitude, parse_dtype
+from convjit.problem.arrangement import Arrangement, dimensions_of
+from convjit.problem.dtypes import (
+    FLOAT64,
+    INTEGERS,
+    Types,
+    check_activation,
+    filter_types,
+    for_length,
+    magnitude,
+    parse_dtype,
+    pool_types,
+)
 from convjit.problem.layout import result_spec
-from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Sliding, Spec, View
+from convjit.problem.missing import parse_missing, with_marks
+from convjit.problem.model import (
+    FIRST,
+    MASK,
+    OUT,
+    RESIDUAL,
+    SECOND,
+    Call,
+    Missing,
+    Problem,
+    Reduction,
+    Sliding,
+    Spec,
+    View,
+)
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
 from convjit.problem.window import Window, parse_padding_value
 
-# An innermost axis longer than this is a row of pixels to the kernels, rather than channels.
-_MOST_CHANNELS = 64
 
+def filter_(reduction: Reduction, rank: int | None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    """With `lengths`, the filter is separable and the kernel holds its 1-D factors end to end.
 
-class _Dimension(NamedTuple):
-    """An axis of x and y, or several merged; `filtered` is its place in the kernel, if it has one."""
-
-    axis: Axis
-    x_step: int
-    y_step: int
-    filtered: int | None = None
-
-
-_UNIT = _Dimension(UNIT_AXIS, 0, 0)
-
-
-def filter_(rank: int | None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
-    """With `lengths`, the filter is separable and the kernel holds its 1-D factors end to end."""
-    x, kernel, _, _, out = operands
-    size = options.get("lengths", kernel.shape)
+    A pool has a `window`, and its kernel, if any, is a footprint. With `kernel_axes`, the kernel's axes lie along those
+    of x, which may be more than the filtered ones: each position on the others then has a kernel of its own.
+    """
+    x, kernel, mask, residual, out = operands
+    kernel_axes = options.get("kernel_axes")
+    if kernel_axes:
+        size = tuple(kernel.shape[kernel_axes.index(number)] for number in options["axes"])
+    else:
+        size = options.get("window") or options.get("lengths") or kernel.shape
     if rank is not None and len(size) != rank:
         raise ValueError(f"kernel has shape {size}; filter{rank}d takes a {rank}-D kernel.")
     filtered = parse_axes(options["axes"], len(size), x.shape)
     window = Window.parse(options, len(size), None)
     axes = window.over([x.shape[axis] for axis in filtered], size)
-    requested = None if options["dtype"] is None else parse_dtype(options["dtype"])
-    terms = prod(size)
-    if "lengths" in options and not is_float(kernel.dtype):  # each tap of the whole is a product of factors
-        terms *= magnitude(kernel.dtype) ** (len(size) - 1)
-    types = for_length(filter_types(x.dtype, kernel.dtype, terms, requested, options.get("gain")), prod(kernel.shape))
-    outputs = {number: axis.outputs for number, axis in zip(filtered, axes, strict=True)}
-    shape = tuple(outputs.get(number, extent) for number, extent in enumerate(x.shape))
-    order = sorted(range(len(shape)), key=lambda number: -abs(x.strides[number]))
-    result = result_spec(shape, types.result, None if 0 in x.strides else order, out)
+    missing = parse_missing(operands, options)
+    types = with_marks(_types(reduction, x, kernel, size, missing, options), missing)
+    result = result_like(x, {n: axis.outputs for n, axis in zip(filtered, axes, strict=True)}, types.result, out)
 
-    others = [number for number in range(len(shape)) if number not in filtered]
-    value = parse_padding_value(options["padding_value"], window.mode, x.shape[others[-1]] if others else 1, x.dtype)
+    channel_axis = max(set(range(len(x.shape))) - set(filtered), default=None)
+    channels = 1 if channel_axis is None else x.shape[channel_axis]
+    value = parse_padding_value(options["padding_value"], window.mode, channels, x.dtype)
     flip, precision = parse_flag("flip", options["flip"]), parse_name("precision", options["precision"], PRECISIONS)
-    sliding = Sliding((*filtered,), max(others, default=None), axes, value, flip=flip, separable="lengths" in options)
-    if 0 in shape:
+    activation = check_activation(options.get("activation"), types.result)
+    paired = tuple((axis, number) for axis, number in enumerate(kernel_axes or ()) if number not in filtered)
+    sliding = Sliding((*filtered,), channel_axis, axes, value, activation=activation, flip=flip)
+    sliding = sliding._replace(
+        separable="lengths" in options, reduction=reduction, weight_axes=paired, omits=bool(missing)
+    )
+    if 0 in result.shape:
         return Call(result, (), sliding)
-    dimensions = [_Dimension(_unfiltered(extent), x.strides[n], result.strides[n]) for n, extent in enumerate(shape)]
-    for place, (number, axis) in enumerate(zip(filtered, axes, strict=True)):
-        dimensions[number] = dimensions[number]._replace(axis=axis, filtered=place)
-    five, leftover = _arrange(dimensions, others[-1] if len(value) > 1 else None)
-    channels = five[4].axis.size
-    weights = _weights(kernel, options.get("lengths"), [dimension.filtered for dimension in five[1:4]], channels, flip)
 
-    def problem(index: Sequence[int]) -> Problem:
-        x_offset = sum(i * dimension.x_step for i, dimension in zip(index, leftover, strict=True))
-        y_offset = sum(i * dimension.y_step for i, dimension in zip(index, leftover, strict=True))
+    along_x = None
+    if kernel and "lengths" not in options:
+        steps = dict(zip(kernel_axes or filtered, kernel.strides, strict=True))
+        along_x = kernel._replace(strides=tuple(steps.get(number, 0) for number in range(len(x.shape))))
+    dimensions = dimensions_of((x, along_x, mask, residual, result), filtered, axes)
+    channel = dimensions.pop(channel_axis) if channel_axis is not None and len(value) > 1 else None
+    arranged = Arrangement.of(dimensions, channel)
+
+    def problem(offsets: Sequence[int]) -> Problem:
         return Problem(
-            View(FIRST, x_offset, tuple(d.axis.size for d in five), tuple(d.x_step for d in five), x.dtype),
-            View(OUT, y_offset, tuple(d.axis.outputs for d in five), tuple(d.y_step for d in five), result.dtype),
-            tuple(dimension.axis for dimension in five[1:4]),
-            channels,
+            arranged.inputs(FIRST, offsets, x.dtype),
+            arranged.outputs(OUT, offsets, result.dtype),
+            arranged.axes,
+            arranged.channels,
             types.sum,
             types.operand,
+            w=along_x and _weights(arranged, offsets, along_x.dtype, flip),
+            factors=_factors(kernel, options["lengths"], arranged.places, flip) if sliding.separable else (),
+            residual=residual and arranged.outputs(RESIDUAL, offsets, residual.dtype),
+            reduction=reduction,
             padding_value=value,
+            activation=activation,
             precision=precision,
             skip_zeros=options["skip_zeros"],
             unwraps=types.unwraps,
-            **weights,
+            missing=missing and missing._replace(mask=mask and arranged.inputs(MASK, offsets, mask.dtype)),
         )
 
-    indices = product(*(range(dimension.axis.size) for dimension in leftover))
-    return Call(result, tuple(map(problem, indices)), sliding)
+    return Call(result, tuple(map(problem, arranged.offsets())), sliding)
+
+
+def result_like(x: Spec, sizes: Mapping[int, int], dtype: np.dtype, out: Spec | None) -> Spec:
+    """A result with other `sizes` along some of x's axes, and in x's order in memory."""
+    shape = tuple(sizes.get(number, extent) for number, extent in enumerate(x.shape))
+    order = sorted(range(len(shape)), key=lambda number: -abs(x.strides[number]))
+    return result_spec(shape, dtype, None if 0 in x.strides else order, out)
+
+
+def _types(
+    reduction: Reduction,
+    x: Spec,
+    kernel: Spec,
+    size: Sequence[int],
+    missing: Missing | None,
+    options: Mapping[str, Any],
+) -> Types:
+    requested, terms = None if options["dtype"] is None else parse_dtype(options["dtype"]), prod(size)
+    if reduction is not Reduction.MULTIPLY:
+        return pool_types(x.dtype, reduction.selects, terms, requested)
+    taps, separable = kernel.dtype, "lengths" in options
+    if taps in INTEGERS and missing:  # rescaling makes fractions
+        taps = FLOAT64
+    elif taps in INTEGERS and separable:  # each tap of the whole is a product of factors
+        terms *= magnitude(taps) ** (len(size) - 1)
+    types = filter_types(x.dtype, taps, terms, requested, options.get("gain"))
+    return for_length(types, sum(size) if separable else prod(size))
 
 
 def join_factors(kernels: Any, as_array: Callable[[Any, str], np.ndarray]) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -106,6 +154,11 @@ def split_factors(joined: Any, lengths: Sequence[int]) -> list[Any]:
     return [joined[start:stop].reshape(-1, *(1,) * (len(lengths) - 1 - axis)) for axis, (start, stop) in ends]
 
 
+def factors_of(kernel: np.ndarray, options: Mapping[str, Any]) -> list[np.ndarray]:
+    """The arrays whose product is the kernel of a filter with these options."""
+    return split_factors(kernel, options["lengths"]) if "lengths" in options else [kernel]
+
+
 def gain_of(factors: Sequence[np.ndarray]) -> int:
     """A power of two, so that kernels share plans, above the sum of the magnitudes of the factors' outer product."""
     return 1 << prod(max(sum(map(abs, factor.ravel().tolist())), 1) for factor in factors).bit_length()
@@ -123,44 +176,17 @@ def parse_axes(value: Any, rank: int, shape: Sequence[int]) -> list[int]:
     return axes
 
 
-def _unfiltered(extent: int) -> Axis:
-    return UNIT_AXIS._replace(size=extent, outputs=extent)
+def _weights(arranged: Arrangement, offsets: Sequence[int], dtype: np.dtype, flip: bool) -> View:
+    shape = (*(axis.kernel for axis in arranged.axes), arranged.channels, 1, 1)
+    w = View(SECOND, offsets[SECOND], shape, (*(d.steps[SECOND] for d in arranged.five[1:]), 0, 0), dtype)
+    for axis, taps in enumerate(shape[:3] if flip else ()):
+        w = w.take(axis, taps - 1, taps, -1)
+    return w
 
 
-def _arrange(dimensions: list[_Dimension], channel_axis: int | None) -> tuple[list[_Dimension], list[_Dimension]]:
-    """Deal the dimensions out as (N, D, H, W, C), following memory, and return those that find no place as well."""
-    channel = None if channel_axis is None else dimensions.pop(channel_axis)
-    merged: list[_Dimension] = []
-    for inner in sorted(dimensions, key=lambda dimension: -abs(dimension.x_step)):
-        extent, outer = inner.axis.size, merged[-1] if merged else None
-        if inner.filtered is not None:
-            merged.append(inner)
-        elif outer and outer.filtered is None and outer[1:3] == (inner.x_step * extent, inner.y_step * extent):
-            merged[-1] = inner._replace(axis=_unfiltered(extent * outer.axis.size))
-        elif extent > 1:
-            merged.append(inner)
-    rank, last = sum(dimension.filtered is not None for dimension in merged), merged[-1]
-    if channel is None and last.filtered is None and (last.axis.size <= _MOST_CHANNELS or rank == 3):
-        channel = merged.pop()
-    leftover = [merged.pop(0)] if merged[0].filtered is None else []
-    while len(merged) > 3:
-        leftover.append(merged.pop(next(i for i, dimension in enumerate(merged) if dimension.filtered is None)))
-    leftover.sort(key=lambda dimension: dimension.axis.size)
-    batch = leftover.pop() if leftover else _UNIT
-    return [batch, *[_UNIT] * (3 - len(merged)), *merged, channel or _UNIT], leftover
-
-
-def _weights(
-    kernel: Spec, lengths: Sequence[int] | None, places: Sequence[int | None], channels: int, flip: bool
-) -> dict[str, Any]:
-    """The `Problem` field that holds the kernel, with its axes at `places` of (D, H, W)."""
-    step = -1 if flip else 1
-    if lengths is None:
-        w = View.of(SECOND, kernel, [*places, None, None, None]).take(3, 0, channels)
-        for axis, taps in enumerate(w.shape[:3]):
-            w = w.take(axis, taps - 1 if flip else 0, taps, step)
-        return {"w": w}
+def _factors(kernel: Spec, lengths: Sequence[int], places: Sequence[int | None], flip: bool) -> tuple[View | None, ...]:
+    """The factors at `places` of (D, H, W)."""
     whole = View.of(SECOND, kernel, [0])
     ends = zip(accumulate(lengths), lengths, strict=True)
-    factors = [whole.take(0, end - 1 if flip else end - taps, taps, step) for end, taps in ends]
-    return {"factors": tuple(None if place is None else factors[place] for place in places)}
+    factors = [whole.take(0, end - 1 if flip else end - taps, taps, -1 if flip else 1) for end, taps in ends]
+    return tuple(None if place is None else factors[place] for place in places)

@@ -10,11 +10,12 @@ import numpy as np
 
 from convjit.geometry import Axis
 from convjit.problem.activations import Activation
-from convjit.problem.dtypes import integer_range, is_float
+from convjit.problem.dtypes import integer_range, is_float, real_type
 
 # Every call has five operand slots, some of them None. The first two are (x, w), (dy, w) or (x, dy).
 # Negative slots are temporaries, which the plan provides. They start out with any contents.
 FIRST, SECOND, BIAS, RESIDUAL, OUT = range(5)
+MASK = BIAS  # filters and pools have no bias, and the mask of a masked array takes its slot
 
 
 class Spec(NamedTuple):
@@ -100,6 +101,17 @@ class Reduction(StrEnum):
         return {"add": 0, "maximum": lowest, "minimum": highest}[self.operation]
 
 
+class Missing(NamedTuple):
+    """Cells that do not count. A weighted sum over the others is rescaled, from their weights' sum to the kernel's.
+
+    A window is empty if no cell counts, or the weights of those that do sum to zero. It gives NaN.
+    """
+
+    nan: bool
+    mask: View | None = None  # shaped like x, and not zero where a cell is missing
+    marks_empty: bool = False  # y is instead 1 for an empty window, and otherwise 0
+
+
 @dataclass(frozen=True)
 class Problem:
     """`y = activation(reduce(window of padded x, w) + bias + residual)`, or a gradient of its linear part.
@@ -127,11 +139,13 @@ class Problem:
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
     skip_padding: bool = False  # the padding, which is zeros, contributes nothing, even under an infinite weight
     unwraps: bool = False  # the int64 sum may overflow, and the result must not show it; lowering removes this
+    missing: Missing | None = None  # only where each group is one channel, with no bias, residual or activation
     on_bools: bool = False  # x and y are bools, seen as uint8, so no cell may exceed 1
 
     @property
     def views(self) -> list[View]:
-        return [view for view in (self.x, self.y, self.w, *self.factors, self.bias, self.residual) if view]
+        mask = self.missing and self.missing.mask
+        return [view for view in (self.x, self.y, self.w, *self.factors, self.bias, self.residual, mask) if view]
 
     @property
     def batch(self) -> int:
@@ -156,7 +170,7 @@ class Problem:
 
     @property
     def ignored_value(self) -> float:
-        identity = self.reduction.identity(self.x.dtype)
+        identity = self.reduction.identity(real_type(self.x.dtype))
         return min(identity, 1) if self.on_bools else identity
 
     @property
@@ -205,6 +219,7 @@ class Sliding(NamedTuple):
     flip: bool = False
     separable: bool = False  # the kernel holds a 1-D factor for each axis, end to end
     reduction: Reduction = Reduction.MULTIPLY
+    omits: bool = False  # cells that are NaN or masked do not count
     weight_axes: tuple[tuple[int, int], ...] = ()  # each axis of w that runs along one of the result's, and that one
 
 

@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from convjit.problem import convolution, filters, pooling
+from convjit.problem import convolution, filters, polyphase, pooling
 from convjit.problem.dtypes import check_dtype
 from convjit.problem.model import Call, Problem, Reduction, Spec
 from convjit.problem.options import check_option_names
 
 _PADDED = {"padding": "VALID", "padding_mode": "zeros", "padding_value": 0, "backend": "auto"}
 _PAD = {**_PADDED, "layout": "channels_last"}
-_POOL = {**_PAD, "window": None, "stride": None, "dilation": 1, "padding_mode": None, "ceil_mode": False}
+_POOL = {
+    **_PAD,
+    "window": None,
+    "stride": None,
+    "dilation": 1,
+    "padding_mode": None,
+    "ceil_mode": False,
+    "nan_policy": "propagate",
+}
 _LINEAR = {**_PAD, "stride": 1, "dilation": 1, "groups": 1, "precision": "high"}
 _CONV = {**_LINEAR, "activation": None}
 _TRANSPOSE = {**_CONV, "output_size": None}
@@ -27,6 +35,7 @@ _FILTER = {
     "axes": None,
     "flip": False,
     "dtype": None,
+    "nan_policy": "propagate",
     "stride": 1,
     "dilation": 1,
     "precision": "high",
@@ -51,6 +60,10 @@ class Operation:
     def gives_weights(self) -> bool:
         """Whether the result is shaped like w, where all others have the axes of the first operand."""
         return self.build is convolution.weight_gradient
+
+    @property
+    def takes_masks(self) -> bool:
+        return "marks_empty" in self.derived
 
     def complete(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options` with the defaults filled in."""
@@ -78,7 +91,8 @@ def _with_bools_as_bytes(problem: Problem) -> Problem:
         return view._replace(dtype=np.dtype("uint8")) if view and view.dtype.kind == "b" else view
 
     views = {name: seen(getattr(problem, name)) for name in ("x", "y", "w", "bias", "residual")}
-    return replace(problem, factors=tuple(map(seen, problem.factors)), **views)
+    missing = problem.missing and problem.missing._replace(mask=seen(problem.missing.mask))
+    return replace(problem, missing=missing, factors=tuple(map(seen, problem.factors)), **views)
 
 
 def _named(name: str) -> Operation:
@@ -89,6 +103,15 @@ def _ranked(stem: str, *fields: Any) -> list[Operation]:
     return [Operation(f"{stem}{rank}d", rank, *fields) for rank in (1, 2, 3)]
 
 
+def _box(name: str, reduction: Reduction) -> Operation:
+    derived = (*_MASKED, *_TAPS, "window")
+    return Operation(name, None, ("x",), _FILTER, partial(filters.filter_, reduction), derived)
+
+
+_WEIGHTED = partial(filters.filter_, Reduction.MULTIPLY)
+_MASKED = ("marks_empty",)
+_TAPS = ("skip_zeros", "gain")
+
 OPERATIONS = {
     operation.name: operation
     for operation in (
@@ -97,13 +120,18 @@ OPERATIONS = {
         *_ranked("conv_transpose", ("x", "w"), _TRANSPOSE, convolution.transpose, (), "output_size"),
         Operation("conv_grad_input", None, ("dy", "w"), _INPUT_GRADIENT, convolution.input_gradient, (), "x_shape"),
         Operation("conv_grad_weight", None, ("x", "dy"), _WEIGHT_GRADIENT, convolution.weight_gradient, (), "w_shape"),
-        *_ranked("max_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MAXIMUM)),
-        *_ranked("min_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MINIMUM)),
-        *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE)),
+        *_ranked("max_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MAXIMUM), _MASKED),
+        *_ranked("min_pool", ("x",), _POOL, partial(pooling.pool, Reduction.MINIMUM), _MASKED),
+        *_ranked("avg_pool", ("x",), _POOL, partial(pooling.pool, Reduction.AVERAGE), _MASKED),
         Operation("pad", None, ("x",), _PAD, pooling.pad),
-        *_ranked("filter", ("x", "kernel"), _FILTER, filters.filter_, ("skip_zeros", "gain")),
-        Operation(
-            "separable_filter", None, ("x", "kernels"), _FILTER, filters.filter_, ("skip_zeros", "gain", "lengths")
-        ),
+        *_ranked("filter", ("x", "kernel"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS)),
+        Operation("separable_filter", None, ("x", "kernels"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS, "lengths")),
+        # The rest serve `ndimage` and `signal`.
+        _box("uniform_filter", Reduction.AVERAGE),
+        _box("maximum_filter", Reduction.MAXIMUM),
+        _box("minimum_filter", Reduction.MINIMUM),
+        Operation("derivative", None, ("x", "kernels"), _FILTER, _WEIGHTED, (*_TAPS, "lengths", "activation")),
+        Operation("fftconvolve", None, ("in1", "in2"), _FILTER, _WEIGHTED, (*_TAPS, "kernel_axes")),
+        Operation("upfirdn", 1, ("x", "h"), _FILTER, polyphase.polyphase, (*_TAPS, "bands")),
     )
 }

@@ -4,30 +4,38 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from convjit.problem.dtypes import for_length, product_types, selection_types
+from convjit.problem.dtypes import pool_types
 from convjit.problem.layout import Layout, result_spec
-from convjit.problem.model import FIRST, OUT, Call, Problem, Reduction, Sliding
+from convjit.problem.missing import parse_missing, with_marks
+from convjit.problem.model import FIRST, MASK, OUT, Call, Problem, Reduction, Sliding
 from convjit.problem.options import is_sequence, parse_layout, parse_per_axis, plain
 from convjit.problem.window import Window, parse_padding, parse_padding_value, three_axes
 
 
 def pool(reduction: Reduction, rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
     channels_last = parse_layout(options["layout"])
+    if reduction.selects and operands[FIRST].dtype.kind == "c":
+        raise TypeError(f"x has type {operands[FIRST].dtype}, and complex numbers have no {reduction}.")
     kernel = parse_per_axis("window", options["window"], rank, channels_last)
     stride = kernel if options["stride"] is None else options["stride"]
     window = Window.parse({**options, "stride": stride}, rank, channels_last, pooling=True)
-    return _reduce(reduction, operands, kernel, window, channels_last, options["padding_value"])
+    return _reduce(reduction, operands, kernel, window, channels_last, options)
 
 
 def pad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
     channels_last = parse_layout(options["layout"])
     padding = pad_entries(plain(options["padding"]), len(operands[FIRST].shape), channels_last)
     window = Window.parse({**options, "padding": padding}, len(padding), channels_last)
-    return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options["padding_value"])
+    return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options)
 
 
 def _reduce(
-    reduction: Reduction, operands: Sequence[Any], kernel: Sequence[int], window: Window, last: bool, value: Any
+    reduction: Reduction,
+    operands: Sequence[Any],
+    kernel: Sequence[int],
+    window: Window,
+    last: bool,
+    options: Mapping[str, Any],
 ) -> Call:
     x, rank = operands[FIRST], len(kernel)
     if not rank <= len(x.shape) <= rank + 2:
@@ -37,14 +45,13 @@ def _reduce(
         )
     layout = Layout(rank, len(x.shape), last)
     axes, channels = window.over(layout.size(x.shape), kernel), layout.channels(x.shape)
-    if reduction.selects:
-        types = selection_types(x.dtype)
-    else:
-        types = for_length(product_types(x.dtype, None, [], prod(kernel), needs_fractions=True), prod(kernel))
+    missing, mask = parse_missing(operands, options), operands[MASK]
+    types = with_marks(pool_types(x.dtype, reduction.selects, prod(kernel)), missing)
+    value = options["padding_value"]
     shape = layout.reshaped(x.shape, [axis.outputs for axis in axes], channels)
     result = result_spec(shape, types.result, layout.memory_order(x), operands[OUT])
     padding_value = parse_padding_value(value, window.mode, channels, x.dtype)
-    if (on_bools := result.dtype.kind == "b") and max(padding_value, default=0) > 1:
+    if (on_bools := reduction.selects and x.dtype.kind == "b") and max(padding_value, default=0) > 1:
         raise ValueError(f"padding_value={value!r} does not fit x's type, bool; give True or False, or convert x.")
     problem = Problem(
         layout.view(FIRST, x),
@@ -55,9 +62,12 @@ def _reduce(
         types.operand,
         reduction=reduction,
         padding_value=padding_value,
+        missing=missing and missing._replace(mask=mask and layout.view(MASK, mask)),
         on_bools=on_bools,
     )
-    sliding = Sliding((*layout.spatial_axes,), layout.channel_axis, axes, problem.padding_value, reduction=reduction)
+    sliding = Sliding(
+        (*layout.spatial_axes,), layout.channel_axis, axes, padding_value, reduction=reduction, omits=bool(missing)
+    )
     return Call(result, (problem,), sliding)
 
 

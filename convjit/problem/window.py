@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import starmap
-from numbers import Real
+from numbers import Complex, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,19 +120,22 @@ def parse_padding(value: Any, rank: int, channels_last: bool | None) -> tuple[Pa
     return (*entries,)
 
 
-def parse_padding_value(value: Any, modes: Sequence[str], channels: int, dtype: np.dtype) -> tuple[float, ...]:
+def parse_padding_value(value: Any, modes: Sequence[str], channels: int, dtype: np.dtype) -> tuple[Any, ...]:
     check_bare(value, "padding_value")
     value = plain(value)
     values = tuple(map(plain, value)) if is_sequence(value) else (value,)
-    if not all(isinstance(number, Real) for number in values):
-        raise TypeError(f"padding_value must be a real number, or one per channel, not {value!r}.")
+    is_complex = dtype.kind == "c"
+    if not all(isinstance(number, Complex if is_complex else Real) for number in values):
+        raise TypeError(
+            f"padding_value must be a {'' if is_complex else 'real '}number, or one per channel, not {value!r}."
+        )
     if len(values) not in (1, channels):
         raise ValueError(f"padding_value has {len(values)} entries; give one number, or one per channel ({channels}).")
     if any(values) and "constant" not in modes:
         raise ValueError(f"padding_value={value!r} would have no effect: it needs padding_mode='constant'.")
-    if is_float(dtype):
+    if is_complex or is_float(dtype):
         try:
-            return tuple(map(float, values))
+            return tuple(map(complex if is_complex else float, values))
         except OverflowError:
             raise ValueError(f"padding_value={value!r} does not fit x's type, {dtype}.") from None
     low, high = integer_range(dtype)

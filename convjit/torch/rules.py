@@ -65,6 +65,8 @@ def _rule(call: TensorCall) -> Rule:
     name, dtype = call.recipe.operation.name, call.result.dtype
     if name not in RULES:
         raise TypeError(f"{name} has no gradient; detach its operands.")
+    if call.sliding.omits:
+        raise TypeError(f"{name} has no gradient with nan_policy='omit'; detach its operands.")
     if not dtype.is_floating_point:
         raise TypeError(f"A result of dtype {dtype} cannot have a gradient; detach the operands, or use floats.")
     return RULES[name]

@@ -10,6 +10,7 @@ from convjit.backend.cpu.kernels import (
     formula,
     gradient,
     moments,
+    omit,
     pad,
     planar,
     separable,
@@ -22,7 +23,7 @@ from convjit.errors import BackendUnavailableError
 from convjit.problem import Problem
 from convjit.problem.host_passes import Formula, Moments
 
-KERNELS = [
+_KERNELS = [
     direct.KERNEL,
     *winograd.KERNELS,
     depthwise.KERNEL,
@@ -32,6 +33,7 @@ KERNELS = [
     pad.KERNEL,
     *gradient.KERNELS,
 ]
+KERNELS = [*map(omit.counting_every_cell, _KERNELS), omit.KERNEL]
 
 PLANNERS = {Formula: formula.plan, Moments: moments.plan}
 

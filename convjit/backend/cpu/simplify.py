@@ -12,7 +12,7 @@ def simplify(problem: Problem) -> Problem:
     problem = replace(
         problem, axes=tuple(axis._replace(stride=1) if axis.outputs == 1 else axis for axis in problem.axes)
     )
-    if problem.factors:
+    if problem.factors or problem.missing:
         return problem
     for outer in 1, 0, 1:
         problem = _merge(problem, outer)

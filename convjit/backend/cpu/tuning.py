@@ -183,3 +183,9 @@ STREAMED_JOB_CYCLES = 100_000
 MOMENT_PARTS = 16  # of all the sets together
 LEAST_MOMENT_ROWS = 64  # in a part
 MOMENT_BLOCK_ROWS = 32  # summed in registers, between additions to a part's sums
+
+# Missing cells
+OMIT_PLANE_BYTES = L2_ROOM // 6  # a job holds four such planes
+OMIT_WINDOWS_PER_BOX = 6  # an axis is halved only while a box is this many windows long
+OMIT_ROW_CELLS = 48  # a row counts as having a window this much longer
+OMIT_CYCLES_PER_VECTOR = 12  # to gather, split, merge and store

@@ -43,9 +43,9 @@ def divisors(**values: int) -> dict[str, Fields]:
 
 
 def views(problem: Problem) -> tuple[View | None, ...]:
-    """What a kernel's first five pointers point at: x, the weights, bias, residual and y."""
+    """What a kernel's first five pointers point at: x, the weights, bias, the residual or mask, and y."""
     factors = [view._replace(offset=0) for view in problem.factors if view is not None]
-    return problem.x, factors[0] if factors else problem.w, problem.bias, problem.residual, problem.y
+    return problem.x, factors[0] if factors else problem.w, problem.bias, _residual_or_mask(problem), problem.y
 
 
 def along_channels(view: View) -> bool:
@@ -118,7 +118,7 @@ def geometry(problem: Problem) -> tuple[Fields, np.ndarray]:
         **axes,
         "x_steps": _steps(problem.x, _STEPS),
         "y_steps": _steps(problem.y, _STEPS),
-        "residual_steps": _steps(problem.residual, _STEPS),
+        "residual_steps": _steps(_residual_or_mask(problem), _STEPS),
         "weight_steps": _steps(problem.w, _WEIGHT_STEPS),
         "bias_step": _steps(problem.bias, ("channel",))["channel"],
     }
@@ -137,9 +137,15 @@ def record(fields: Fields, index: np.dtype) -> np.ndarray:
     return np.array(numbers(fields), np.int64).astype(index).view(layout(fields))
 
 
-def is_forward(problem: Problem) -> str | None:
+def is_forward(problem: Problem, omits: bool = False) -> str | None:
     """Why a forward kernel declines."""
+    if problem.missing and not omits:
+        return "it cannot leave out missing cells"
     return None if problem.direction is Direction.FORWARD else f"it computes no {problem.direction}"
+
+
+def _residual_or_mask(problem: Problem) -> View | None:
+    return problem.missing.mask if problem.missing else problem.residual
 
 
 def _steps(view: View | None, names: tuple[str, ...]) -> Fields:

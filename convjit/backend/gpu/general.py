@@ -5,13 +5,13 @@ from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, divisors
 from convjit.backend.gpu.program import Launch, Program, estimate
 from convjit.counts import ceil_div
-from convjit.problem import Problem
+from convjit.problem import Missing, Problem
 
 _MOST_BLOCKS = 2**20  # threads then take several outputs each
 
 
 def design(problem: Problem, gpu: Gpu) -> Program | str:
-    if reason := arguments.is_forward(problem):
+    if reason := arguments.is_forward(problem, omits=True):
         return reason
     _, depths, rows, columns, channels = problem.y.shape
     inner = channels if arguments.along_channels(problem.y) else 1
@@ -22,7 +22,13 @@ def design(problem: Problem, gpu: Gpu) -> Program | str:
         **divisors(outer_channels=channels // inner, outputs=problem.group_outputs),
     }
     threads = MOST_THREADS // 2
-    launch = Launch("general", arguments.constants(problem, terms), tiling, ceil_div(items, threads), threads)
+    nan, mask, marks_empty = problem.missing or Missing(nan=False)
+    constants = {
+        **arguments.constants(problem, terms),
+        **{"OMITS_NAN": nan, "HAS_MASK": mask is not None, "MARKS_EMPTY": marks_empty},
+        "SELECTS": problem.reduction.selects,
+    }
+    launch = Launch("general", constants, tiling, ceil_div(items, threads), threads)
     microseconds = estimate(
         gpu,
         launch,

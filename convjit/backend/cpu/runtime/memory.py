@@ -33,6 +33,10 @@ class Tables:
         self._arrays.append(array)
         return array.ctypes.data
 
+    def hold(self, owner: Any) -> None:
+        """Keep what owns other memory that these tables point to."""
+        self._arrays.append(owner)
+
     def add(self, item: tuple) -> int:
         return self.list([item]).address
 

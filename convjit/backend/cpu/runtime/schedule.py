@@ -27,7 +27,7 @@ from convjit.problem import View
 # Prefetchers would pull one thread's counter into another's cache, since they fetch neighbouring lines.
 COUNTER_PITCH = 4 * LINE
 # The counters: how many jobs are finished, whether to stop, and then one for each thread.
-_STOP, _OWNERS = COUNTER_PITCH, 2 * COUNTER_PITCH
+_STOP, OWNERS = COUNTER_PITCH, 2 * COUNTER_PITCH
 _PAUSED = 2  # the word of a thread's counter that holds the complement of its paused job
 
 
@@ -103,7 +103,7 @@ def pause_if_late(context: Record) -> bool:
 
 @helper
 def counter_bytes(threads: int) -> int:
-    return _OWNERS + threads * COUNTER_PITCH
+    return OWNERS + threads * COUNTER_PITCH
 
 
 @helper
@@ -138,7 +138,7 @@ def work_routine() -> Work:
             return
         context.buffers, context.scratch = progress.buffers, progress.scratch + thread * progress.scratch_pitch
         # A thread's counter holds the next job of its stretch, and then whether it has come to see that through.
-        own, context.deadline = finished + _OWNERS + thread * COUNTER_PITCH, progress.deadline
+        own, context.deadline = finished + OWNERS + thread * COUNTER_PITCH, progress.deadline
         put(own, 1, 1)
         for number in range(progress.steps.length):
             scheduled = item(Scheduled, progress.steps.address, number)
@@ -155,7 +155,7 @@ def work_routine() -> Work:
                 done = _run_job(progress, step, context, ~get(own, _PAUSED), own)
             while turn < threads and not peek(finished + _STOP):
                 owner = thread + turn - (threads if thread + turn >= threads else 0)
-                counter = finished + _OWNERS + owner * COUNTER_PITCH
+                counter = finished + OWNERS + owner * COUNTER_PITCH
                 seen = peek(counter)
                 job = max(seen - first, quotient(owner * step.jobs + threads - 1, threads))
                 left = quotient((owner + 1) * step.jobs + threads - 1, threads) - job

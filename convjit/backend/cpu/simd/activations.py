@@ -94,4 +94,7 @@ ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     "tanh": _tanh,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "hardsigmoid": _hardsigmoid,
+    "negative": lambda x: -x,
+    "square": lambda x: x * x,
+    "sqrt": lambda x: x.apply("sqrt"),
 }

@@ -29,6 +29,9 @@ __device__ inline T activate(T v, T slope) {
     if constexpr (ACTIVATION == Activation::tanh) return tanh(v);
     if constexpr (ACTIVATION == Activation::hardswish) return v * (v < -3 ? 0 : v > 3 ? 1 : (v + 3) / 6);
     if constexpr (ACTIVATION == Activation::hardsigmoid) return v < -3 ? 0 : v > 3 ? 1 : (v + 3) / 6;
+    if constexpr (ACTIVATION == Activation::negative) return -v;
+    if constexpr (ACTIVATION == Activation::square) return v * v;
+    if constexpr (ACTIVATION == Activation::sqrt) return sqrt(v);
   }
   return v;
 }

@@ -1,6 +1,6 @@
 // One thread an output, with no tile: for tiny calls, and for windows that fit no tile.
 #include "finish.cuh"
-#include "reduce.cuh"
+#include "omit.cuh"
 
 struct Arguments {
   Problem problem;
@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) general
     channel += take(rest, a.outer_channels);
     const Target target = {{rest, d, h, w}, channel, 1, 1};
     const Index output = take(channel, a.outputs);
-    finish<1, 1>(p, target, {window_sum(p, target.at, channel, output)}, read_residual<1, 1>(p, target));
+    if constexpr (OMITS_NAN || HAS_MASK) p.y[target.offset_in(p.y_steps)] = without_missing(p, target.at, channel);
+    else finish<1, 1>(p, target, {window_sum(p, target.at, channel, output)}, read_residual<1, 1>(p, target));
   }
 }

@@ -4,7 +4,9 @@
 #include "numbers.cuh"
 
 enum class Reduction { multiply, average, maximum, minimum };
-enum class Activation { none, relu, relu6, leaky_relu, elu, gelu, silu, sigmoid, tanh, hardswish, hardsigmoid };
+enum class Activation {
+  none, relu, relu6, leaky_relu, elu, gelu, silu, sigmoid, tanh, hardswish, hardsigmoid, negative, square, sqrt
+};
 
 #include "variant.cuh"
 

@@ -75,6 +75,12 @@ struct LongSums {
   }
 };
 
+__device__ inline Sum weight_of(const Problem& p, Index d, Index h, Index w, Index group, Index input, Index output) {
+  if constexpr (SEPARABLE) return factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
+  else if constexpr (WEIGHTED) return rounded(weight_at(p, d, h, w, group, input, output));
+  else return 1;
+}
+
 // One output's sum, straight from global memory.
 __device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group, Index output) {
   Sum sum = empty_sum();
@@ -90,9 +96,7 @@ __device__ inline Sum window_sum(const Problem& p, const Pixel& at, Index group,
         if (SKIP_PADDING && cell < FILLED) continue;
 #pragma unroll(SKIP_PADDING ? 1 : 4)
         for (Index input = 0; input < p.inputs; input++) {
-          Sum weight = 1;
-          if constexpr (SEPARABLE) weight = factor(p, p.d, d) * factor(p, p.h, h) * factor(p, p.w, w);
-          else if constexpr (WEIGHTED) weight = rounded(weight_at(p, d, h, w, group, input, output));
+          const Sum weight = weight_of(p, d, h, w, group, input, output);
           const Sum value = convert<Sum>(read_channels<1>(p, cell, group * p.inputs + input, 1)[0]);
           if (counts(weight)) add_term(sum, value, weight);
           if (SKIP_PADDING && sum != sum) return sum;

@@ -57,6 +57,9 @@ def _activation(name: str, cast: Any) -> Callable[[Any], Any]:
         "tanh": lambda v: math.tanh(v),
         "hardswish": lambda v: v * hardsigmoid(v),
         "hardsigmoid": lambda v: hardsigmoid(v),
+        "negative": lambda v: -v,
+        "square": lambda v: v * v,
+        "sqrt": lambda v: math.sqrt(v),
     }[name]
 
 

@@ -7,11 +7,13 @@ from numba import cuda
 
 from convjit.backend.numba_cuda.kernels import reduce, stage
 from convjit.backend.numba_cuda.kernels.finish import finisher
+from convjit.backend.numba_cuda.kernels.omit import omitter
 
 
 def build(constants: dict[str, Any]) -> Callable[..., None]:
     take, window_sum, finish = stage.taker(constants), reduce.window_summer(constants), finisher(constants)
-    cast = constants["Sum"].type
+    cast, omits = constants["Sum"].type, constants["OMITS_NAN"] or constants["HAS_MASK"]
+    without_missing = omitter(constants)
 
     def general(a, x, weights, bias, residual, y, _scratch, fill, borders, slopes):
         p, sums, totals = a.problem, cuda.local.array(1, cast), cuda.local.array(1, cast)
@@ -22,6 +24,10 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
             d, rest = take(rest, a.depths)
             outer_channel, n = take(rest, a.outer_channels)
             output, group = take(inner_channel + outer_channel, a.outputs)
+            if omits:
+                result = without_missing(p, x, weights, residual, fill, borders, n, d, h, w, group)
+                y[stage.offset(p.y_steps, n, d, h, w, group)] = result
+                continue
             total = window_sum(p, x, weights, fill, borders, n, d, h, w, group, output, sums, totals)
             finish(p, bias, residual, slopes, y, n, d, h, w, inner_channel + outer_channel, total)
 

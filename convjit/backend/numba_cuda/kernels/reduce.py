@@ -5,7 +5,7 @@ from typing import Any
 
 from convjit.backend.numba_cuda.kernels import stage
 from convjit.backend.numba_cuda.kernels.numbers import inline
-from convjit.backend.numba_cuda.kernels.stage import position, source, weight_offset
+from convjit.backend.numba_cuda.kernels.stage import position, source
 from convjit.problem import Reduction
 
 
@@ -64,9 +64,8 @@ def long_sums(constants: dict[str, Any], count: int) -> tuple[Callable[..., Any]
 
 def window_summer(constants: dict[str, Any]) -> Callable[..., Any]:
     """`window_sum` gives one output's sum, straight from global memory. `sums` and `totals` hold one cell each."""
-    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["WEIGHTED"]
-    read_cell, factor = stage.cell_reader(constants), stage.factor_reader(constants)
-    rounded, add_term, skips_padding = stage.rounder(constants, "W"), term_adder(constants), constants["SKIP_PADDING"]
+    read_cell, weight_of = stage.cell_reader(constants), stage.weight_reader(constants)
+    add_term, skips_padding = term_adder(constants), constants["SKIP_PADDING"]
     start, carry, settle = long_sums(constants, 1)
 
     @inline
@@ -82,13 +81,7 @@ def window_summer(constants: dict[str, Any]) -> Callable[..., Any]:
                     if skips_padding and min(depth, row, column) < 0:
                         continue
                     for i in range(p.inputs):
-                        weight = cast(1)
-                        if separable:
-                            weight = cast(
-                                factor(p.d, weights, kd) * factor(p.h, weights, kh) * factor(p.w, weights, kw)
-                            )
-                        elif weighted:
-                            weight = rounded(weights[weight_offset(p.weight_steps, kd, kh, kw, group, i, output)])
+                        weight = weight_of(p, weights, kd, kh, kw, group, i, output)
                         cell = read_cell(p, x, fill, n, depth, row, column, group * p.inputs + i)
                         sums[0] = add_term(sums[0], cell, weight)
                         if skips_padding and sums[0] != sums[0]:

@@ -51,6 +51,21 @@ def factor_reader(constants: dict[str, Any]) -> Callable[..., Any]:
     return inline(lambda axis, w, tap: rounded(w[axis.factor + tap * axis.factor_step]) if axis.separable else one)
 
 
+def weight_reader(constants: dict[str, Any]) -> Callable[..., Any]:
+    cast, separable, weighted = constants["Sum"].type, constants["SEPARABLE"], constants["WEIGHTED"]
+    factor, rounded = factor_reader(constants), rounder(constants, "W")
+
+    @inline
+    def weight_of(p, weights, d, h, w, group, own_input, output):
+        if separable:
+            return cast(factor(p.d, weights, d) * factor(p.h, weights, h) * factor(p.w, weights, w))
+        if weighted:
+            return rounded(weights[weight_offset(p.weight_steps, d, h, w, group, own_input, output)])
+        return cast(1)
+
+    return weight_of
+
+
 @inline
 def position(axis, output, tap):
     return output * axis.stride + tap * axis.dilation - axis.before

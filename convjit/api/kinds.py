@@ -1,0 +1,102 @@
+"""What `ndimage` and `signal` share: arrays of any kind and of all SciPy's types, and a memory for arguments."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from convjit import hosting, xarray
+from convjit.api.route import is_lazy
+from convjit.arrays import device, host, libraries
+from convjit.problem.bare import check_bare
+from convjit.problem.dtypes import named
+from convjit.problem.options import is_sequence, plain
+
+Result = TypeVar("Result")
+
+_HASHABLE = frozenset((type(None), bool, int, float, complex, str))
+
+
+def take(array: Any, name: str, honours_mask: bool = False) -> Any:
+    """`array` with a shape and a type, and no labels. It stays where it is, and lazy if it is."""
+    if type(array) is np.ndarray:
+        return array
+    array = xarray.unlabel(array, name)
+    if not (isinstance(array, np.ma.MaskedArray) or is_lazy(array) or host.is_tensor(array) or libraries.view(array)):
+        return host.as_numpy(array, name)
+    check_bare(array, name, honours_mask)
+    return array
+
+
+def give(result: Any, x: Any) -> Any:
+    """The way back from `take(x)`."""
+    if type(x) is np.ndarray:
+        return result
+    if type(result) is np.ndarray:
+        result = host.like(result, xarray.unlabel(x, "x"), typed=True)
+    return xarray.label(result, x)
+
+
+def dtype_of(array: Any) -> np.dtype:
+    dtype = array.dtype
+    return dtype if isinstance(dtype, np.dtype) else named(str(dtype).removeprefix("torch."))
+
+
+def astype(array: Any, dtype: np.dtype) -> Any:
+    if host.is_tensor(array):
+        return array.to(getattr(sys.modules["torch"], dtype.name))
+    if dtype_of(array) == dtype:
+        return array
+    return (array if hasattr(array, "astype") else device.as_host_input(array, "array")).astype(dtype)
+
+
+def namespace(array: Any) -> Any:
+    """The module whose functions keep the array's kind. NumPy's hand CuPy and Dask arrays to their own."""
+    return sys.modules["torch"] if host.is_tensor(array) else np
+
+
+def beside(array: Any, other: Any) -> Any:
+    """`array` as a tensor if `other` is one, on a GPU if `other` is, and in host memory if `other` is a NumPy array."""
+    if type(array) is type(other) or is_lazy(array) or is_lazy(other):
+        return array
+    if host.is_tensor(other):
+        return namespace(other).as_tensor(
+            array if libraries.view(array) else device.as_host_input(array, "array").copy(), device=other.device
+        )
+    if (seen := libraries.view(other)) is None:
+        return array if getattr(array, "requires_grad", False) else device.as_host_input(array, "array")
+    return array if libraries.view(array) else device.upload(host.as_input(array, "array"), seen.stream).owner
+
+
+def is_masked(array: Any) -> bool:
+    """Whether it is a masked array, or its chunks are."""
+    if is_lazy(array):
+        array = hosting.imported("convjit.dask.internals").sample(array)
+    return isinstance(array, np.ma.MaskedArray)
+
+
+def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
+    """Keep what `derive` makes of arguments such as sizes and modes. It gets lists and arrays as tuples."""
+    cached = lru_cache(maxsize=256, typed=True)(derive)
+
+    @wraps(derive)
+    def lookup(known: tuple[Any, ...], *arguments: Any) -> Result:
+        """`known` are the first arguments, which can be hashed as they are."""
+        if _HASHABLE.issuperset(map(type, arguments)):
+            return cached(*known, *arguments)
+        return cached(*known, *map(_frozen, arguments))
+
+    return lookup
+
+
+def _frozen(value: Any) -> Any:
+    if type(value) in _HASHABLE:
+        return value
+    value = plain(value)
+    return (
+        tuple(map(_frozen, value))
+        if is_sequence(value) or (np.iterable(value) and not isinstance(value, str))
+        else value
+    )

@@ -1,0 +1,35 @@
+"""A masked array in, a masked array out. Kernels read the mask where it lies, beside the data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convjit import dispatch
+from convjit.arrays import device
+from convjit.problem import FIRST, OUT, SECOND, Operation
+from convjit.problem.bare import check_bare
+from convjit.problem.filters import factors_of
+from convjit.problem.missing import check_kernel_sum
+
+
+def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> np.ma.MaskedArray:
+    """One call for the values, and one to mark the windows in which no cell counted."""
+    x, kernel, out = operands[FIRST], operands[SECOND], operands[OUT]
+    check_bare(x, operation.inputs[FIRST], honours_mask=operation.takes_masks)
+    check_bare(x.data, operation.inputs[FIRST])
+    if out is not None:
+        check_bare(out, "out", honours_mask=True)
+        if not isinstance(out, np.ma.MaskedArray):
+            raise TypeError("x is a masked array, whose mask would be lost in an out that is not one.")
+    if getattr(kernel, "requires_grad", False):
+        raise TypeError("x is a masked array, which gives the kernel no gradient; detach the kernel.")
+    if len(operation.inputs) > SECOND:
+        check_kernel_sum(factors_of(device.as_host_input(kernel, "kernel"), options))
+    inputs = x.data, kernel, np.broadcast_to(np.ma.getmask(x), x.shape), None
+    values = dispatch.execute(operation, (*inputs, None if out is None else out.data), options)
+    empty = dispatch.execute(operation, (*inputs, None), {**options, "marks_empty": True})
+    if out is None:
+        return np.ma.MaskedArray(values, empty, fill_value=x.fill_value if values.dtype == x.dtype else None)
+    out.mask = empty
+    return out

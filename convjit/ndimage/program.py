@@ -1,0 +1,169 @@
+"""A design as a short list of our own calls, whose results stay in floating point until the last."""
+
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Complex
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convjit.api.kinds import remembered
+from convjit.dispatch import options_key
+from convjit.ndimage.designs import Design, Line
+from convjit.problem import OPERATIONS, Operation, Reduction
+from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float
+
+_MOST_AXES = 3
+_POOLS = {Reduction.AVERAGE: "uniform_filter", Reduction.MAXIMUM: "maximum_filter", Reduction.MINIMUM: "minimum_filter"}
+_ONE_CELL = Line(0, (0, 0), "replicate", np.ones(1))
+
+
+class Step(NamedTuple):
+    operation: Operation
+    kernel: np.ndarray | None
+    options: dict[str, Any]
+    takes_kernel: bool = False  # the caller's, instead
+    adds: bool = False  # the sum of the earlier terms
+    options_key: bytes | None = None
+
+
+class Program(NamedTuple):
+    terms: Sequence[Sequence[Step]]  # each starts from the input
+    kernel_index: tuple[Any, ...] | None
+    input_type: np.dtype  # these two are the kernels' stand-ins for types that they lack
+    result_type: np.dtype
+    takes_masks: bool
+
+
+@remembered
+def compile_design(
+    make: Callable[..., Design], ndim: int, x: np.dtype, result: np.dtype, cval: Any, *arguments: Any
+) -> Program:
+    """The program for `make(ndim, *arguments)`, from an input of type x to a result of type `result`."""
+    design = make(ndim, *arguments)
+    selects = design.reduction.selects
+    if selects and "c" in (x.kind, result.kind):
+        raise TypeError("Complex type not supported: complex numbers have no minimum or maximum.")
+    x, result = _stand_in(x), _stand_in(result)
+    if result.kind == "b" and not (selects and x.kind == "b"):
+        result = np.dtype("int8")
+    pads = any(line.mode == "constant" and line.size > 1 for term in design.terms for line in term)
+    cval = _parse_cval(cval, x) if pads else 0
+    between = _floating(x, result)
+    widens = not _holds(x, cval) and not (x.kind in "fc" and x.itemsize >= between.itemsize)
+    if selects and not widens:
+        between = x
+    elif selects and result.kind == "b":
+        result = np.dtype("int8")
+    terms = [list(_steps(design, lines, cval, between)) for lines in design.terms]
+    takes_masks = selects or (len(terms) == len(terms[0]) == 1 and not design.differentiates)
+    if _is_cross(design):
+        terms = [[_cross([line for [line] in design.terms], cval, between)]]
+    if widens:
+        terms = [[_copy(x, between), *term] for term in terms]
+    _join(terms, design.magnitude, between)
+    terms[-1][-1].options["dtype"] = None if result.kind == "b" else result.name
+    terms = [[step._replace(options_key=options_key(step.options)) for step in term] for term in terms]
+    return Program(terms, design.kernel_index, x, result, takes_masks)
+
+
+def _stand_in(dtype: np.dtype) -> np.dtype:
+    """SciPy sums every type in float64, so that serves for those that we lack."""
+    if dtype.kind not in "biufc" and not is_float(dtype):
+        raise RuntimeError(f"data type not supported: input and output must have numeric dtype, not {dtype}.")
+    if dtype.kind == "c":
+        return np.dtype("complex64" if dtype.itemsize == 8 else "complex128")
+    return FLOAT64 if dtype.itemsize >= 8 and dtype.kind != "i" else dtype.newbyteorder("=")
+
+
+def _floating(x: np.dtype, result: np.dtype) -> np.dtype:
+    """The type of what lies between two steps."""
+    narrow = all(dtype.itemsize <= 2 or dtype in (FLOAT32, np.complex64) for dtype in (x, result))
+    real = FLOAT32 if narrow else FLOAT64
+    return np.promote_types(real, np.complex64) if x.kind == "c" else real
+
+
+def _parse_cval(cval: Any, x: np.dtype) -> complex:
+    if not isinstance(cval, Complex):
+        raise TypeError(f"cval must be a number, not {cval!r}.")
+    if isinstance(cval, complex) and x.kind != "c":
+        raise ValueError("Cannot provide a complex-valued cval when the input is real.")
+    return cval
+
+
+def _holds(dtype: np.dtype, value: complex) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array(value).astype(dtype).item() == value
+
+
+def _steps(design: Design, lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Iterator[Step]:
+    if not lines:
+        yield _copy(dtype, dtype) if design.reduction.selects else _filter([_ONE_CELL], 0, dtype)
+    # SciPy pads each axis's result with cval afresh. One padding gives the same if the kernels keep a constant.
+    keeps_cval = not cval or not design.differentiates
+    size = _MOST_AXES if keeps_cval else 1
+    for group in (lines[first : first + size] for first in range(0, len(lines), size)):
+        options = _options(group, cval, dtype) | {"skip_zeros": design.skip_zeros}
+        given = design.kernel_index is not None
+        if design.reduction is not Reduction.MULTIPLY:
+            window = {"window": tuple(line.size for line in group)}
+            yield Step(OPERATIONS[_POOLS[design.reduction]], None, options | window, given)
+        elif given:
+            yield Step(OPERATIONS[f"filter{len(group)}d"], None, options | {"flip": design.flip}, given)
+        else:
+            yield _filter(group, cval, dtype)
+
+
+def _options(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> dict[str, Any]:
+    modes = tuple("zeros" if line.mode == "constant" and not cval else line.mode for line in lines)
+    return {
+        "axes": tuple(line.axis for line in lines),
+        "padding": tuple(line.padding for line in lines),
+        "padding_mode": modes,
+        "padding_value": cval if "constant" in modes else 0,
+        "dtype": None if dtype.kind == "b" else dtype.name,
+        "skip_zeros": False,
+    }
+
+
+def _filter(lines: Sequence[Any], cval: complex, dtype: np.dtype) -> Step:
+    taps, options = np.concatenate([line.taps for line in lines]), _options(lines, cval, dtype)
+    if len(lines) == 1:
+        return Step(OPERATIONS["filter1d"], taps, options)
+    return Step(OPERATIONS["separable_filter"], taps, options | {"lengths": tuple(line.size for line in lines)})
+
+
+def _copy(x: np.dtype, dtype: np.dtype) -> Step:
+    """Integers are picked and not multiplied, which keeps every digit of an int64."""
+    if x.kind == "c":
+        return _filter([_ONE_CELL], 0, dtype)
+    return Step(OPERATIONS["maximum_filter"], None, _options([_ONE_CELL], 0, dtype) | {"window": (1,)})
+
+
+def _is_cross(design: Design) -> bool:
+    """Whether the terms are three taps each, along different axes, as a Laplacian's are."""
+    axes = {term[0].axis for term in design.terms if len(term) == 1 and term[0].size == 3}
+    return 1 < len(axes) == len(design.terms) <= _MOST_AXES and not design.magnitude
+
+
+def _cross(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Step:
+    """The sum of such terms as one sparse kernel."""
+    kernel = np.zeros((3,) * len(lines))
+    for place, line in enumerate(lines):
+        np.moveaxis(kernel, place, -1)[(1,) * (len(lines) - 1)] += line.taps
+    return Step(OPERATIONS[f"filter{len(lines)}d"], kernel, _options(lines, cval, dtype) | {"skip_zeros": True})
+
+
+def _join(terms: list[list[Step]], magnitude: bool, dtype: np.dtype) -> None:
+    """Have each term add itself, or its square, to those before it."""
+
+    def finished(step: Step, activation: str | None, adds: bool) -> Step:
+        return Step(OPERATIONS["derivative"], step.kernel, step.options | {"activation": activation}, adds=adds)
+
+    for number, term in enumerate(terms):
+        is_last = number == len(terms) - 1
+        if magnitude:
+            term[-1] = finished(term[-1], "square", adds=False)
+            if number or is_last:
+                term.append(finished(_filter([_ONE_CELL], 0, dtype), "sqrt" if is_last else None, adds=number > 0))
+        elif number:
+            term[-1] = finished(term[-1], None, adds=True)

@@ -1,0 +1,101 @@
+"""Runs a design on an array, and delivers the result as SciPy's `output` asks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from convjit import xarray
+from convjit.api.kinds import astype, dtype_of, give, is_masked, namespace, take
+from convjit.api.route import is_lazy, route
+from convjit.ndimage.arguments import names_a_type, parse_output_type
+from convjit.ndimage.designs import Design
+from convjit.ndimage.program import Program, compile_design
+
+_LARGEST_UINT64 = float(2**64 - 2**11)  # that float64 holds
+
+
+def apply(
+    design: Callable[..., Design], input: Any, output: Any, cval: Any, axes: Any, *arguments: Any, kernel: Any = None
+) -> Any:
+    """Filter `input` with `design(input.ndim, axes, *arguments)`, and with the caller's kernel if it takes one."""
+    x, out = input, None
+    if type(x) is not np.ndarray:
+        x, axes = take(input, "input", honours_mask=True), xarray.number_axes(axes, input)
+    x_type = dtype = dtype_of(x)
+    is_complex = x_type.kind == "c" or (kernel is not None and dtype_of(kernel).kind == "c")
+    if output is None:
+        if is_complex or not x_type.isnative:
+            dtype = np.promote_types(x_type, np.complex64 if is_complex else x_type)
+    elif names_a_type(output):
+        dtype = parse_output_type(output, is_complex)
+    else:
+        out = _take_output(output, input, x)
+        dtype = dtype_of(out)
+    if is_complex and dtype.kind != "c":
+        raise RuntimeError(f"output must have complex dtype, as the input or the weights do, not {dtype}.")
+    program = compile_design((design, x.ndim, x_type, dtype), cval, axes, *arguments)
+    if type(x) is not np.ndarray and not program.takes_masks and is_masked(x):
+        raise TypeError(
+            "input is a masked array, whose mask would be lost: masked cells can be left out of a minimum, a maximum, "
+            "or a weighted mean along up to three axes. Fill them first."
+        )
+    if 0 in x.shape:
+        result = astype(x, dtype)[...]
+    else:
+        in_place = type(out) is type(x) is np.ndarray and dtype == program.result_type and x.ndim > 0
+        in_place = in_place and not np.may_share_memory(x, out) and not _overlaps(kernel, out)
+        result = _run(
+            program,
+            x if x_type == program.input_type else astype(x, program.input_type),
+            kernel,
+            out if in_place else None,
+        )
+        if in_place:
+            return output
+        if dtype != program.result_type:
+            result = _convert(result, dtype)
+    if out is None:
+        return give(result, input)
+    out[...] = result
+    return output
+
+
+def _overlaps(kernel: Any, out: Any) -> bool:
+    return type(kernel) is np.ndarray and np.may_share_memory(kernel, out)
+
+
+def _take_output(output: Any, input: Any, x: Any) -> Any:
+    out = take(xarray.unlabel(output, "output", input), "output", honours_mask=is_masked(x))
+    if is_lazy(x) or is_lazy(out):
+        raise TypeError("With Dask arrays, whose result is lazy, output can only be a type; use result.store(target).")
+    if is_masked(x) and not is_masked(out):
+        raise TypeError("input is a masked array, whose mask would be lost in an output that is not one.")
+    if isinstance(output, list | tuple):
+        raise TypeError(f"output must be an array or a type, not a {type(output).__name__}.")
+    if out.shape != x.shape:
+        raise RuntimeError(f"output shape not correct: it is {(*out.shape,)}, and the input's is {(*x.shape,)}.")
+    return out
+
+
+def _run(program: Program, x: Any, kernel: Any, out: Any) -> Any:
+    if not x.ndim:
+        return _run(program, x[None], kernel, None)[0, ...]
+    if program.kernel_index:
+        kernel = kernel[program.kernel_index]
+    total, last = None, program.terms[-1][-1]
+    for term in program.terms:
+        y = x
+        for step in term:
+            weights = kernel if step.takes_kernel else step.kernel
+            operands = y, weights, None, total if step.adds else None, out if step is last else None
+            y = route(step.operation, operands, step.options, None, step.options_key)
+        total = y
+    return total
+
+
+def _convert(result: Any, dtype: np.dtype) -> Any:
+    """From a stand-in to the type that it stands for."""
+    if dtype.kind == "u" and dtype.itemsize == 8:
+        result = namespace(result).nan_to_num(result).round().clip(0, _LARGEST_UINT64)
+    return astype(result, dtype)
