@@ -256,7 +256,7 @@ def test_bad_options_fail_at_once_with_the_usual_message(options):
         (lambda x: convjit.conv2d(IMAGE, KERNEL, out=x[2:, 2:]), TypeError, "result.store"),
         (lambda x: convjit.conv2d(x[x[:, 0] > 50], KERNEL), ValueError, "compute_chunk_sizes"),
         (lambda x: convjit.conv2d(da.ma.masked_less(x, 5), KERNEL), TypeError, "masked"),
-        (lambda x: convjit.conv2d(x * 1j, KERNEL), TypeError, "complex"),
+        (lambda x: convjit.max_pool2d(x * 1j, 2), TypeError, "complex"),
         (lambda x: convjit.conv_transpose2d(x, KERNEL), TypeError, "conv_transpose2d does not take Dask"),
         (lambda x: convjit.conv_grad_input(x, KERNEL, (26, 32)), TypeError, "conv_grad_input does not take Dask"),
         (lambda x: convjit.conv_grad_weight(x, x[2:, 2:], (3, 3)), TypeError, "conv_grad_weight does not take Dask"),

@@ -1,6 +1,7 @@
 """A design as a short list of our own calls, whose results stay in floating point until the last."""
 
 from collections.abc import Callable, Iterator, Sequence
+from math import copysign, fsum
 from numbers import Complex
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ from convjit.api.kinds import remembered
 from convjit.dispatch import options_key
 from convjit.ndimage.designs import Design, Line
 from convjit.problem import OPERATIONS, Operation, Reduction
-from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float
+from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float, real_type
 
 _MOST_AXES = 3
+_MOST_NUDGED = 64
 _POOLS = {Reduction.AVERAGE: "uniform_filter", Reduction.MAXIMUM: "maximum_filter", Reduction.MINIMUM: "minimum_filter"}
 _ONE_CELL = Line(0, (0, 0), "replicate", np.ones(1))
 
@@ -32,6 +34,7 @@ class Program(NamedTuple):
     input_type: np.dtype  # these two are the kernels' stand-ins for types that they lack
     result_type: np.dtype
     takes_masks: bool
+    joins_apart: bool  # the root of the terms' squares is left to the arrays' own arithmetic, as kernels' is only real
 
 
 @remembered
@@ -39,6 +42,7 @@ def compile_design(
     make: Callable[..., Design], ndim: int, x: np.dtype, result: np.dtype, cval: Any, *arguments: Any
 ) -> Program:
     """The program for `make(ndim, *arguments)`, from an input of type x to a result of type `result`."""
+    _check_cval(cval, x)
     design = make(ndim, *arguments)
     selects = design.reduction.selects
     if selects and "c" in (x.kind, result.kind):
@@ -47,7 +51,7 @@ def compile_design(
     if result.kind == "b" and not (selects and x.kind == "b"):
         result = np.dtype("int8")
     pads = any(line.mode == "constant" and line.size > 1 for term in design.terms for line in term)
-    cval = _parse_cval(cval, x) if pads else 0
+    cval = cval if pads else 0
     between = _floating(x, result)
     widens = not _holds(x, cval) and not (x.kind in "fc" and x.itemsize >= between.itemsize)
     if selects and not widens:
@@ -60,10 +64,12 @@ def compile_design(
         terms = [[_cross([line for [line] in design.terms], cval, between)]]
     if widens:
         terms = [[_copy(x, between), *term] for term in terms]
-    _join(terms, design.magnitude, between)
+    joins_apart = design.magnitude and x.kind == "c"
+    if not joins_apart:
+        _join(terms, design.magnitude, between)
     terms[-1][-1].options["dtype"] = None if result.kind == "b" else result.name
     terms = [[step._replace(options_key=options_key(step.options)) for step in term] for term in terms]
-    return Program(terms, design.kernel_index, x, result, takes_masks)
+    return Program(terms, design.kernel_index, x, result, takes_masks, joins_apart)
 
 
 def _stand_in(dtype: np.dtype) -> np.dtype:
@@ -82,12 +88,11 @@ def _floating(x: np.dtype, result: np.dtype) -> np.dtype:
     return np.promote_types(real, np.complex64) if x.kind == "c" else real
 
 
-def _parse_cval(cval: Any, x: np.dtype) -> complex:
+def _check_cval(cval: Any, x: np.dtype) -> None:
     if not isinstance(cval, Complex):
         raise TypeError(f"cval must be a number, not {cval!r}.")
     if isinstance(cval, complex) and x.kind != "c":
         raise ValueError("Cannot provide a complex-valued cval when the input is real.")
-    return cval
 
 
 def _holds(dtype: np.dtype, value: complex) -> bool:
@@ -126,10 +131,24 @@ def _options(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> dict[str,
 
 
 def _filter(lines: Sequence[Any], cval: complex, dtype: np.dtype) -> Step:
-    taps, options = np.concatenate([line.taps for line in lines]), _options(lines, cval, dtype)
+    factors = [_in_float32(line.taps) if real_type(dtype) == FLOAT32 else line.taps for line in lines]
+    taps, options = np.concatenate(factors), _options(lines, cval, dtype)
     if len(lines) == 1:
         return Step(OPERATIONS["filter1d"], taps, options)
     return Step(OPERATIONS["separable_filter"], taps, options | {"lengths": tuple(line.size for line in lines)})
+
+
+def _in_float32(taps: np.ndarray) -> np.ndarray:
+    """Rounded up or down so that they keep their sum, and a blur conserves flux. Equal taps stay equal."""
+    values, where, counts = np.unique(taps, return_inverse=True, return_counts=True)
+    rounded = values.astype(FLOAT32)
+    lost = fsum(taps) - fsum(rounded[where])
+    for index in np.argsort(-abs(values))[:_MOST_NUDGED]:
+        nudged = np.nextafter(rounded[index], FLOAT32.type(copysign(np.inf, lost)))
+        change = float(nudged - rounded[index]) * counts[index]
+        if values[index] and abs(lost - change) < abs(lost):
+            rounded[index], lost = nudged, lost - change
+    return rounded[where]
 
 
 def _copy(x: np.dtype, dtype: np.dtype) -> Step:

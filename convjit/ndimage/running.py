@@ -44,7 +44,9 @@ def apply(
         result = astype(x, dtype)[...]
     else:
         in_place = type(out) is type(x) is np.ndarray and dtype == program.result_type and x.ndim > 0
-        in_place = in_place and not np.may_share_memory(x, out) and not _overlaps(kernel, out)
+        in_place = (
+            in_place and not program.joins_apart and not np.may_share_memory(x, out) and not _overlaps(kernel, out)
+        )
         result = _run(
             program,
             x if x_type == program.input_type else astype(x, program.input_type),
@@ -90,8 +92,8 @@ def _run(program: Program, x: Any, kernel: Any, out: Any) -> Any:
             weights = kernel if step.takes_kernel else step.kernel
             operands = y, weights, None, total if step.adds else None, out if step is last else None
             y = route(step.operation, operands, step.options, None, step.options_key)
-        total = y
-    return total
+        total = y * y + (0 if total is None else total) if program.joins_apart else y
+    return namespace(total).sqrt(total) if program.joins_apart else total
 
 
 def _convert(result: Any, dtype: np.dtype) -> Any:

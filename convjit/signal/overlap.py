@@ -84,7 +84,7 @@ def plan_overlap(
     if not filtered:  # a product, which is a filter of one tap along an axis that x gains
         crop, index, spread, padding = [*crop, None], [*index, None], (*spread, 1), [(0, 0)]
 
-    result = _result_type(first_type, second_type, style.spectral)
+    result = _result_type(first_type, second_type, style.spectral and bool(summed))
     x_type, kernel_type = map(_stand_in, (second_type, first_type) if swaps else (first_type, second_type))
     computed = np.dtype("int8") if result.kind == "b" else _stand_in(result)
     along = filtered or [len(x)]

@@ -91,7 +91,6 @@ def test_out_may_be_a_view_of_a_tensor_or_the_residual(dtype):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda x: x.to(torch.complex64), "complex64"),
         (lambda x: x.to(torch.uint64), "uint64"),
         (lambda x: x.to(torch.float8_e4m3fn), "(?i)float8"),
         (lambda x: x.to_sparse(), "(?i)sparse"),

@@ -35,6 +35,7 @@ CARRIERS = {
     "CCDData": (lambda: CCDData(ONES, mask=MASK, unit="adu"), "mask and unit"),
     "NDData": (lambda: NDData(ONES, mask=MASK), "mask"),
     "uncertain": (lambda: NDDataArray(ONES, uncertainty=StdDevUncertainty(ONES)), "uncertainty"),
+    "Masked": (lambda: Masked(ONES.copy(), MASK), "mask"),
     "Quantity": (lambda: ONES * units.km, "unit"),
     "Column": (lambda: Column(ONES, unit="km"), "unit"),
     "MaskedColumn": (lambda: MaskedColumn(ONES, mask=MASK, unit="km"), "unit"),
