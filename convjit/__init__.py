@@ -20,6 +20,7 @@ from convjit.api.pooling import (
     min_pool3d,
     pad,
 )
+from convjit.api.prepare import prepare
 from convjit.api.shapes import coverage, output_shape, receptive_field, resolve_padding
 from convjit.errors import BackendUnavailableError
 from convjit.version import __version__ as __version__
@@ -52,6 +53,7 @@ __all__ = [
     "min_pool3d",
     "output_shape",
     "pad",
+    "prepare",
     "receptive_field",
     "resolve_padding",
     "separable_filter",

@@ -29,9 +29,13 @@ class Plan:
     new_result: Callable[[], np.ndarray]  # on the host
     inputs: Sequence[Spec | None]
 
+    @property
+    def checks_operands(self) -> bool:
+        return hasattr(self.run, "checking")
+
     @cached_property
     def run_checked(self) -> Callable[[Sequence[Any], Packs | None], int]:
-        """On the CPU back end: `run`, unless the operands are not those of the plan, and then a status other than 0."""
+        """`run`, unless the operands are not those of the plan, and then a status other than 0."""
         return self.run.checking([*self.inputs, self.result]).__call__  # type: ignore[attr-defined]
 
 
@@ -103,15 +107,17 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
 
 def link(problems: Sequence[Problem], name: str) -> Runner:
     """What solves `problems` in order on back end `name`. Their views may name any number of operands."""
-    module, spare = backend.load(name), -1 - len(temporaries(problems))
-    passes = [
-        part for each in problems for part in (module.lower(each, spare) if isinstance(each, Problem) else [each])
-    ]
+    module, passes = backend.load(name), lower(problems, name)
 
     def plan(part: Any) -> Any:
         return (choose(module.KERNELS, part).plan if isinstance(part, Problem) else module.PLANNERS[type(part)])(part)
 
     return module.link([*map(plan, passes)], temporaries(passes))
+
+
+def lower(problems: Sequence[Problem], name: str) -> list[Problem]:
+    module, spare = backend.load(name), -1 - len(temporaries(problems))
+    return [part for each in problems for part in (module.lower(each, spare) if isinstance(each, Problem) else [each])]
 
 
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:

@@ -36,7 +36,7 @@ def attempt(
             return result
     if all(map(_is_plain_array, operands)) and (options_key or (spelling and _is_plain_value(options))):
         plan = dispatch.find_plan(operation, options, operands)
-        if hasattr(plan.run, "checking"):
+        if plan.checks_operands:
             _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None))
     return None
 

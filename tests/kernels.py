@@ -26,6 +26,7 @@ _CPU = {
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 1e-6),
+    "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases

@@ -128,7 +128,8 @@ def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str
         kernel = host.as_input(kernel, "kernel")
     options = {**options, "skip_zeros": True, "gain": None}
     if type(kernel) is np.ndarray:
-        options["skip_zeros"] = int(np.count_nonzero(kernel)) < kernel.size
+        options["zero_taps"] = zero_taps = kernel.size - int(np.count_nonzero(kernel))
+        options["skip_zeros"] = zero_taps > 0
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
             options["gain"] = gain_of(factors_of(kernel, options))
     if "nan_policy" in options and omits_nan(options["nan_policy"]):

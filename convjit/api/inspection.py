@@ -1,14 +1,17 @@
 """What can run here, and what a call would run."""
 
-from typing import NamedTuple, Unpack
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from convjit import backend, dispatch
-from convjit.api.route import is_lazy
-from convjit.api.types import Array, ConvOptions
+from convjit.api.recording import Request, requests_of
+from convjit.api.route import route
+from convjit.api.types import Array
 from convjit.arrays import driver
 from convjit.arrays.libraries import DeviceArray
 from convjit.errors import BackendUnavailableError
-from convjit.problem import FIRST, OPERATIONS, Problem, Spec
+from convjit.problem import FIRST, OPERATIONS, Problem, temporaries
 
 
 class BackendStatus(NamedTuple):
@@ -43,15 +46,14 @@ def backends() -> dict[str, BackendStatus]:
     return statuses
 
 
-def explain(
-    x: Array, w: Array, bias: Array = None, *, residual: Array = None, out: Array = None, **options: Unpack[ConvOptions]
-) -> str:
-    """Say which kernel a convolution would run, and why not the others. Nothing is compiled or computed.
+def explain(*arguments: Any, **options: Any) -> str:
+    """Say which passes a call would run, on which kernels, and why not the others. Nothing is compiled or computed.
 
     Parameters
     ----------
-    x, w, bias, residual, out, **options
-        As in `conv2d`. A 1-D or 2-D w is a bare kernel; any other has two channel axes.
+    *arguments, **options
+        Any function of ours or a `Conv`, and then its arguments. Without one, they are those of `conv2d` and its kin,
+        where a 1-D or 2-D w is a bare kernel, and any other has two channel axes.
 
     Returns
     -------
@@ -64,23 +66,38 @@ def explain(
     back end: numpy
       reference: chosen
     """
-    if any(map(is_lazy, (x, w, bias, residual, out))):
-        raise TypeError(
-            "explain takes arrays in memory; for a Dask array, pass one chunk, such as x.blocks[0].compute()."
-        )
-    operation = OPERATIONS["Conv"]
-    arrays = dispatch.adopt(operation, (x, w, bias, residual, out))
-    call = operation.describe([None if a is None else Spec(a.shape, a.strides, a.dtype) for a in arrays], options)
-    on_gpu = isinstance(arrays[FIRST], DeviceArray)
-    name = backend.resolve(dispatch.backend_name(options.get("backend", "auto"), on_gpu))
+    function, *rest = arguments if arguments and callable(arguments[0]) else (_convolve, *arguments)
+    requests, _ = requests_of("explain", function, *rest, **options)
+    return "\n".join(map(_explain_request, requests)) or "Nothing runs."
+
+
+def _convolve(
+    x: Array, w: Array, bias: Array = None, *, residual: Array = None, out: Array = None, **options: Any
+) -> Any:
+    return route(OPERATIONS["Conv"], (x, w, bias, residual, out), options)
+
+
+def _explain_request(request: Request) -> str:
+    x, call = request.arrays[FIRST], request.call
+    on_gpu = isinstance(x, DeviceArray)
+    name = backend.resolve(dispatch.backend_name(request.options.get("backend", "auto"), on_gpu))
     backend.load(name)
     if not call.problems:
         return f"The result, of shape {call.result.shape}, is empty: nothing runs."
-    (problem,) = call.problems
-    return driver.call_on(arrays[FIRST].stream.device, _report, problem, name) if on_gpu else _report(problem, name)
+    return driver.call_on(x.stream.device, _report, call.problems, name) if on_gpu else _report(call.problems, name)
 
 
-def _report(problem: Problem, name: str) -> str:
+def _report(problems: Sequence[Problem], name: str) -> str:
+    passes = dispatch.lower(problems, name)
+    reports = Counter(_report_pass(part, name) for part in passes)
+    lines = [report if count == 1 else f"{count} times {report}" for report, count in reports.items()]
+    if len(passes) > 1:
+        nbytes = sum(spec.nbytes for spec in temporaries(passes))
+        lines.insert(0, f"{len(passes)} passes, with {nbytes:,} bytes of temporaries")
+    return "\n".join(lines)
+
+
+def _report_pass(problem: Problem, name: str) -> str:
     kernels = backend.load(name).KERNELS
     chosen = dispatch.choose(kernels, problem)
     lines = [str(problem), f"back end: {name}", f"  {chosen.name}: chosen"]

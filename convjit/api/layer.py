@@ -11,6 +11,7 @@ from convjit.arrays import device
 from convjit.backend import Packs
 from convjit.problem import OPERATIONS, Spec
 from convjit.problem.convolution import check_layer
+from convjit.problem.operations import for_fixed_weights
 
 _OPERATION = OPERATIONS["Conv"]
 
@@ -42,7 +43,7 @@ class Conv:
         dispatch.backend_name(options.get("backend", "auto"))
         self._options = deepcopy(options)
         self._packs: Packs = {}
-        self._planned = {**self._options, "reuses_weights": True}
+        self._planned = {**self._options, **for_fixed_weights(self._w)}
         self._key = dispatch.options_key(self._planned)
 
     def __call__(self, x: Array, residual: Array = None, out: Array = None) -> Array:

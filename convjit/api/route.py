@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from convjit import dispatch, hosting, masked, shortcut, xarray
+from convjit.api.recording import note, recording
 from convjit.arrays.host import is_torch
 from convjit.backend import Packs
 from convjit.problem import Operation
@@ -25,22 +26,32 @@ def route(
         # torch.compile follows NumPy code too, and would go on into ours.
         if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return compiler.disable(route)(operation, operands, options, packs, options_key)
-        result = shortcut.attempt(operation, operands, options, packs, options_key)
+        result = shortcut.attempt(operation, operands, options, packs, options_key) if recording.get() is None else None
         if result is not None:
             return result
     if any(map(xarray.is_labelled, operands)):
         return xarray.execute(partial(route, packs=packs), operation, operands, options)
     if any(map(is_lazy, operands)):
+        if recording.get() is not None:
+            raise TypeError(
+                "An example must be in memory; for a Dask array, pass a chunk, as in x.blocks[0].compute()."
+            )
         return hosting.imported("convjit.dask").execute(operation, operands, options)
-    if isinstance(operands[0], np.ma.MaskedArray):
+    if isinstance(operands[0], np.ma.MaskedArray) and recording.get() is None:
         return masked.execute(operation, operands, options)
-    if any(map(is_torch, operands)):
+    if any(map(is_torch, operands)) and (_is_compiling() or recording.get() is None):
         return torch_adapter().route(operation, operands, options, packs)
+    if (requests := recording.get()) is not None:
+        return note(requests, operation, operands, options)
     return dispatch.execute(operation, operands, options, packs)
 
 
+def _is_compiling() -> bool:
+    return sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def torch_adapter() -> Any:
-    if not sys.modules["torch"].compiler.is_dynamo_compiling():  # which can follow only a plain import
+    if not _is_compiling():  # which can follow only a plain import
         return hosting.imported("convjit.torch.autograd")
     from convjit.torch import autograd
 

@@ -94,7 +94,6 @@ class Layer:
             w=self.layout.weight_view(w_slot, w, self.groups),
             precision=parse_name("precision", self.options["precision"], PRECISIONS),
             unwraps=types.unwraps,
-            reuses_weights=self.options.get("reuses_weights", False),
             **fields,
         )
 

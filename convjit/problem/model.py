@@ -137,6 +137,7 @@ class Problem:
     precision: str = "high"
     reuses_weights: bool = False  # they are packed once for many calls, so packing costs nothing
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
+    zero_taps: int = 0  # how many are known to be zero, where one kernel serves all channels; it only guides the plan
     skip_padding: bool = False  # the padding, which is zeros, contributes nothing, even under an infinite weight
     unwraps: bool = False  # the int64 sum may overflow, and the result must not show it; lowering removes this
     missing: Missing | None = None  # only where each group is one channel, with no bias, residual or activation

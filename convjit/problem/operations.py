@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from convjit.problem import convolution, filters, polyphase, pooling
 from convjit.problem.dtypes import check_dtype
-from convjit.problem.model import Call, Problem, Reduction, Spec
+from convjit.problem.model import SECOND, Call, Direction, Problem, Reduction, Spec
 from convjit.problem.options import check_option_names
 
+_WEIGHT_FACTS = ("reuses_weights", "zero_taps")  # options that the API may add to any operation
 _PADDED = {"padding": "VALID", "padding_mode": "zeros", "padding_value": 0, "backend": "auto"}
 _PAD = {**_PADDED, "layout": "channels_last"}
 _POOL = {
@@ -67,7 +69,8 @@ class Operation:
 
     def complete(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options` with the defaults filled in."""
-        check_option_names(self.name, (name for name in options if name not in self.derived), self.defaults)
+        derived = (*self.derived, *_WEIGHT_FACTS)
+        check_option_names(self.name, (name for name in options if name not in derived), self.defaults)
         return {**self.defaults, **options}
 
     def describe(self, operands: Sequence[Spec | None], options: Mapping[str, Any]) -> Call:
@@ -78,10 +81,22 @@ class Operation:
             elif name in self.inputs:
                 raise TypeError(f"{name} must be an array, not None.")
         call = self.build(self.rank, operands, self.complete(options))
-        return call._replace(problems=tuple(map(_with_bools_as_bytes, call.problems)) if call.result.nbytes else ())
+        problems = (_with_weight_facts(problem, operands[SECOND], options) for problem in call.problems)
+        return call._replace(problems=tuple(map(_with_bools_as_bytes, problems)) if call.result.nbytes else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
+
+
+def for_fixed_weights(w: np.ndarray | None) -> dict[str, Any]:
+    """The options that tell any operation that its weights are these, at every call."""
+    return {"reuses_weights": True, "zero_taps": 0 if w is None else w.size - int(np.count_nonzero(w))}
+
+
+def _with_weight_facts(problem: Problem, w: Spec | None, options: Mapping[str, Any]) -> Problem:
+    one_kernel = problem.direction is Direction.FORWARD and problem.w and w and prod(w.shape) == problem.taps
+    zero_taps = options.get("zero_taps", 0) if one_kernel else 0
+    return replace(problem, reuses_weights=options.get("reuses_weights", False), zero_taps=zero_taps)
 
 
 def _with_bools_as_bytes(problem: Problem) -> Problem:
@@ -116,7 +131,7 @@ OPERATIONS = {
     operation.name: operation
     for operation in (
         *_ranked("conv", ("x", "w"), _CONV, convolution.convolution),
-        Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution, ("reuses_weights",)),
+        Operation("Conv", None, ("x", "w"), _CONV, convolution.convolution),
         *_ranked("conv_transpose", ("x", "w"), _TRANSPOSE, convolution.transpose, (), "output_size"),
         Operation("conv_grad_input", None, ("dy", "w"), _INPUT_GRADIENT, convolution.input_gradient, (), "x_shape"),
         Operation("conv_grad_weight", None, ("x", "dy"), _WEIGHT_GRADIENT, convolution.weight_gradient, (), "w_shape"),

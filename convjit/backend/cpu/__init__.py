@@ -14,6 +14,7 @@ from convjit.backend.cpu.kernels import (
     pad,
     planar,
     separable,
+    stencil,
     winograd,
 )
 from convjit.backend.cpu.runtime import compiler, machine, threads
@@ -28,6 +29,7 @@ _KERNELS = [
     *winograd.KERNELS,
     depthwise.KERNEL,
     planar.KERNEL,
+    stencil.KERNEL,
     separable.KERNEL,
     fft.KERNEL,
     pad.KERNEL,

@@ -11,7 +11,7 @@ L1_ROOM = L1_BYTES * 2 // 3
 L2_ROOM = L2_BYTES // 2
 
 # Threads
-CYCLES_PER_THREAD = 25_000  # less work than this does not repay waking a thread
+CYCLES_PER_THREAD = 12_000  # less work than this does not repay waking a thread
 CYCLES_PER_NEW_THREAD = 250_000  # or starting one, where Numba's cannot be used
 CYCLES_TO_STEAL = 60_000  # less of another thread's work does not repay moving its data
 MOST_CYCLES_PER_JOB = 40_000_000  # Ctrl-C is seen between jobs, so this leaves room for an estimate that is far off
@@ -24,6 +24,7 @@ CALM_NANOSECONDS = 20_000_000  # of work without a delay, after which the last o
 
 # Memory
 KEPT_WORKSPACE_BYTES = 128 << 20  # a larger workspace is freed after its call
+STACK_WORKSPACE_BYTES = 16 << 10  # a smaller one lies on the stack
 HUGE_PAGE_BYTES = 4 << 20  # a larger one asks for huge pages, as NumPy's arrays do
 PRIVATE_PACKING_BYTES = 8 << 20  # for all threads together, if each packs the weights for itself
 FREE_PACKING_BYTES = 8192  # packing this many again costs less than one wait for another thread
@@ -154,6 +155,21 @@ QUICK_SUMS_PER_CAREFUL = 3
 QUICK_SUMS_TOGETHER = 4  # they share the conversion of the taps
 QUICK_RUN_VECTORS = 64  # that are added plainly
 MOST_SPECTRA_BYTES = 64 << 20
+
+# The stencil kernel
+STENCIL_ROWS = 4
+STENCIL_SUMS = 16 if REGISTERS > 16 else 8
+MOST_STENCIL_TAPS = 64  # they are added in one chain, so more would lose accuracy
+MOST_STENCIL_SPAN = 4096  # rows and columns to list for one output
+STENCIL_BOX_CELLS = 8192  # along a row
+STENCIL_BOX_ROWS = 1024
+SCREENING_TAPS = 4  # dropping this many zero taps repays looking through x for NaN
+STENCIL_CACHED_BYTES = 2 * L2_BYTES  # a larger volume is read as more streams than the processor prefetches
+STENCIL_LOADS_PER_TAP = 0.7
+STENCIL_LOAD_CYCLES = 1.0
+STENCIL_CONVERT_CYCLES = 0.3
+STENCIL_EDGE_CYCLES = 1.0
+STENCIL_ROW_CYCLES = 8
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6

@@ -20,6 +20,7 @@ from numba import types
 from numba.core import codegen, compiler, config, cpu, typed_passes, typing, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
+from numba.core.imputils import lower_constant as lower_constant
 from numba.core.typing.templates import AttributeTemplate as AttributeTemplate
 from numba.extending import lower_builtin, models, register_model
 from numba.np.ufunc import parallel
@@ -30,7 +31,10 @@ WORD_TYPE = ir.IntType(64)
 
 _PRIMITIVE_NUMBERS = count()  # Numba tells types apart by name
 _LAYER_MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
-_LAYER_SYMBOLS = {"numba_parallel_for": "parallel_for", "get_num_threads": "get_num_threads"}
+# Numba's prange takes the GIL in order to release it. Ours runs without, so those calls go to a function that is empty.
+_LAYER_SYMBOLS = {"numba_parallel_for": "parallel_for", "get_num_threads": "get_num_threads"} | dict.fromkeys(
+    ("PyGILState_Ensure", "PyGILState_Release", "PyEval_SaveThread", "PyEval_RestoreThread"), "ready"
+)
 
 hosting.hold_during_forks(global_compiler_lock, llvm.ffi.lib._lock)
 
@@ -224,7 +228,7 @@ def translate(function: Any, parameters: Sequence[Any], symbol: str, uses_prange
         finally:
             config.reload_config = reload_config
     for each in (*module.functions, *module.global_variables):
-        if each.name in _LAYER_SYMBOLS:
+        if uses_prange and each.name in _LAYER_SYMBOLS:
             each.name = f"convjit_{each.name}"
         elif each.name != symbol and not each.is_declaration:
             each.linkage = "internal"

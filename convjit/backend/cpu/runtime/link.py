@@ -57,11 +57,11 @@ class Linked:
         self._passes, self._temporaries, self._specs, self._tables = passes, temporaries, specs, Tables()
         self._keepable = {each.packing.key: each for each in passes if each.packing.key and each.packing.steps}
         self._kept_key = repr([*self._keepable])
-        self._is_threaded = threads.useful_threads(sum(each.cycles for each in passes)) > 1
+        self.is_threaded = threads.useful_threads(sum(each.cycles for each in passes)) > 1
         self._run = _CALL_RUN(run_routine())
 
     def __call__(self, operands: Sequence[Any], packs: Packs | None) -> Any:
-        most_threads = threads.available() if self._is_threaded else 1
+        most_threads = threads.available() if self.is_threaded else 1
         if packs is None:
             status = self._run(self._packing_plan, tuple(operands), 0, most_threads)
         else:

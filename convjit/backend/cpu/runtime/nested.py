@@ -7,7 +7,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.runtime.memory import Tables, get, peek, put
 from convjit.backend.cpu.runtime.records import WORD, record, size_of
 from convjit.backend.cpu.runtime.run import Plan
-from convjit.backend.cpu.runtime.schedule import COUNTER_PITCH, OWNERS, Context, Progress, reset_counters
+from convjit.backend.cpu.runtime.schedule import COUNTER_PITCH, Context, Progress, reset_counters
 from convjit.problem import FIRST, OUT, SECOND
 
 
@@ -27,7 +27,7 @@ def plan_nested(linked: Linked, tables: Tables) -> Nested:
     return Nested(
         plan,
         progress=tables.scratch(size_of(Progress)),
-        counters=tables.scratch(OWNERS + COUNTER_PITCH),
+        counters=tables.scratch(2 * COUNTER_PITCH),
         buffers=tables.scratch(own_slots + (OUT + 1) * WORD) + own_slots,
         temporaries=tables.scratch(plan.temporary_bytes),
         scratch=tables.scratch(plan.scratch_pitch),

@@ -91,6 +91,7 @@ def _take_workspace(spare: int, nbytes: int) -> int:
 @routine
 def run_routine() -> Run:
     progress_room, launch_room = stack_bytes(size_of(Progress)), stack_bytes(size_of(Launch))
+    small_workspace = stack_bytes(tuning.STACK_WORKSPACE_BYTES)
 
     def run(plan: Plan, operands: int, kept: int, most_threads: int) -> int:
         status = plan.check(plan.expected, operands) if plan.check else 0
@@ -107,7 +108,8 @@ def run_routine() -> Run:
         own_slots = plan.temporaries.length + plan.kept_weights
         head_bytes = _aligned((own_slots + operand_count(operands)) * WORD) + counter_bytes(count)
         nbytes = 2 * LINE + head_bytes + plan.temporary_bytes + count * plan.scratch_pitch
-        workspace = _take_workspace(plan.spare_workspace, nbytes)
+        is_small = nbytes <= tuning.STACK_WORKSPACE_BYTES
+        workspace = small_workspace() if is_small else _take_workspace(plan.spare_workspace, nbytes)
         if workspace:
             start = _aligned(workspace + WORD)
             buffers, temporaries = start + counter_bytes(count) + own_slots * WORD, start + head_bytes
@@ -126,13 +128,15 @@ def run_routine() -> Run:
             while from_start or (peek(start) < plan.jobs and not interrupted):
                 python = _release_gil() if plan.holds_gil else 0
                 reset_counters(progress, from_start)
-                launch.threads, launch.started, from_start = reserved, threads.now(), False
-                progress.deadline = launch.started + tuning.LAUNCH_NANOSECONDS if python else 0
+                is_timed = python != 0 and plan.jobs > 1
+                launch.threads, launch.started = reserved, threads.now() if is_timed or reserved > 1 else 0
+                progress.deadline, from_start = launch.started + tuning.LAUNCH_NANOSECONDS if is_timed else 0, False
                 threads.run_launch(team, launch)
                 if python:
                     _take_gil(python)
                     interrupted = _run_signal_handlers() < 0
-            _free(workspace if nbytes > tuning.KEPT_WORKSPACE_BYTES else exchange(plan.spare_workspace, workspace))
+            if not is_small:
+                _free(workspace if nbytes > tuning.KEPT_WORKSPACE_BYTES else exchange(plan.spare_workspace, workspace))
         if reserved > 1:
             threads.release(team)
         return 0 if workspace else NO_MEMORY

@@ -11,6 +11,7 @@ from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import (
     List,
+    address,
     compare_and_set,
     exchange,
     fetch_add,
@@ -20,14 +21,13 @@ from convjit.backend.cpu.runtime.memory import (
     quotient,
     stack_bytes,
 )
-from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
+from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, record, size_of
 from convjit.backend.cpu.runtime.threads import Work, now
+from convjit.backend.cpu.simd import Value, prefetch, unrolled
 from convjit.problem import View
 
 # Prefetchers would pull one thread's counter into another's cache, since they fetch neighbouring lines.
 COUNTER_PITCH = 4 * LINE
-# The counters: how many jobs are finished, whether to stop, and then one for each thread.
-_STOP, OWNERS = COUNTER_PITCH, 2 * COUNTER_PITCH
 _PAUSED = 2  # the word of a thread's counter that holds the complement of its paused job
 
 
@@ -74,15 +74,19 @@ class Scheduled(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """One call of a plan. It starts the workspace."""
+    """One call of a plan."""
 
     steps: List
     buffers: int
-    counters: int
+    counters: int  # how many jobs are finished, and then one for each thread
     threads: int
     scratch: int
     scratch_pitch: int
     deadline: int  # or 0
+    must_stop: bool
+
+
+_STOP = offset_of(Progress, "must_stop")
 
 
 def place(view: View | None) -> Place:
@@ -103,17 +107,17 @@ def pause_if_late(context: Record) -> bool:
 
 @helper
 def counter_bytes(threads: int) -> int:
-    return OWNERS + threads * COUNTER_PITCH
+    return (threads + 1) * COUNTER_PITCH
 
 
 @helper
-def reset_counters(progress: Progress, from_start: bool) -> None:
+def reset_counters(progress: Record, from_start: bool) -> None:
+    progress.must_stop = False
     for counter in range(progress.counters, progress.counters + counter_bytes(progress.threads), COUNTER_PITCH):
         put(counter, 1, 0)
         if from_start:
-            put(counter, _PAUSED, 0)
-        if from_start or counter == progress.counters + _STOP:
             put(counter, 0, 0)
+            put(counter, _PAUSED, 0)
 
 
 @helper
@@ -123,8 +127,15 @@ def _run_job(progress: Progress, step: Step, context: Record, job: int, own: int
     step.job(step.data, context, job)
     put(own, _PAUSED, ~job if context.pauses else 0)
     if context.pauses or 0 < progress.deadline < now():
-        exchange(progress.counters + _STOP, 1)
+        exchange(address(progress) + _STOP, 1)
     return 1 - context.pauses
+
+
+@unrolled
+def _prefetch(buffers: Value, finished: Value, own_counter: Value) -> None:
+    prefetch(buffers)
+    prefetch(finished)
+    prefetch(own_counter, to_write=True)
 
 
 @routine
@@ -136,9 +147,12 @@ def work_routine() -> Work:
         threads, finished, context = progress.threads, progress.counters, record(Context, context_room())
         if thread >= threads:
             return
+        stop, own = address(progress) + _STOP, finished + (thread + 1) * COUNTER_PITCH
+        # Another core wrote these last, so fetch them side by side.
+        _prefetch(progress.buffers, finished, own)
         context.buffers, context.scratch = progress.buffers, progress.scratch + thread * progress.scratch_pitch
         # A thread's counter holds the next job of its stretch, and then whether it has come to see that through.
-        own, context.deadline = finished + OWNERS + thread * COUNTER_PITCH, progress.deadline
+        context.deadline = progress.deadline
         put(own, 1, 1)
         for number in range(progress.steps.length):
             scheduled = item(Scheduled, progress.steps.address, number)
@@ -153,9 +167,9 @@ def work_routine() -> Work:
             turn = done = 0
             if get(own, _PAUSED):
                 done = _run_job(progress, step, context, ~get(own, _PAUSED), own)
-            while turn < threads and not peek(finished + _STOP):
+            while turn < threads and not peek(stop):
                 owner = thread + turn - (threads if thread + turn >= threads else 0)
-                counter = finished + OWNERS + owner * COUNTER_PITCH
+                counter = finished + (owner + 1) * COUNTER_PITCH
                 seen = peek(counter)
                 job = max(seen - first, quotient(owner * step.jobs + threads - 1, threads))
                 left = quotient((owner + 1) * step.jobs + threads - 1, threads) - job
@@ -166,7 +180,7 @@ def work_routine() -> Work:
             fetch_add(finished, done)
             # Every job is taken or has a running owner, but a paused one may have to wait for another launch.
             while peek(finished) < scheduled.stop:
-                if peek(finished + _STOP) or number + 1 == progress.steps.length or 0 < progress.deadline < now():
+                if peek(stop) or number + 1 == progress.steps.length or 0 < progress.deadline < now():
                     return
 
     return work

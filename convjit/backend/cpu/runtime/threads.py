@@ -56,6 +56,7 @@ class Launch(NamedTuple):
     threads: int
     useful_threads: int  # the others have nothing to do
     started: int
+    is_watched: bool  # reading their own clocks is slow, so they do it only after a launch that was long
     delayed: int  # how many were kept from their cores
     delay: int
 
@@ -103,6 +104,7 @@ class Team(NamedTuple):
     limit: int = 0  # on threads, until `limit_ends`
     limit_ends: int = 0
     backoff: int = 0
+    watch_ends: int = 0
     calm: int = 0
 
 
@@ -138,7 +140,7 @@ def _time_on_core() -> int:
 @helper
 def in_users_prange(team: Team) -> bool:
     """Numba's own threads are unknown to Python, and OpenMP also knows when the caller's has joined them."""
-    return not _python_thread_state() or bool(team.in_openmp and team.in_openmp() & _INT)
+    return not _python_thread_state() or (bool(team.in_openmp) and team.in_openmp() & _INT != 0)
 
 
 @helper
@@ -163,7 +165,7 @@ def run_launch(team: Record, launch: Record) -> None:
     if launch.threads == 1:
         launch.work(launch.data, 0)
         return
-    launch.delayed = 0
+    launch.delayed, launch.is_watched = 0, _POSIX and launch.started < team.watch_ends
     team.driver(team, launch)
     ended = now()
     team.calm = 0 if launch.delayed else team.calm + ended - launch.started
@@ -173,16 +175,18 @@ def run_launch(team: Record, launch: Record) -> None:
         team.limit_ends = ended + min(team.backoff * launch.delay, tuning.LONGEST_BACKOFF_NANOSECONDS)
     elif team.calm > tuning.CALM_NANOSECONDS:
         team.backoff = 0
+    if ended - launch.started > tuning.DELAY_NANOSECONDS:
+        team.watch_ends = ended + 2 * tuning.LONGEST_BACKOFF_NANOSECONDS
 
 
 @routine
 def _member_routine() -> _Member:
     def member(launch: Launch, thread: int) -> None:
-        on_core = _time_on_core() if _POSIX else 0
+        on_core = _time_on_core() if _POSIX and launch.is_watched else 0
         launch.work(launch.data, thread)
-        elapsed = now() - launch.started
-        if _POSIX and elapsed > tuning.DELAY_NANOSECONDS:
-            delay, report = elapsed - (_time_on_core() - on_core), record(Launch, address(launch))
+        if _POSIX and launch.is_watched:
+            elapsed, report = now() - launch.started, record(Launch, address(launch))
+            delay = elapsed - (_time_on_core() - on_core)
             if delay > max(tuning.DELAY_NANOSECONDS, elapsed >> 2):
                 fetch_add(address(launch) + _DELAYED, 1)
                 report.delay = delay

@@ -39,9 +39,9 @@ class Cut(NamedTuple):
         return cls(axis.outputs, subgrids, 1, unit, unit, axis.stride, axis.before, spacing, cell_stride, axis.kernel)
 
     @classmethod
-    def whole(cls, axis: Axis) -> "Cut":
+    def whole(cls, axis: Axis, unit: int = 1) -> "Cut":
         """The axis as it is, with taps `dilation` cells apart."""
-        return cls(axis.outputs, 1, 1, 1, 1, axis.stride, axis.before, 1, axis.stride, axis.span)
+        return cls(axis.outputs, 1, 1, unit, unit, axis.stride, axis.before, 1, axis.stride, axis.span)
 
     @property
     def is_sparse(self) -> bool:
@@ -129,16 +129,20 @@ class Box(NamedTuple):
 @helper
 def find_strip(cut: Cut, number: int, strip: Record) -> int:
     """Fill in `strip` from the low digit of a box's number, and return the other digits."""
-    rest = quotient(number, cut.subgrids * cut.strips)
-    number -= rest * cut.subgrids * cut.strips
-    # Sub-grids vary fastest, since they share cache lines.
-    index = quotient(number, cut.subgrids)
-    subgrid = number - index * cut.subgrids
-    outputs = quotient(cut.outputs - subgrid + cut.subgrids - 1, cut.subgrids)
-    units = quotient(outputs + cut.unit - 1, cut.unit)
-    start = quotient(index * units, cut.strips) * cut.unit
+    subgrid = start = 0
+    if cut.subgrids * cut.strips == 1:  # divisions would be much of the cost of a small call
+        rest, strip.length = number, cut.outputs
+    else:
+        rest = quotient(number, cut.subgrids * cut.strips)
+        number -= rest * cut.subgrids * cut.strips
+        # Sub-grids vary fastest, since they share cache lines.
+        index = quotient(number, cut.subgrids)
+        subgrid = number - index * cut.subgrids
+        outputs = quotient(cut.outputs - subgrid + cut.subgrids - 1, cut.subgrids)
+        units = quotient(outputs + cut.unit - 1, cut.unit)
+        start = quotient(index * units, cut.strips) * cut.unit
+        strip.length = min(quotient((index + 1) * units, cut.strips) * cut.unit, outputs) - start
     strip.first = subgrid + start * cut.subgrids
-    strip.length = min(quotient((index + 1) * units, cut.strips) * cut.unit, outputs) - start
     strip.position = strip.first * cut.stride - cut.before
     outputs = quotient(strip.length + cut.overhang - 1, cut.overhang) * cut.overhang
     strip.cells = (outputs - 1) * cut.cell_stride + cut.window

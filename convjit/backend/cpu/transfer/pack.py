@@ -145,15 +145,20 @@ def plan_block(problem: Problem, block: Block, layout: Format, inputs: int, tabl
     return plan_transfer(problem.w, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
 
 
+def plan_copy(problem: Problem, raw: View, dimensions: Sequence[Dimension], tables: Tables, offset: int = 0) -> Step:
+    """Pack a small array whole."""
+    copy = plan_transfer(raw, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
+    return Step(_pack_routine(), *tables.list([_Chunk(tables.add(copy), offset, 0, 0)]))
+
+
 def plan_vectors(problem: Problem, vectors: Sequence[tuple[View, int]], nbytes: int, tables: Tables) -> Packing:
     """Pack 1-D arrays, each at its offset."""
-    jobs, dtype = [], problem.sum_dtype
-    for view, offset in vectors:
-        dimension = Dimension(view.shape[0], dtype.itemsize, view.strides[0])
-        jobs.append(
-            _Chunk(tables.add(plan_transfer(view, [dimension], dtype, problem.operand_dtype, tables)), offset, 0, 0)
-        )
-    return packing_of(problem, [Step(_pack_routine(), *tables.list(jobs))], nbytes, vectors)
+    size = problem.sum_dtype.itemsize
+    steps = [
+        plan_copy(problem, view, [Dimension(view.shape[0], size, view.strides[0])], tables, offset)
+        for view, offset in vectors
+    ]
+    return packing_of(problem, steps, nbytes, vectors)
 
 
 def plan_bias(problem: Problem, tables: Tables) -> list[Step]:
