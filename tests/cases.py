@@ -41,9 +41,16 @@ class Case:
     options: dict
 
     def function(self, **arguments):
-        if self.name == "separable_filter":
-            arguments["kernels"] = [arguments.pop(name) for name in self.operands if name != "x"]
-        return getattr(convjit, self.name)(**arguments)
+        return getattr(convjit, self.name)(**self.spelled(arguments))
+
+    def spelled(self, arguments):
+        """As the function takes them."""
+        if self.name != "separable_filter":
+            return arguments
+        kernels = {name: arguments[name] for name in self.operands if name != "x"}
+        return {name: value for name, value in arguments.items() if name not in kernels} | {
+            "kernels": [*kernels.values()]
+        }
 
     def arguments(self, values=None, allocate=guarded_bytes):
         """The options, and the operands filled by `values(rng, shape, dtype)`."""
@@ -251,8 +258,11 @@ def layer(size, kernel, groups, inputs, outputs, operation="conv", dtype="float3
 
 
 def accepted(target, case):
-    """Whether the case reaches the target's kernel."""
-    return target.kernel is None or target.accepts(case.function, **case.arguments(lambda *_: 0))
+    """Whether the case reaches the target's kernel, however many of a filter's taps are zero."""
+    levels = (0, 1) if case.name.startswith("filter") else (0,)
+    return target.kernel is None or all(
+        target.accepts(case.function, **case.arguments(lambda *_, v=v: v)) for v in levels
+    )
 
 
 def reaching(target, cases, precisions=("high", "fast")):

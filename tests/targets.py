@@ -11,7 +11,7 @@ import numpy as np
 
 from convjit import backend, dispatch
 from convjit.arrays import driver, pool
-from convjit.backend import cpu, cupy, sequence
+from convjit.backend import cupy, sequence
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
 
@@ -56,7 +56,7 @@ class Target:
             self.active(dry=True) as chosen,
             patch.multiple(driver, **_NO_TRANSFERS),
             patch.object(pool, "SHARED", pool.Pool()),
-            patch.object(cpu, "link", sequence.link),
+            patch("convjit.backend.cpu.link", sequence.link),
         ):
             function(*arguments, **options, backend=self.backend)
         return self._reached(chosen)

@@ -38,11 +38,11 @@ def call(request):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_step_does_what_its_function_does(target, operation, effort):
     for case in samples(target, operation, 3 * effort):
-        arguments = case.arguments() | {"backend": target.backend}
+        arguments = case.spelled(case.arguments()) | {"backend": target.backend}
         x = arguments.pop(next(iter(case.operands)))
         with target.active():
-            expected = case.function(x, **arguments)
-            step, out = convjit.prepare(case.function, x, **arguments), np.ones_like(expected)
+            function = getattr(convjit, case.name)
+            step, out = convjit.prepare(function, x, **arguments), np.ones_like(function(x, **arguments))
             assert step(x, out) is out
         assert_matches_reference(out, case, case.arguments())
 

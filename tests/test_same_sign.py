@@ -18,6 +18,7 @@ SHORT_SUMS = (
     ((2, 4), (3, 3), 1, 32, 2),
     ((1, 2), (1, 1), 1, 250, 2),
     ((2, 2), (9, 9), 2, 1, 1),
+    ((2, 20), (8, 8), 1, 1, 1),
     ((1, 3), (15, 15), 1, 1, 1),
     ((3,), (250,), 1, 1, 1),
 )
@@ -73,7 +74,7 @@ def constant_errors(target, case, terms, axis):
 def test_constants_keep_the_bound(target, operation):
     sums = SHORT_SUMS if target.tiny else SHORT_SUMS + LONG_SUMS
     if operation == "conv_transpose":  # mostly the same kernels as for a convolution
-        sums = sums[:1] + sums[2:3] + sums[5:6] + sums[8:10]
+        sums = sums[:1] + sums[2:4] + sums[6:7] + sums[9:11]
     cases = [(case, terms) for case, terms in window_cases(operation, sums) if accepted(target, case)]
     cases = cases or list(window_cases(operation, [((2, 2), (2, 2), 2, 1, 1)]))  # it takes short sums only
     for case, terms in cases:
@@ -102,15 +103,15 @@ def test_no_output_is_negative_where_no_operand_is(target, operation, effort):
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ["conv"], **CAREFUL), ids=str)
 def test_a_blur_of_sparse_data_is_not_negative_beside_signed_data(target, operation):
     case = layer((5, 6) if target.tiny else (20, 24), (5, 5), 1, 32, 4, padding="SAME")
-    if not accepted(target, case):
-        case = layer((5, 6), (5, 5), 4, 1, 1, padding="SAME")
+    narrow = (layer((5, 6), (5, 5), groups, 1, 1, padding="SAME") for groups in (4, 1))
+    case = next(each for each in (case, *narrow) if accepted(target, each))
     rng, arguments = np.random.default_rng(0), case.arguments()
     x, w, bell = arguments["x"], arguments["w"], np.exp(-3.0 * np.arange(-2, 3) ** 2)
     x[:, :, :-1] = np.abs(x[:, :, :-1]) * (rng.random(x[:, :, :-1].shape) < 0.002)
     x[0, 2, 1, 0] = 1
-    w[..., 1:] = np.abs(w[..., 1:]) * np.outer(bell, bell)[..., None, None]
+    w[..., -3:] = np.abs(w[..., -3:]) * np.outer(bell, bell)[..., None, None]
     result, expected = (each.run(case.function, **arguments) for each in (target, REFERENCE))
-    assert (result[:, :, :-3, 1:] >= 0).all()
+    assert (result[:, :, :-3, -3:] >= 0).all()
     np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
 
 
