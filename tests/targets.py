@@ -11,7 +11,7 @@ import numpy as np
 
 from convjit import backend, dispatch
 from convjit.arrays import driver, pool
-from convjit.backend import cupy, sequence
+from convjit.backend import sequence
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
 
@@ -92,13 +92,10 @@ class Target:
 
         dispatch.forget_plans()
         try:
-            with self.environment(), patch.object(dispatch, "choose", choose), self._unproven_kernels():
+            with self.environment(), patch.object(dispatch, "choose", choose):
                 yield chosen
         finally:
             dispatch.forget_plans()
-
-    def _unproven_kernels(self):
-        return patch.object(cupy, "TENSOR_CORES", cupy.TENSOR_CORES or self.kernel in cupy.UNPROVEN)
 
     def _reached(self, chosen):
         return self.kernel is None or self.kernel in chosen

@@ -26,7 +26,7 @@ from tests.gpu.watching import STREAM, Foreign, W, X, upload, warm
 def test_a_warm_call_only_launches_on_the_callers_stream(log):
     x, w = upload(X), upload(W)
     result, asked = warm(log, lambda: convjit.conv2d(x, w))
-    assert asked == [("pack", STREAM), ("dense", STREAM)]
+    assert asked == [("pack", STREAM), ("wgmma", STREAM)]
     assert type(result) is type(x)
     np.testing.assert_array_equal(to_host(result), convjit.conv2d(X, W, backend="numpy"))
 
@@ -44,7 +44,7 @@ def test_a_tiny_call_is_one_launch(log):
 def test_conv_uploads_and_packs_once_for_all_sizes(log):
     layer, larger = convjit.Conv(upload(W), np.ones(64)), upload(X.repeat(2, axis=1))
     x = upload(X)
-    assert warm(log, lambda: layer(x))[1] == [("dense", STREAM)]
+    assert warm(log, lambda: layer(x))[1] == [("wgmma", STREAM)]
     compiled = runtime.load.cache_info().misses
     result = to_host(layer(larger))
     assert ("pack", STREAM) not in log
@@ -65,7 +65,7 @@ def test_an_operand_on_another_stream_is_ordered_before_and_after(log):
         ("record", 9),
         ("wait", STREAM),
         ("pack", STREAM),
-        ("dense", STREAM),
+        ("wgmma", STREAM),
         ("record", STREAM),
         ("wait", 9),
     ]
@@ -181,16 +181,6 @@ def test_offsets_and_positions_past_32_bits(log):
     x = fake_cupy.ndarray((3, 2**33), np.dtype("uint8"), memory, (2**31, 0))
     result = convjit.conv2d(x, np.ones((3, 2), np.uint8), stride=(1, 2**26), padding=[0, (1, 1)])
     assert to_host(result).tolist() == [[6, *[12] * 127, 6]]
-
-
-def test_explain_says_why_the_tensor_cores_are_off(log):
-    with patch.object(cupy, "TENSOR_CORES", False):
-        lines = convjit.explain(upload(X), W).splitlines()
-    assert lines[1:3] == ["back end: cupy", "  dense: chosen"]
-    assert "  wgmma: declines, since it has never run on a GPU; CONVJIT_TENSOR_CORES=1 turns it on" in lines
-    with patch.object(cupy, "TENSOR_CORES", True):
-        large = np.broadcast_to(np.float32(0), (64, 56, 56, 48))
-        assert "  wgmma: chosen" in convjit.explain(large, W, backend="cuda")
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 56, 641, 2**16 + 1, 2**30 - 1])

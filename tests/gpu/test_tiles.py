@@ -5,14 +5,17 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+import convjit
 from convjit.arrays.driver import Gpu
+from convjit.backend import GPU_NAMES
 from convjit.backend.gpu import arguments
 from tests.cases import Case, Operand, layer
 from tests.checks import BOUNDS, check, relative_error
 from tests.gpu.emulator import DRIVER
+from tests.gpu.emulator.fake_driver import H100
 from tests.targets import REFERENCE, TARGETS
 
-FORCED = [target for target in TARGETS if target.backend == "cupy" and target.kernel]
+FORCED = [target for target in TARGETS if target.backend in GPU_NAMES and target.kernel and target.label != "simulated"]
 SAME, FIRST = {"padding": "SAME", "padding_mode": "reflect"}, {"layout": "channels_first"}
 GRADIENT = "conv_grad_weight"
 
@@ -32,8 +35,10 @@ CASES = {
     "planar groups": ("dense mma wgmma", layer((9, 31), (3, 3), 2, 17, 9, **SAME, **FIRST, activation="relu")),
     "steps": ("dense mma wgmma", layer((12, 25), (5, 5), 1, 16, 130, dtype="float16", stride=(1, 2), padding=2)),
     "wide tile": ("wgmma", layer((5, 60), (3, 3), 1, 32, 128, dtype="bfloat16", dilation=(1, 9), padding="SAME")),
-    "few inputs": ("stencil dense mma", layer((30, 41), (7, 7), 1, 3, 20, stride=2, padding=3, precision="fast")),
+    "few inputs": ("stencil dense mma wgmma", layer((30, 41), (7, 7), 1, 3, 20, stride=2, padding=3, precision="fast")),
     "pointwise": ("dense wgmma", layer((150,), (1,), 1, 96, 16, batch=2)),
+    "long rows": ("mma wgmma", layer((700,), (3,), 1, 48, 24, batch=2, dtype="float16", dilation=40, padding="CAUSAL")),
+    "deep tile": ("mma wgmma", layer((4, 9, 10), (2, 3, 3), 1, 16, 20, batch=2, stride=(1, 2, 1), precision="fast")),
     "volume": ("stencil dense", layer((5, 6, 21), (3, 2, 3), 1, 10, 3, dtype="float64", **SAME)),
     "groups": ("general stencil", layer((19, 37), (3, 3), 12, 4, 4, **SAME)),
     "depthwise": ("stencil depthwise", layer((37, 35), (3, 3), 44, 1, 1, batch=2, padding="SAME")),
@@ -51,6 +56,7 @@ CASES = {
 LONG_SUMS = {
     "dense": layer((1, 2), (1, 1), 1, 40000, 16),
     "mma": layer((3, 3), (3, 3), 1, 1024, 16),
+    "wgmma": layer((3, 3), (3, 3), 1, 1024, 16),
     "stencil": layer((20, 27), (20, 20), 1, 100, 1),
     "general": layer((40015,), (40000,), 1, 1, 1),
     "narrow-gradient": layer((50000,), (8,), 1, 1, 1, GRADIENT),
@@ -65,8 +71,8 @@ def test_many_tiles(target, name):
     check(target, case)
     if target.label != "emulated":  # a race shows as a result that changes
         assert len({target.run(case.function, **case.arguments()).tobytes() for _ in range(20)}) == 1
-    elif "mma" not in target.kernel:
-        with patch.object(DRIVER, "gpu", SMALL_GPU):
+    else:  # on a small card, where each of wgmma's blocks takes several tiles
+        with patch.object(DRIVER, "gpu", H100._replace(multiprocessors=2) if "mma" in target.kernel else SMALL_GPU):
             check(target, case)
 
 
@@ -77,7 +83,7 @@ def test_64_bit_indices(target, name):
     assert index_type.called
 
 
-@pytest.mark.parametrize("target", [t for t in FORCED if t.kernel in LONG_SUMS and t.tiny], ids=str)
+@pytest.mark.parametrize("target", [t for t in FORCED if t.kernel in LONG_SUMS], ids=str)
 def test_long_sums_keep_the_bound(target):
     case = LONG_SUMS[target.kernel]
     values = case.arguments(lambda rng, shape, _: rng.random(shape))  # all positive, so that errors do not cancel
@@ -93,3 +99,12 @@ def test_split_products_keep_the_bound_over_the_whole_range(target, x_scale, w_s
     x, w = values.pop("x") * np.float32(x_scale), values.pop("w") * np.float32(w_scale)
     exact = REFERENCE.run(case.function, x=x.astype(float), w=w.astype(float), **values)
     assert relative_error(target.run(case.function, x=x, w=w, **values), exact) < BOUNDS["high"] / 2
+
+
+@pytest.mark.parametrize("target", [target for target in FORCED if "mma" in target.kernel], ids=str)
+def test_a_split_product_keeps_the_bound_for_each_pair_of_numbers(target):
+    """Errors of single products do not cancel on constant data. With bfloat16 corrections, some would pass 4e-6."""
+    x, w = 2 ** np.random.default_rng(0).random((2, 256, 1), np.float32)
+    cells, weights = np.repeat(x, 16, axis=1), np.repeat(w.T, 16, axis=0)[None]
+    result = target.run(convjit.conv1d, cells, weights)
+    assert abs(result / (16 * x.astype(float) * w.T) - 1).max() < BOUNDS["high"] / 2

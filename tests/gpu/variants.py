@@ -41,7 +41,7 @@ def launches(designer, layer, gpu):
     """Each launch with its record, or none if the kernel declines."""
     if isinstance(program := designer(layer, gpu), str):
         return []
-    fields, index = arguments.geometry(layer)[0], arguments.index_type(layer, program.scratch_bytes)
+    fields, index = arguments.geometry(layer)[0], program.index_type(layer)
     return [(launch, arguments.record({"problem": fields, **launch.tiling}, index)) for launch in program.launches]
 
 
@@ -69,6 +69,9 @@ TENSOR_LAYERS = [
     conv(3, 64, 7, dtype="bfloat16", stride=2),
     conv(64, 256, 1, dtype="bfloat16"),
     conv(64, 64, **HUGE),
+    conv(64, 128, dtype="float16", planar=True, epilogue=True),
+    conv(64, 64, planar=True, epilogue=True),
+    replace(conv(64, 128, dtype="float16"), skip_padding=True),
 ]
 # The first of each list is the one that is compiled for every architecture.
 LAYERS = {

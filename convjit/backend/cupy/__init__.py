@@ -1,42 +1,40 @@
 """The "cupy" back end: CUDA C++ from kernels/, compiled by NVRTC and launched as a `RawKernel`."""
 
-import os
-from functools import partial
+from typing import Any
 
+from convjit import dispatch
 from convjit.backend import Kernel, gpu
-from convjit.backend.cupy import compiler, dense, depthwise, engines, runtime
+from convjit.backend.cupy import compiler, dense, depthwise, runtime, verdicts, wgmma
 from convjit.backend.gpu import general, gradient, program, stencil
 from convjit.backend.gpu.passes import lower
 from convjit.backend.sequence import link
+from convjit.problem import Problem
 
 __all__ = ["KERNELS", "describe", "link", "lower"]
 
-# These have never run on a GPU. Once `nox -s gpu` has passed on one, make the default below "1".
-UNPROVEN = ("mma", "wgmma")
-TENSOR_CORES = os.environ.get("CONVJIT_TENSOR_CORES", "0") == "1"
-
+TENSOR_ENGINES = {"mma": dense.MMA, "wgmma": wgmma.WGMMA}
 DESIGNERS: dict[str, program.Designer] = {
     "general": general.design,
     "stencil": stencil.design,
     "depthwise": depthwise.design,
-    "dense": partial(dense.design, engines.fma),
-    "small-dense": partial(dense.design, engines.small_fma),
-    "mma": partial(dense.design, engines.mma),
-    "wgmma": partial(dense.design, engines.wgmma),
+    "dense": dense.FMA.design,
+    "small-dense": dense.SMALL_FMA.design,
+    **{name: engine.design for name, engine in TENSOR_ENGINES.items()},
     "narrow-gradient": gradient.design_narrow,
     "dense-gradient": gradient.design_dense,
 }
 
 
-def _kernel(name: str, designer: program.Designer) -> Kernel:
-    kernel = program.kernel(name, designer, runtime.bind)
-    if name not in UNPROVEN:
-        return kernel
-    off = "it has never run on a GPU; CONVJIT_TENSOR_CORES=1 turns it on"
-    return kernel._replace(declines=lambda problem: kernel.declines(problem) if TENSOR_CORES else off)
+def _plan_another(problem: Problem) -> Any:
+    return dispatch.choose(KERNELS, problem).plan(problem)
 
 
-KERNELS = [_kernel(name, designer) for name, designer in DESIGNERS.items()]
+KERNELS: list[Kernel] = [
+    verdicts.guarded(name, TENSOR_ENGINES[name], _plan_another)
+    if name in TENSOR_ENGINES
+    else program.kernel(name, designer, runtime.bind)
+    for name, designer in DESIGNERS.items()
+]
 
 
 def describe() -> str:

@@ -1,20 +1,26 @@
-"""The box of pixels that a block of the dense kernel takes, and the tables that lay its halo out."""
+"""The box of pixels that a tile takes, and the tables that lay its halo out."""
 
 from collections.abc import Callable, Sequence
-from math import gcd
-from typing import NamedTuple
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit.counts import ceil_div
+from convjit.backend.gpu.arguments import along_channels
+from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
+from convjit.problem import Problem
+
+LINE = 8  # rows of a tile that wgmma reads from adjacent cells
 
 
 class Box(NamedTuple):
-    n: int
-    d: int
-    h: int
-    w: int
+    """Integers; or arrays of them, for many boxes at once."""
+
+    n: Any
+    d: Any
+    h: Any
+    w: Any
 
 
 class Halo(NamedTuple):
@@ -24,31 +30,43 @@ class Halo(NamedTuple):
     tap_cells: np.ndarray  # how many cells further on each tap reads
 
 
-def cell_count(axis: Axis, outputs: np.ndarray | int) -> np.ndarray:
-    """How many different positions that many adjacent outputs read."""
-    common = gcd(axis.stride, axis.dilation)
-    phases = min(axis.kernel, axis.stride // common)
-    return phases * outputs + (axis.kernel - phases) * np.minimum(axis.dilation // common, outputs)
+def box_count(box: Box, problem: Problem) -> Any:
+    return prod(1.0 * ceil_div(total, size) for total, size in zip(problem.y.shape[:4], box, strict=True))
 
 
-def best_box(batch: int, axes: Sequence[Axis], pixels: int, cost: Callable[..., np.ndarray]) -> Box:
-    """The cheapest box of at most `pixels`. `cost` is given the number of boxes, and the cells and rows of a halo."""
-    sizes = np.meshgrid(*(_even_sizes(axis.outputs, pixels) for axis in axes), indexing="ij")
-    d, h, w = (size[np.prod(sizes, axis=0) <= pixels] for size in sizes)
-    n = np.minimum(pixels // (d * h * w), batch)
+def cell_count(box: Box, problem: Problem) -> Any:
+    return prod(map(_positions, problem.axes, box[1:]), start=1.0 * box.n)
+
+
+def wasted_cells(box: Box, problem: Problem) -> Any:
+    """What memory delivers beyond the ends of a planar halo's rows."""
+    return 0 if along_channels(problem.x) else 8 * cell_count(box, problem) / _positions(problem.axes[2], box.w)
+
+
+def is_lines(box: Box) -> Any:
+    """Whether `lay_out_lines` takes it: its rows are one line each, or it is one row."""
+    return (box.d == 1) & ((box.w <= LINE) | (box.n * box.h == 1))
+
+
+def line_step(box: Box, problem: Problem) -> Any:
+    """The cells from one line to the next."""
+    return np.where(box.n * box.h == 1, LINE, _positions(problem.axes[2], box.w))
+
+
+def best_box(problem: Problem, pixels: int, cost: Callable[[Box], np.ndarray], line: int = 1) -> Box:
+    """The cheapest box of at most `pixels`, where its rows take up whole lines."""
+    d, h, w = np.meshgrid(*(_even_sizes(axis.outputs, pixels) for axis in problem.axes), indexing="ij")
+    n = np.minimum(pixels // (d * h * round_up(w, line)), batch := problem.batch)
+    n, d, h, w = (size[n > 0] for size in (n, d, h, w))
     n = ceil_div(batch, ceil_div(batch, np.r_[n, ceil_div(3 * n, 4), ceil_div(n, 2), np.ones_like(n)]))
-    d, h, w = (np.tile(size, 4) for size in (d, h, w))
-    rows = n * cell_count(axes[0], d).astype(float) * cell_count(axes[1], h)
-    boxes = ceil_div(batch, n).astype(float)
-    for axis, size in zip(axes, (d, h, w), strict=True):
-        boxes *= ceil_div(axis.outputs, size)
-    best = np.argmin(cost(boxes, rows * cell_count(axes[2], w), rows))
-    return Box(*(int(size[best]) for size in (n, d, h, w)))
+    boxes = Box(n, *(np.tile(size, 4) for size in (d, h, w)))
+    best = np.argmin(cost(boxes))
+    return Box(*(int(size[best]) for size in boxes))
 
 
-def lay_out(box: Box, axes: Sequence[Axis], rows: int, batch: int) -> Halo:
+def lay_out(box: Box, problem: Problem, rows: int) -> Halo:
     """The tables for a tile of `rows` rows. Those that the box leaves over get an image past the batch's end."""
-    positions, taps = zip(*map(_along, axes, box[1:]), strict=True)
+    positions, taps = zip(*map(_along, problem.axes, box[1:]), strict=True)
     cells = _grid([np.arange(box.n), *positions])
     steps = np.cumprod([1, *map(len, positions[::-1])])[::-1]
     pixels = _grid([np.arange(size) for size in box])
@@ -61,10 +79,29 @@ def lay_out(box: Box, axes: Sequence[Axis], rows: int, batch: int) -> Halo:
     spare = rows - len(pixels)
     return Halo(
         cells,
-        np.r_[pixels[order], np.tile([batch, 0, 0, 0], (spare, 1))],
+        np.r_[pixels[order], np.tile([problem.batch, 0, 0, 0], (spare, 1))],
         np.pad(pixel_cells[order], (0, spare), "edge"),
         _grid(taps) @ steps[1:],
     )
+
+
+def lay_out_lines(box: Box, problem: Problem, rows: int) -> Halo:
+    """The same with evenly spaced lines. Cells lie as (d, h, n, w), so the images' rows follow on without a gap."""
+    (depths, heights, widths), taps = zip(*map(_along, problem.axes, box[1:]), strict=True)
+    cells = _grid([depths, heights, np.arange(box.n), widths])[:, [2, 0, 1, 3]]
+    line, column = np.divmod(np.arange(rows), LINE)
+    h, n = np.divmod(line, box.n)
+    h, w = (h, column) if box.n * box.h > 1 else (0 * h, np.arange(rows))
+    pixels = np.stack([np.where((h < box.h) & (w < box.w), n, problem.batch), 0 * h, h, w], axis=1)
+    steps = np.cumprod([box.n * len(widths), len(heights)])[::-1]
+    return Halo(cells, pixels, line * line_step(box, problem) + column, _grid(taps) @ np.r_[steps, 1])
+
+
+def _positions(axis: Axis, outputs: Any) -> Any:
+    """How many different positions that many adjacent outputs read."""
+    common = gcd(axis.stride, axis.dilation)
+    phases = min(axis.kernel, axis.stride // common)
+    return phases * outputs + (axis.kernel - phases) * np.minimum(axis.dilation // common, outputs)
 
 
 def _along(axis: Axis, outputs: int) -> tuple[np.ndarray, np.ndarray]:

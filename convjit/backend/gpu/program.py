@@ -20,6 +20,9 @@ from convjit.problem.activations import slopes_of
 
 MOST_BLOCKS = 2**31 - 1
 
+# One multiprocessor's rates, from the data sheets of recent GPUs. They rank tiles and kernels, and predict nothing.
+LANES, BYTES_A_CYCLE, LATENCY, CYCLES_A_MICROSECOND, LAUNCH_MICROSECONDS = 128, 16, 800, 1700, 4
+
 
 class Launch(NamedTuple):
     kernel: str
@@ -36,6 +39,9 @@ class Program(NamedTuple):
     scratch_bytes: int = 0
     packs: bool = False  # the first launch fills the scratch from the weights alone, so a `Conv` needs it once
     tables: Callable[[], np.ndarray] = lambda: np.zeros(0, np.int64)
+
+    def index_type(self, problem: Problem) -> np.dtype:
+        return arguments.index_type(problem, self.scratch_bytes)
 
 
 class Tables(NamedTuple):
@@ -59,30 +65,30 @@ Designer = Callable[[Problem, Gpu], Program | str]
 
 
 def kernel(name: str, designer: Designer, bind: Binder) -> Kernel:
-    def design(problem: Problem) -> Any:
-        return _design(designer, problem, driver.current_gpu())
-
     def declines(problem: Problem) -> str | None:
-        return reason if isinstance(reason := design(problem), str) else None
+        return reason if isinstance(reason := design(designer, problem), str) else None
 
-    return Kernel(name, declines, lambda p: design(p).microseconds, lambda p: _Step(p, design(p), bind))
+    return Kernel(
+        name, declines, lambda p: design(designer, p).microseconds, lambda p: Step(p, design(designer, p), bind)
+    )
+
+
+def design(designer: Designer, problem: Problem) -> Any:
+    """The designer's answer for the current GPU."""
+    return _design(designer, problem, driver.current_gpu())
 
 
 def estimate(
     gpu: Gpu, launch: Launch, *, instructions: float, traffic: float, waits: float, resident_threads: int
 ) -> float:
-    """Microseconds, from what one block does: instructions of all its threads, bytes moved, and waits for memory.
-
-    The rates are those of the data sheets for recent GPUs. They rank tiles and kernels, and predict no measurement.
-    """
-    lanes, bytes_a_cycle, latency, cycles_a_microsecond, launch_cost = 128, 16, 800, 1700, 4
+    """Microseconds, from what one block does: instructions of all its threads, bytes moved, and waits for memory."""
     queued = ceil_div(launch.blocks, gpu.multiprocessors)
     warps = ceil_div(launch.threads, 32)
     together = max(min(resident_threads // (32 * warps), blocks_that_fit(gpu, launch.shared_bytes), 32), 1)
-    issue = instructions * 32 * warps / launch.threads / lanes
-    busy = hypot(issue, traffic / bytes_a_cycle)
-    alone = 1.5 * instructions / launch.threads + waits * latency
-    return launch_cost + hypot(queued * busy, ceil_div(queued, together) * alone) / cycles_a_microsecond
+    issue = instructions * 32 * warps / launch.threads / LANES
+    busy = hypot(issue, traffic / BYTES_A_CYCLE)
+    alone = 1.5 * instructions / launch.threads + waits * LATENCY
+    return LAUNCH_MICROSECONDS + hypot(queued * busy, ceil_div(queued, together) * alone) / CYCLES_A_MICROSECOND
 
 
 def blocks_that_fit(gpu: Gpu, shared_bytes: Any) -> Any:
@@ -98,11 +104,12 @@ def _design(designer: Designer, problem: Problem, gpu: Gpu) -> Program | str:
     return program
 
 
-class _Step:
+class Step:
     """Compiles and uploads at its first call, on the device that is then current."""
 
-    def __init__(self, problem: Problem, program: Program, bind: Binder) -> None:
+    def __init__(self, problem: Problem, program: Program, bind: Binder, index: np.dtype | None = None) -> None:
         self._problem, self._program, self._binder = problem, program, bind
+        self._index = program.index_type(problem) if index is None else index
         self._places = [view and (view.slot, view.offset) for view in arguments.views(problem)]
         self._bound: list[tuple[DeviceArray, list[Launcher]]] = []
         packing = program.launches[0]
@@ -135,8 +142,7 @@ class _Step:
             launcher(pointers, stream.handle)
 
     def _bind(self) -> tuple[DeviceArray, list[Launcher]]:
-        problem, program = self._problem, self._program
-        index = arguments.index_type(problem, program.scratch_bytes)
+        problem, program, index = self._problem, self._program, self._index
         fields, borders = arguments.geometry(problem)
         records = [arguments.record({"problem": fields, **launch.tiling}, index) for launch in program.launches]
         slopes = slopes_of(problem.activation, problem.y.shape[4], problem.sum_dtype)

@@ -11,6 +11,7 @@
 #define __launch_bounds__(...)
 
 using Word = unsigned;
+using Descriptor = unsigned long long;
 enum class Format { half, bfloat, tf32 };
 struct Dimensions { unsigned x, y, z; };
 
@@ -21,26 +22,33 @@ char* shared_memory();
 Word shared_address(const void* pointer);
 float from_half(unsigned short bits);
 unsigned short to_half(double value);
-void start_copy(void* to, const void* from);
+void start_copy(void* to, const void* from, bool reads = true);
 void await_copies();
-Word to_tf32(float value);
-Word to_bfloat_pair(float low, float high);
+void await_earlier_copies();
+float to_tf32(float value);
 void load_matrices(Word (&words)[4], Word row);
 void warp_multiply(Format format, float* sums, const Word* a, const Word* b);
-void start_product(Format format, float* sums, const Word* a, unsigned long long b, int keep);
+void start_product(Format format, int columns, float* sums, Descriptor a, Descriptor b);
 void fence_registers();
 void fence_shared();
 void await_products();
+void make_barrier(Word barrier, Word count);
+void arrive(Word barrier);
+void await_barrier(Word barrier, Word parity);
+void start_bulk_copy(void* to, const void* from, Word bytes, Word barrier);
+void meet(int team);
 #pragma GCC visibility pop
 
 template <Format FORMAT>
 void warp_multiply(float* sums, const Word (&a)[4], const Word* b) { warp_multiply(FORMAT, sums, a, b); }
 
-template <Format FORMAT>
-void start_product(float* sums, const Word (&a)[4], unsigned long long b, int keep) {
-  start_product(FORMAT, sums, a, b, keep);
-}
+template <Format FORMAT, int COLUMNS>
+void start_product(float* sums, Descriptor a, Descriptor b) { start_product(FORMAT, COLUMNS, sums, a, b); }
 
+inline int warpgroup_number() { return threadIdx.x / 128; }
+template <int TEAM> void meet() { meet(TEAM); }
+template <int LEFT> void give_up_registers() {}
+template <int WANTED> void take_registers() {}
 template <class T> void pin(T&) {}
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }

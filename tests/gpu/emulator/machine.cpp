@@ -2,7 +2,8 @@
 //
 // It is as unkind as the hardware may be. A warp runs as far ahead of the others as barriers allow, in an order that
 // changes from block to block. Shared memory starts as NaN. Asynchronous copies and products take effect only when they
-// are awaited, and tensor cores truncate as they add. Fragment layouts follow the PTX manual's figures.
+// are awaited, and tensor cores truncate as they add. Products see only the writes to shared memory that a proxy fence has
+// published. Fragment layouts follow the PTX manual's figures.
 #define MACHINE
 #include "device.h"
 
@@ -12,9 +13,14 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <vector>
 
 Dimensions threadIdx, blockIdx, blockDim, gridDim;
+
+// For the tests of the check that tensor-core kernels must pass.
+enum { NO_FAULT, A_LOST_TERM, A_LOST_BIT };
+int planted_fault = NO_FAULT;
 
 namespace {
 
@@ -28,27 +34,36 @@ struct Copy {
 };
 struct Product {
   Format format;
+  int columns;
   float* sums;
-  const Word* a;
-  unsigned long long b;
-  bool keep;
+  Descriptor a, b;
+};
+struct BulkCopy {
+  char* to;
+  const void* from;
+  Word bytes;
+};
+struct Barrier {
+  Word count, arrived, parity;
+  std::vector<BulkCopy> copies;
+  std::vector<unsigned> waiting;
 };
 
 struct Thread {
   ucontext_t context;
-  std::vector<Copy> copies;
+  std::vector<Copy> copies, earlier_copies;
   std::vector<Product> products;
-  bool registers_fenced, shared_fenced;
+  bool registers_fenced;
   const void* offered[2];  // to the rest of its warp
 };
 
 Thread threads[MOST_THREADS];
 ucontext_t scheduler;
 std::deque<unsigned> ready;
-std::vector<unsigned> at_barrier, at_warp_barrier[MOST_THREADS / 32];
+std::vector<unsigned> at_barrier, at_team_barrier, at_warp_barrier[MOST_THREADS / 32];
 unsigned finished, blocks_run;
-bool fenced_so_far, fenced_at_barrier;
-char* shared;
+std::map<Word, Barrier> barriers;
+char *shared, published[SHARED_ROOM];
 size_t shared_bytes;
 const char* fault;
 void (*body)(const void*);
@@ -80,73 +95,95 @@ void meet_warp() { wait_in(at_warp_barrier[threadIdx.x / 32], 32); }
 
 void run_thread() {
   body(arguments);
-  require(self().copies.empty() && self().products.empty(), "a thread ended with work in flight");
+  require(self().copies.empty() && self().earlier_copies.empty() && self().products.empty(),
+          "a thread ended with work in flight");
   finished++;
 }
 
-const Word* shared_words(Word address) {
+const Word* shared_words(Word address, const char* memory = shared) {
   const bool valid = address % 16 == 0 && address >= SHARED_BASE && address - SHARED_BASE + 16 <= shared_bytes;
   require(valid, "a matrix row is misaligned, or outside shared memory");
-  return (const Word*)(shared + (valid ? address - SHARED_BASE : 0));
+  return (const Word*)(memory + (valid ? address - SHARED_BASE : 0));
 }
 
-Word to_bfloat(float value) {
-  const Word bits = __float_as_uint(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+// The numbers in the 32 bytes that one instruction takes of a row or a column.
+struct Operand {
+  float numbers[16] = {};
 
-double word_product(Format format, Word a, Word b) {
-  const auto product = [](Word x, Word y) { return double(__uint_as_float(x)) * __uint_as_float(y); };
-  if (format == Format::tf32) return product(a & 0xffffe000, b & 0xffffe000);
-  if (format == Format::bfloat) return product(a << 16, b << 16) + product(a & 0xffff0000, b & 0xffff0000);
-  return double(from_half(a)) * from_half(b) + double(from_half(a >> 16)) * from_half(b >> 16);
-}
-
-// Adds to a lane's four sums of one 16 by 8 tile. Lane 4g + t holds, of A, words t and t + 4 of rows g and g + 8 (in
-// the order row, row, word, word), and of the sums, columns 2t and 2t + 1 of those rows.
-template <class WordOfB>
-void add_tile(Format format, float* sums, WordOfB word_of_b) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; i++) {
-    double sum = sums[i];
-    for (int word = 0; word < 8; word++) {
-      const Word* a = (const Word*)lane(4 * g + word % 4).offered[0];
-      sum += word_product(format, a[i / 2 + word / 4 * 2], word_of_b(2 * t + i % 2, word));
+  template <class WordAt>
+  Operand(Format format, WordAt word_at) {
+    static const std::vector<float> halves = [] {
+      std::vector<float> all(1 << 16);
+      for (Word bits = 0; bits < all.size(); bits++) all[bits] = from_half(bits);
+      return all;
+    }();
+    for (int i = 0; i < 8; i++) {
+      const Word word = word_at(i);
+      if (format == Format::tf32) numbers[i] = __uint_as_float(word & ~0u << (planted_fault == A_LOST_BIT ? 14 : 13));
+      else if (format == Format::half) numbers[i] = halves[word & 0xffff], numbers[8 + i] = halves[word >> 16];
+      else numbers[i] = __uint_as_float(word << 16), numbers[8 + i] = __uint_as_float(word & 0xffff0000);
     }
-    sums[i] = sum;
-    if (std::isfinite(sums[i]) && std::abs(sums[i]) > std::abs(sum)) sums[i] = std::nextafter(sums[i], 0.f);
   }
+};
+
+// Adds to a lane's four sums of a 16 by 8 tile. Lane 4g + t holds columns 2t and 2t + 1 of row g, then of row g + 8.
+template <class Column>
+void add_tile(float* sums, const Operand (&rows)[2], Column column_at) {
+  for (int j = 0; j < 2; j++) {
+    const Operand column = column_at(threadIdx.x % 4 * 2 + j);
+    for (int i = 0; i < 2; i++) {
+      float& sum = sums[2 * i + j];
+      double exact = sum;
+      const bool loses_a_term = planted_fault == A_LOST_TERM && blockIdx.x == gridDim.x - 1 && threadIdx.x == 37;
+      for (int k = loses_a_term; k < 16; k++) exact += double(rows[i].numbers[k]) * column.numbers[k];
+      sum = exact;
+      if (std::isfinite(sum) && std::abs(sum) > std::abs(exact)) sum = __uint_as_float(__float_as_uint(sum) - 1);
+    }
+  }
+}
+
+// An operand of wgmma is made of core matrices of 8 rows by 16 bytes. Its descriptor has, in units of 16 bytes, the
+// first one's address in bits 0-13, the step to the next along K in bits 16-29, and to the next 8 rows in bits 32-45.
+Operand described(Format format, Descriptor descriptor, int row) {
+  const Word first = (descriptor & 0x3fff) + row / 8 * (descriptor >> 32) + row % 8;
+  const Word* pieces[] = {shared_words(16 * first, published),
+                          shared_words(16 * (first + (descriptor >> 16 & 0x3fff)), published)};
+  return {format, [&](int word) { return pieces[word / 4][word % 4]; }};
+}
+
+Barrier& barrier_at(Word address) {
+  require(barriers.count(address), "a barrier was used before it was made");
+  return barriers[address];
 }
 
 }  // namespace
 
-void __syncthreads() {
-  fenced_so_far = self().shared_fenced && (at_barrier.empty() || fenced_so_far);
-  if (at_barrier.size() + 1 == blockDim.x) fenced_at_barrier = fenced_so_far;
-  self().shared_fenced = false;
-  wait_in(at_barrier, blockDim.x);
-}
+void __syncthreads() { wait_in(at_barrier, blockDim.x); }
+void meet(int team) { wait_in(at_team_barrier, team); }
 
 char* shared_memory() { return shared; }
 Word shared_address(const void* pointer) { return (const char*)pointer - shared + SHARED_BASE; }
 
 float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 unsigned short to_half(double value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
-Word to_bfloat_pair(float low, float high) { return to_bfloat(low) | to_bfloat(high) << 16; }
-Word to_tf32(float value) { return (__float_as_uint(value) + (std::isfinite(value) ? 0x1000 : 0)) & 0xffffe000; }
+float to_tf32(float value) {
+  return __uint_as_float((__float_as_uint(value) + (std::isfinite(value) ? 0x1000 : 0)) & 0xffffe000);
+}
 
-void start_copy(void* to, const void* from) {
+void start_copy(void* to, const void* from, bool reads) {
   require(((size_t)to | (size_t)from) % 16 == 0, "an asynchronous copy is misaligned");
   self().copies.push_back({to, {}});
-  std::memcpy(self().copies.back().bytes, from, 16);
+  if (reads) std::memcpy(self().copies.back().bytes, from, 16);
   std::memset(to, 0xff, 16);
 }
 
-void await_copies() {
-  for (const Copy& copy : self().copies) std::memcpy(copy.to, copy.bytes, 16);
-  if (!self().copies.empty()) self().shared_fenced = false;
+void await_earlier_copies() {
+  for (const Copy& copy : self().earlier_copies) std::memcpy(copy.to, copy.bytes, 16);
+  self().earlier_copies = std::move(self().copies);
   self().copies.clear();
 }
+
+void await_copies() { await_earlier_copies(), await_earlier_copies(); }
 
 void load_matrices(Word (&words)[4], Word row) {
   self().offered[0] = shared_words(row);
@@ -155,42 +192,67 @@ void load_matrices(Word (&words)[4], Word row) {
   meet_warp();
 }
 
-// Lane 4g + t holds words t and t + 4 of B's column g.
+// Lane 4g + t holds words t and t + 4 of B's column g, and of A's rows g and g + 8, in the order row, row, word, word.
 void warp_multiply(Format format, float* sums, const Word* a, const Word* b) {
   self().offered[0] = a, self().offered[1] = b;
   meet_warp();
-  add_tile(format, sums,
-           [](int column, int word) { return ((const Word*)lane(4 * column + word % 4).offered[1])[word / 4]; });
+  const auto held = [](int g, int word, int operand) { return (const Word*)lane(4 * g + word % 4).offered[operand]; };
+  const auto row = [&](int half) -> Operand {
+    return {format, [&](int word) { return held(threadIdx.x % 32 / 4, word, 0)[half + word / 4 * 2]; }};
+  };
+  add_tile(sums, {row(0), row(1)}, [&](int column) -> Operand {
+    return {format, [&](int word) { return held(column, word, 1)[word / 4]; }};
+  });
   meet_warp();
 }
 
 void fence_registers() { self().registers_fenced = true; }
-void fence_shared() { self().shared_fenced = true; }
+void fence_shared() { std::memcpy(published, shared, shared_bytes); }
 
-void start_product(Format format, float* sums, const Word* a, unsigned long long b, int keep) {
+void start_product(Format format, int columns, float* sums, Descriptor a, Descriptor b) {
   require(blockDim.x % 128 == 0, "wgmma needs whole warpgroups");
   require(self().registers_fenced, "wgmma was started without wgmma.fence");
-  require(fenced_at_barrier, "wgmma reads shared memory that was written without a proxy fence");
-  require((b & ~0x3fff3fff3fffull) == 0, "only descriptors without swizzling are emulated");
-  self().products.push_back({format, sums, a, b, keep != 0});
+  require(((a | b) & ~0x3fff3fff3fffull) == 0, "only descriptors without swizzling are emulated");
+  for (const Product& other : self().products)
+    require(other.columns == columns || sums >= other.sums + other.columns / 2 || other.sums >= sums + columns / 2,
+            "products of two shapes are in flight on the same sums");
+  self().products.push_back({format, columns, sums, a, b});
 }
 
-// B is made of core matrices of 8 columns by 16 bytes. The descriptor has, in units of 16 bytes, the first one's
-// address in bits 0-13, the step to the next along K in bits 16-29, and the step to the next along N in bits 32-45.
 void await_products() {
-  for (const Product& product : self().products) {
-    self().offered[0] = product.a;
-    meet_warp();
-    if (!product.keep) std::memset(product.sums, 0, 32 * sizeof(float));
-    const Word start = product.b & 0x3fff, k_step = product.b >> 16 & 0x3fff, n_step = product.b >> 32 & 0x3fff;
-    for (int tile = 0; tile < 8; tile++)
-      add_tile(product.format, product.sums + 4 * tile, [&](int column, int word) {
-        return shared_words(16 * (start + tile * n_step + word / 4 * k_step + column))[word % 4];
-      });
-    meet_warp();
+  const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  for (const auto& [format, columns, sums, a, b] : self().products) {
+    const Operand rows[] = {described(format, a, row), described(format, a, row + 8)};
+    for (int first = 0; first < columns; first += 8)
+      add_tile(sums + first / 2, rows, [&](int column) { return described(format, b, first + column); });
   }
   self().products.clear();
   self().registers_fenced = false;
+}
+
+void make_barrier(Word barrier, Word count) { barriers[barrier] = {count, 0, 0, {}, {}}; }
+
+void arrive(Word address) {
+  Barrier& barrier = barrier_at(address);
+  if (++barrier.arrived < barrier.count) return;
+  barrier.arrived = 0, barrier.parity ^= 1;
+  ready.insert(blocks_run % 2 ? ready.begin() : ready.end(), barrier.waiting.begin(), barrier.waiting.end());
+  barrier.waiting.clear();
+}
+
+void await_barrier(Word address, Word parity) {
+  Barrier& barrier = barrier_at(address);
+  while (barrier.parity == parity) wait_in(barrier.waiting, 0);
+  for (const auto& [to, from, bytes] : barrier.copies)
+    std::memcpy(to, from, bytes), std::memcpy(published + (to - shared), from, bytes);
+  barrier.copies.clear();
+}
+
+void start_bulk_copy(void* to, const void* from, Word bytes, Word barrier) {
+  require(((size_t)to | (size_t)from | bytes) % 16 == 0, "a bulk copy is misaligned");
+  std::memset(to, 0xff, bytes), std::memset(published + ((char*)to - shared), 0xff, bytes);
+  barrier_at(barrier).copies.push_back({(char*)to, from, bytes});
+  arrive(barrier);
 }
 
 // What -fsanitize=alignment calls.
@@ -204,13 +266,14 @@ extern "C" const char* launch(void (*kernel)(const void*), const void* values, u
   shared = room + (SHARED_ROOM - bytes) / 16 * 16;  // so that an overrun meets the guard pages
   gridDim = {blocks, 1, 1}, blockDim = {count, 1, 1};
   for (blockIdx.x = 0; blockIdx.x < blocks && !fault; blockIdx.x++) {
-    std::memset(shared, 0xff, bytes);
+    std::memset(shared, 0xff, bytes), std::memset(published, 0xff, bytes);
     finished = 0, blocks_run++;
-    at_barrier.clear();
+    at_barrier.clear(), at_team_barrier.clear(), barriers.clear();
     for (unsigned number = 0; number < count; number++) {
       Thread& thread = threads[number];
-      thread.copies.clear(), thread.products.clear(), at_warp_barrier[number / 32].clear();
-      thread.registers_fenced = thread.shared_fenced = false;
+      thread.copies.clear(), thread.earlier_copies.clear(), thread.products.clear();
+      at_warp_barrier[number / 32].clear();
+      thread.registers_fenced = false;
       getcontext(&thread.context);
       thread.context.uc_stack = {stacks + number * STACK_BYTES, 0, STACK_BYTES};
       thread.context.uc_link = &scheduler;

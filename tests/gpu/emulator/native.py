@@ -38,7 +38,7 @@ def build(source, variant, _capability):
 
 def launch(library, arguments, blocks, threads, shared_bytes):
     with _ONE_AT_A_TIME:
-        fault = _machine().launch(_entry(library), arguments, blocks, threads, shared_bytes)
+        fault = machine().launch(_entry(library), arguments, blocks, threads, shared_bytes)
     assert fault is None, fault
 
 
@@ -48,12 +48,12 @@ def _entry(library):
 
 
 @cache
-def _machine():
+def machine():
     path = _library({"main.cpp": '#include "machine.cpp"'}, ["-O2", "-I", _HERE])
-    machine = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    machine.launch.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_size_t
-    machine.launch.restype = ctypes.c_char_p
-    return machine
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    library.launch.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_size_t
+    library.launch.restype = ctypes.c_char_p
+    return library
 
 
 def _library(files, flags):

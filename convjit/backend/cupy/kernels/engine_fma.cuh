@@ -3,6 +3,7 @@
 
 struct Engine {
   static constexpr int OUTPUT_LANES = TILE_OUTPUTS / OUTPUTS, PIXEL_LANES = THREADS / OUTPUT_LANES;
+  static constexpr int RESULT_PITCH = TILE_OUTPUTS + 4;
 
   using Carried = LongSums<PIXELS * OUTPUTS>;  // kept apart, or the sums would go to local memory with it
 
@@ -40,12 +41,24 @@ struct Engine {
     long_sums.carry(sums, SLICES * PIECE);
   }
 
-  __device__ __forceinline__ void put(Sum* result) {
+  // A thread's outputs lie apart, so they pass through shared memory.
+  __device__ __forceinline__ void finish(const Arguments& a, const Tile& tile) {
+    Sum* result = (Sum*)shared_memory();
+    __syncthreads();
     long_sums.settle(sums);
 #pragma unroll
     for (int i = 0; i < PIXELS; i++)
 #pragma unroll
       for (int j = 0; j < OUTPUTS; j++)
         result[(pixel_lane + i * PIXEL_LANES) * RESULT_PITCH + output_lane + j * OUTPUT_LANES] = sums[i * OUTPUTS + j];
+    __syncthreads();
+    const auto row_of = [](Word item) { return Y_ALONG_CHANNELS ? item / (TILE_OUTPUTS / Y_WIDTH) : item % TILE_PIXELS; };
+    const auto column_of = [](Word item) {
+      return int(Y_ALONG_CHANNELS ? item % (TILE_OUTPUTS / Y_WIDTH) : item / TILE_PIXELS) * Y_WIDTH;
+    };
+    finish_tile<1, Y_WIDTH>(
+        a.problem, TILE_PIXELS * TILE_OUTPUTS / Y_WIDTH,
+        [&](int item) { return tile.target(a.problem, tile.pixel(a, row_of(item)), column_of(item), Y_WIDTH); },
+        [&](int item, const Target&) { return pack_at<Y_WIDTH>(result + (row_of(item) * RESULT_PITCH + column_of(item))); });
   }
 };

@@ -53,26 +53,33 @@ __device__ inline Pack<Residual, COLUMNS * CHANNELS> read_residual(const Problem
   return target.block<COLUMNS, CHANNELS>(p.residual_steps).read(p.residual + target.offset_in(p.residual_steps));
 }
 
-// Tiles multiply padding like any other cell, so an infinite weight makes NaN of it. Such sums are taken again.
-template <int CHANNELS, int V>
-__device__ inline void mend(const Problem& p, const Target& target, Pack<Sum, V>& sums) {
+// Replaces each of V sums that is not finite by `direct(i)`. That is rare, so the loop is not unrolled.
+template <int V, class Direct>
+__device__ __forceinline__ void retake(Sum* sums, Direct direct) {
+  static_assert(V <= 32);
   Word spoiled = 0;
 #pragma unroll
-  for (int i = 0; i < V; i++) spoiled |= Word(sums[i] != sums[i]) << i;
+  for (int i = 0; i < V; i++) spoiled |= Word(sums[i] * 0 != 0) << i;
 #pragma unroll 1
   for (int i = 0; spoiled; i++, spoiled >>= 1) {
-    if (!(spoiled & 1) || i / CHANNELS >= target.columns || i % CHANNELS >= target.channels) continue;
-    const Pixel at = {target.at.n, target.at.d, target.at.h, target.at.w + i / CHANNELS};
-    const Index channel = target.channel + i % CHANNELS;
-    const Sum sum = window_sum(p, at, channel / p.outputs, channel % p.outputs);
+    if (!(spoiled & 1)) continue;
+    const Sum sum = direct(i);
 #pragma unroll
     for (int j = 0; j < V; j++) sums[j] = j == i ? sum : sums[j];
   }
 }
 
-template <int COLUMNS, int CHANNELS, int V = COLUMNS * CHANNELS>
+// Tiles multiply padding like any other cell, so an infinite weight makes NaN of it. RETAKES mends that.
+template <int COLUMNS, int CHANNELS, bool RETAKES = SKIP_PADDING, int V = COLUMNS * CHANNELS>
 __device__ inline void finish(const Problem& p, const Target& target, Pack<Sum, V> sums, Pack<Residual, V> residual) {
-  if constexpr (SKIP_PADDING) mend<CHANNELS>(p, target, sums);
+  if constexpr (RETAKES) {
+    retake<V>(sums.cells, [&](int i) -> Sum {
+      if (i / CHANNELS >= target.columns || i % CHANNELS >= target.channels) return 0;
+      const Pixel at = {target.at.n, target.at.d, target.at.h, target.at.w + i / CHANNELS};
+      const Index channel = target.channel + i % CHANNELS;
+      return window_sum(p, at, channel / p.outputs, channel % p.outputs);
+    });
+  }
   if constexpr (REDUCTION == Reduction::average) {
     const Sum rows = counted(p.d, target.at.d) * counted(p.h, target.at.h);
 #pragma unroll

@@ -137,17 +137,18 @@ __device__ inline Sum factor(const Problem& p, const Axis& axis, Index tap) {
   return axis.separable ? rounded(p.weights[axis.factor + tap * axis.factor_step]) : Sum(1);
 }
 
-// The block visits `items`, each thread starting DEPTH loads before it needs the first.
+// A team of threads visits `items`, each thread starting DEPTH loads before it needs the first.
 template <int DEPTH, class Load, class Store>
-__device__ __forceinline__ void move_items(int items, Load load, Store store) {
+__device__ __forceinline__ void move_items(int items, Load load, Store store, int member = threadIdx.x,
+                                           int team = blockDim.x) {
 #pragma unroll 1
-  for (int first = threadIdx.x; first < items; first += DEPTH * blockDim.x) {
+  for (int first = member; first < items; first += DEPTH * team) {
     decltype(load(0)) held[DEPTH];
 #pragma unroll
     for (int i = 0; i < DEPTH; i++)
-      if (int item = first + i * blockDim.x; item < items) held[i] = load(item);
+      if (int item = first + i * team; item < items) held[i] = load(item);
 #pragma unroll
     for (int i = 0; i < DEPTH; i++)
-      if (int item = first + i * blockDim.x; item < items) store(item, held[i]);
+      if (int item = first + i * team; item < items) store(item, held[i]);
   }
 }
