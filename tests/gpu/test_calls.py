@@ -13,6 +13,7 @@ import pytest
 import convjit
 from convjit import dispatch
 from convjit.arrays import driver, libraries, pool
+from convjit.arrays.libraries import foreign_reader
 from convjit.backend import cupy, numba_cuda
 from convjit.backend.cupy import runtime
 from convjit.backend.gpu import arguments
@@ -95,7 +96,7 @@ def test_a_foreign_array_from_another_stream_is_read_in_a_new_thread(log):
 
 
 def test_a_broken_reader_of_foreign_arrays_is_reported_and_spoils_nothing_else(log):
-    with patch.dict(sys.modules, {"cuda.core.utils": None}):
+    with patch.dict(sys.modules, {"cuda.core.utils": None}), patch.object(libraries, "foreign_reader", foreign_reader):
         assert "cuda-core[cu13]" in convjit.backends()["cupy"].detail
         with pytest.raises(convjit.BackendUnavailableError, match=r"only DLPack.*cuda-core\[cu13\]"):
             convjit.conv2d(Foreign(X, STREAM), W)

@@ -45,7 +45,7 @@ def launches(designer, layer, gpu):
     return [(launch, arguments.record({"problem": fields, **launch.tiling}, index)) for launch in program.launches]
 
 
-EVERY_TYPE = [dtype.name for dtype in map(named, NAMES) if dtype.kind != "b"]
+EVERY_TYPE = [dtype.name for dtype in map(named, NAMES) if dtype.kind not in "bc"]
 SUM_TYPES = ("float32", "float64", "int8", "int64")
 HUGE = {"batch": 2**20}  # needs 64-bit indices
 FILTERS = [

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from convjit import backend
-from convjit.arrays import driver, pool
+from convjit.arrays import driver, libraries, pool
 from convjit.backend.cupy import compiler, runtime, verdicts
 from tests.gpu.emulator import fake_core, fake_cupy, native
 from tests.gpu.emulator.fake_driver import DRIVER
@@ -33,7 +33,7 @@ def emulated_gpu():
         return
     with ExitStack() as stack:
         stack.enter_context(_module("cupy", fake_cupy))
-        stack.enter_context(_module("cuda.core.utils", fake_core))
+        stack.enter_context(patch.object(libraries, "foreign_reader", lambda: fake_core.from_any_interface))
         stack.enter_context(patch.object(pool, "SHARED", pool.Pool(most_blocks=32)))
         stack.callback(fake_cupy.free_all_blocks)
         stack.enter_context(patch.object(driver, "api", lambda: DRIVER))

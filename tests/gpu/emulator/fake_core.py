@@ -1,4 +1,4 @@
-"""A stand-in for `cuda.core.utils`, which reads the CUDA array interface."""
+"""A stand-in for cuda.core's `StridedMemoryView`, which reads the CUDA array interface."""
 
 from types import SimpleNamespace
 
@@ -7,12 +7,10 @@ import numpy as np
 from convjit.arrays import driver
 
 
-class StridedMemoryView:
-    @staticmethod
-    def from_any_interface(exporter, stream):
-        interface = exporter.__cuda_array_interface__
-        if interface.get("stream") not in (None, stream):
-            driver.order(interface["stream"], stream)
-        (pointer, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
-        strides = interface["strides"] and [step // dtype.itemsize for step in interface["strides"]]
-        return SimpleNamespace(shape=interface["shape"], strides=strides, dtype=dtype, ptr=pointer, readonly=readonly)
+def from_any_interface(exporter, stream):
+    interface = exporter.__cuda_array_interface__
+    if interface.get("stream") not in (None, stream):
+        driver.order(interface["stream"], stream)
+    (pointer, readonly), dtype = interface["data"], np.dtype(interface["typestr"])
+    strides = interface["strides"] and [step // dtype.itemsize for step in interface["strides"]]
+    return SimpleNamespace(shape=interface["shape"], strides=strides, dtype=dtype, ptr=pointer, readonly=readonly)
