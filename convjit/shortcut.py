@@ -14,7 +14,7 @@ from convjit import dispatch
 from convjit.backend import Packs
 from convjit.problem import Operation
 
-_VALUES_ONLY = 2  # the last version of marshal's format whose bytes do not depend on reference counts
+VALUES_ONLY = 2  # the last version of marshal's format whose bytes do not depend on reference counts
 
 _plans: dict[Any, Callable[[], dispatch.Plan | None]] = {}  # weak, so that the dispatcher alone bounds their number
 
@@ -25,7 +25,7 @@ def attempt(
     """The result, or None if the call has to go the long way. x must be a NumPy array."""
     x, second, bias, residual, out = operands
     try:
-        spelling = options_key or marshal.dumps(options, _VALUES_ONLY)
+        spelling = options_key or marshal.dumps(options, VALUES_ONLY)
     except ValueError:
         spelling = options_key = dispatch.options_key(options)
     second_shape = second.shape if type(second) is np.ndarray else None

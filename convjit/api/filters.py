@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from convjit import xarray
+from convjit.api.recall import are_plain, memory_of
 from convjit.api.route import route, torch_adapter
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
@@ -107,19 +108,34 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
+    # A small image takes less time than a look at the kernels, so what they come to is remembered.
+    memory = memory_of(kernels) if type(x) is np.ndarray else None
+    name, kernel, facts = memory[0] if memory else _study(kernels)
+    if memory == [] and are_plain(kernels):
+        memory.append((name, kernel, facts))
+    return _route(name, x, kernel, out, {**options, **facts})
+
+
+def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
+    """The operation that applies these kernels, its one kernel, and the options that follow from their values."""
     parts = kernels if isinstance(kernels, list | tuple) else [kernels]
     adapter = torch_adapter() if any(map(host.is_torch, parts)) else None
     if adapter and adapter.hides_values(parts):
         joined, lengths = adapter.join_traced(kernels)
-        return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
+        return "separable_filter", joined, {"skip_zeros": True, "gain": None, "lengths": lengths}
     values, lengths = join_factors(kernels, device.as_host_input)
     joined = adapter.rejoin(values, kernels) if adapter else values
+    facts = {"skip_zeros": True, "gain": None}
     if is_float(values.dtype) and np.count_nonzero(np.isfinite(values)) < values.size:
         with np.errstate(all="ignore"):
             if not np.isnan(values).any():  # an infinite tap must meet each pixel, and not a sum of them
-                return _filter(f"filter{len(lengths)}d", x, prod(split_factors(joined, lengths)), out, options)
+                return f"filter{len(lengths)}d", prod(split_factors(joined, lengths)), facts
             joined = joined + joined.sum()  # all NaN, as every result is, even where a factor is all zeros
-    return _filter("separable_filter", x, joined, out, {**options, "lengths": lengths})
+    elif joined is values:
+        facts["skip_zeros"] = int(np.count_nonzero(values)) < values.size
+        if values.dtype.kind in "iu" or (is_float(values.dtype) and not (values % 1).any()):
+            facts["gain"] = gain_of(split_factors(values, lengths))
+    return "separable_filter", joined, {**facts, "lengths": lengths}
 
 
 def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
@@ -131,7 +147,11 @@ def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str
         options["zero_taps"] = zero_taps = kernel.size - int(np.count_nonzero(kernel))
         options["skip_zeros"] = zero_taps > 0
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
-            options["gain"] = gain_of(factors_of(kernel, options))
+            options["gain"] = gain_of([kernel])
+    return _route(name, x, kernel, out, options)
+
+
+def _route(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
     if "nan_policy" in options and omits_nan(options["nan_policy"]):
         check_kernel_sum(factors_of(device.as_host_input(xarray.unlabel(kernel, "kernel"), "kernel"), options))
     return route(OPERATIONS[name], (x, kernel, None, None, out), options)

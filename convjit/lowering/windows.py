@@ -28,12 +28,14 @@ def separate(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool
         if takes_whole(part):
             return [part]
         windows = [n for n, axis in enumerate(part.axes) if axis.kernel > 1 or (part.factors and part.factors[n])]
-        if part.bias or part.residual or part.activation:
-            parts = _finished_apart(part, slots) if windows else []
-        elif len(windows) > 1:
-            parts = _one_axis_first(part, windows, slots)
+        if part.factors and len(windows) == 1:
+            return [_with_whole_kernel(part, *windows)]
+        if not windows:
+            parts = []
+        elif part.bias or part.residual or part.activation:
+            parts = _finished_apart(part, slots)
         else:
-            parts = _in_blocks(part, windows[0], slots) if windows and not part.factors else []
+            parts = _one_axis_first(part, windows, slots) if len(windows) > 1 else _in_blocks(part, windows[0], slots)
         return [each for piece in parts for each in passes(piece)] or [part]
 
     return passes(problem)
@@ -66,6 +68,14 @@ def _from(problem: Problem, x: View, axes: tuple[Axis, ...]) -> Problem:
     sum_dtype = FLOAT64 if x.dtype == FLOAT64 else problem.sum_dtype
     values = problem.fill[1, : len(problem.padding_value)].astype(x.dtype)
     return replace(problem, x=x, axes=axes, sum_dtype=sum_dtype, padding_value=(*values.tolist(),))
+
+
+def _with_whole_kernel(problem: Problem, number: int) -> Problem:
+    """A single factor is an ordinary filter, which more kernels take."""
+    (factor,) = filter(None, problem.factors)
+    axes = [0 if each == number else None for each in range(6)]
+    w = View.of(factor.slot, Spec(factor.shape, factor.strides, factor.dtype), axes).take(3, 0, problem.groups)
+    return replace(problem, w=w._replace(offset=factor.offset), factors=())
 
 
 def _finished_apart(problem: Problem, slots: Iterator[int]) -> list[Problem]:

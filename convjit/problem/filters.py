@@ -98,6 +98,7 @@ def filter_(reduction: Reduction, rank: int | None, operands: Sequence[Any], opt
             precision=precision,
             skip_zeros=options["skip_zeros"],
             unwraps=types.unwraps,
+            gain=options.get("gain"),
             missing=missing and missing._replace(mask=mask and arranged.inputs(MASK, offsets, mask.dtype)),
         )
 
@@ -161,7 +162,7 @@ def factors_of(kernel: np.ndarray, options: Mapping[str, Any]) -> list[np.ndarra
 
 def gain_of(factors: Sequence[np.ndarray]) -> int:
     """A power of two, so that kernels share plans, above the sum of the magnitudes of the factors' outer product."""
-    return 1 << prod(max(sum(map(abs, factor.ravel().tolist())), 1) for factor in factors).bit_length()
+    return 1 << prod(max(sum(abs(int(tap)) for tap in factor.ravel().tolist()), 1) for factor in factors).bit_length()
 
 
 def parse_axes(value: Any, rank: int, shape: Sequence[int]) -> list[int]:

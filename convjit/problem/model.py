@@ -139,6 +139,7 @@ class Problem:
     skip_zeros: bool = False  # a zero weight contributes nothing, even over NaN
     zero_taps: int = 0  # how many are known to be zero, where one kernel serves all channels; it only guides the plan
     skip_padding: bool = False  # the padding, which is zeros, contributes nothing, even under an infinite weight
+    gain: int | None = None  # if the weights are known to be whole numbers, their magnitudes add up to less than this
     unwraps: bool = False  # the int64 sum may overflow, and the result must not show it; lowering removes this
     missing: Missing | None = None  # only where each group is one channel, with no bias, residual or activation
     on_bools: bool = False  # x and y are bools, seen as uint8, so no cell may exceed 1

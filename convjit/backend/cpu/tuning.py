@@ -4,7 +4,7 @@ Costs are in cycles of one core. Unless a comment says otherwise, a number is th
 two Zen 5 cores, over the shapes in bench/shapes.
 """
 
-from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, REGISTERS
+from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, LINE, REGISTERS, VECTOR_BYTES
 
 # The shares of a core's caches that a job's own data may fill.
 L1_ROOM = L1_BYTES * 2 // 3
@@ -115,9 +115,11 @@ FOLD_VECTORS = 4
 FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must stay within the bound together
 LEVEL_TAPS = 4
 PILE_ROWS = 8
-MOST_FOLD_SPACING = 4  # the longest stride that shuffles follow
+MOST_SHUFFLED_STRIDE = 4  # and the most channels that shuffles follow
+MOST_SHIFTED_TAPS = 16
+WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors straddle lines too seldom to repay it
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
-STRIP_BYTES = 16 << 10  # of a row, unless its window needs more
+STRIP_BYTES = 8 << 10  # of a row, unless its window needs more
 ROW_GROUP_BYTES = 8 << 10  # of the rows that go through all their folds together
 FOLD_BOX_BYTES = 32 << 10  # short rows come in boxes this large, which share the work of finding them
 MOST_FOLD_BOX_BYTES = 4 * L2_BYTES  # beyond this, a temporary between the axes is cheaper
@@ -126,7 +128,12 @@ WINDOWS_PER_STRIP = 4
 WINDOWS_PER_DEEP_BOX = 2
 FOLD_JOB_CYCLES = 100_000
 SHARES_OF_ONE_WINDOW = 8  # a long window that is alone on its axis is cut up, unless there are this many boxes
-LONGEST_DIRECT_POOL = 16  # rows; more would be more streams than memory serves well
+LONGEST_SLIDING_POOL = 7  # rows; beyond this a scan is cheaper
+TOTALS_PREFETCH_BYTES = 2048
+LONGEST_FUSED_FILTER = 400  # taps; a longer factor gets a pass of its own, which the FFT may take
+TOTALS_BOX_CYCLES = 10_000
+SHIFTED_TAP_CYCLES = 0.5
+TOTAL_VECTOR_CYCLES = 0.5
 SLIDING_TAP_CYCLES = 0.5
 PART_TAP_CYCLES = 0.4
 SCAN_CYCLES = 3  # for a vector of outputs, besides reading each cell twice

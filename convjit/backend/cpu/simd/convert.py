@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from convjit.backend.cpu.runtime.machine import CONVERTS_FLOAT16
 from convjit.backend.cpu.simd.value import Value, builder, maximum, minimum, select
-from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, integer_range, is_bfloat16, is_float, named
+from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, integer_range, is_bfloat16, is_float, named
 
 _BITS = np.dtype("uint32")
 
@@ -72,9 +72,12 @@ def _round_to_odd(value: Value) -> Value:
 
 def _round(value: Value, dtype: np.dtype) -> Value:
     low, high = integer_range(dtype)
-    whole = maximum(select(value.is_nan(), 0, value), low).apply("rint")
+    raised = select(value > 0, value, value.like(0)) if low == 0 else maximum(select(value.is_nan(), 0, value), low)
     if dtype.itemsize < 4:
-        return minimum(whole, high).cast("fptosi", INT32).cast("trunc", dtype)
+        # Beside a number this large no fraction is left, and the low bits are the rounded integer's.
+        shifted = minimum(raised, high) + 1.5 * 2.0 ** np.finfo(value.dtype).nmant
+        return shifted.cast("bitcast", np.dtype(f"i{value.dtype.itemsize}")).cast("trunc", dtype)
+    whole = raised.apply("rint")
     return select(whole >= high, high, whole.cast("fptoui" if dtype.kind == "u" else "fptosi", dtype))
 
 

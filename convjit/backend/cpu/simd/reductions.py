@@ -9,7 +9,8 @@ from convjit.problem import Reduction
 def _keep(wins: Value, total: Value, cell: Value) -> Value:
     """No comparison with a NaN holds, so a NaN cell wins by itself, and a NaN total has to be kept."""
     chosen = select(wins, total, cell)
-    return select(total.is_nan(), total, chosen) if total.dtype.kind == "f" else chosen
+    # Any NaN will do. Given `total` twice, LLVM would merge the two choices, and lose the instruction for a maximum.
+    return select(total.is_nan(), float("nan"), chosen) if total.dtype.kind == "f" else chosen
 
 
 _OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {

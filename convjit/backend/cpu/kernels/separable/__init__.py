@@ -1,8 +1,10 @@
 """The separable kernel: filters and pools as one fold for each axis, through rows that stay in the cache."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.separable.design import design
 from convjit.backend.cpu.kernels.separable.grid import factors_of
 from convjit.backend.cpu.kernels.separable.job import plan_step
@@ -17,6 +19,8 @@ def declines(problem: Problem) -> str | None:
         return "it computes forward passes"
     if problem.bias or problem.residual or problem.activation:
         return "it has no bias, residual or activation"
+    if problem.skip_padding:
+        return "it cannot keep an infinite weight from the padding"
     if problem.reduction is Reduction.MULTIPLY:
         return None if factors_of(problem) else "the kernel is neither factors, nor 1-D and shared by all channels"
     if problem.w:
@@ -26,7 +30,8 @@ def declines(problem: Problem) -> str | None:
 
 def takes_whole(problem: Problem) -> bool:
     """Whether a pool or a separable filter is better off without temporaries."""
-    return not declines(problem) and design(problem).is_efficient
+    longest = max((factor.shape[0] for factor in problem.factors if factor), default=0)
+    return not declines(problem) and longest <= tuning.LONGEST_FUSED_FILTER and design(problem).is_efficient
 
 
 def cost(problem: Problem) -> float:
@@ -36,11 +41,14 @@ def cost(problem: Problem) -> float:
 def plan(problem: Problem) -> Pass:
     chosen, tables = design(problem), Tables()
     factors = [dimension.factor for dimension in (chosen.grid.z, chosen.grid.y, chosen.grid.x)]
-    sizes = (factor.shape[0] * problem.sum_dtype.itemsize if factor else 0 for factor in factors)
+    sizes = (factor.shape[0] * chosen.types.total.itemsize if factor else 0 for factor in factors)
     *starts, nbytes = accumulate(sizes, initial=0)
     vectors = [(factor, start) for factor, start in zip(factors, starts, strict=True) if factor]
     step = plan_step(problem, chosen, [factor and start for factor, start in zip(factors, starts, strict=True)], tables)
-    return Pass(tables, [step], chosen.cycles, plan_vectors(problem, vectors, nbytes, tables) if vectors else Packing())
+    packing = (
+        plan_vectors(replace(problem, sum_dtype=chosen.types.total), vectors, nbytes, tables) if vectors else Packing()
+    )
+    return Pass(tables, [step], chosen.cycles, packing)
 
 
 KERNEL = Kernel("separable", declines, cost, plan)

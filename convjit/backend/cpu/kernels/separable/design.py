@@ -5,11 +5,11 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.separable.across import Recipe, choose_recipe
 from convjit.backend.cpu.kernels.separable.down import Descent
 from convjit.backend.cpu.kernels.separable.grid import Grid
+from convjit.backend.cpu.kernels.separable.recipes import Recipe, Taps, choose_recipe
 from convjit.backend.cpu.kernels.separable.types import Types
-from convjit.backend.cpu.runtime.machine import lanes, skewed
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, skewed
 from convjit.backend.cpu.runtime.records import WORD
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
@@ -44,8 +44,13 @@ class Design(NamedTuple):
         return self.grid.channels.axis.size * self.types.total.itemsize
 
     @property
+    def indent(self) -> int:
+        """Bytes before a row's first cell, so that the first fold's stores are aligned after the border too."""
+        return -self.row_axis.lead * self.pixel_bytes % VECTOR_BYTES if self.strips == 1 else 0
+
+    @property
     def pitch(self) -> int:
-        return skewed(self.row_axis.cells_under(self.pixels) * self.pixel_bytes)
+        return skewed(self.indent + self.row_axis.cells_under(self.pixels) * self.pixel_bytes)
 
     @property
     def group(self) -> int:
@@ -100,11 +105,13 @@ class Design(NamedTuple):
 def design(problem: Problem) -> Design:
     grid, types = Grid.of(problem), Types.of(problem)
     axis, deep = grid.x.axis, grid.z.reduces
-    recipe = choose_recipe(problem, axis, grid.channels.axis.size, grid.x.factor is not None, types.total)
+    recipe = choose_recipe(
+        None if grid.x.factor else problem.reduction, axis, grid.channels.axis.size, lanes(types.total)
+    )
     staged = not grid.holds_rows(grid.x.x_pitch, grid.channels.x_pitch, problem.x.dtype.itemsize)
     totals_first = recipe.takes_totals and not (axis.is_padded or staged or grid.y.reduces or deep)
     if totals_first:
-        recipe = recipe._replace(levels=(), runs=[(0, range(1))])
+        recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
     least = Design(grid, types, z, y, recipe, totals_first, staged, axis.outputs)
     return _with_more_rows(least._replace(pixels=_strip_pixels(least)))
@@ -112,6 +119,8 @@ def design(problem: Problem) -> Design:
 
 def _strip_pixels(least: Design) -> int:
     axis, down, across = least.grid.x.axis, least.descent_cycles, least.recipe.cycles
+    if least.totals_first:
+        return min(ceil_div(tuning.TOTALS_BOX_CYCLES, int(across)), axis.outputs)
     cells = min(tuning.L2_ROOM // least.rows_held, tuning.STRIP_BYTES) // least.pixel_bytes
     # A filter does no work along x for the cells of its halo.
     halo_share = down * axis.stride / (down * axis.stride + across) if least.grid.x.factor else 1

@@ -9,7 +9,7 @@ from convjit.backend.cpu.kernels.separable.grid import Dimension
 from convjit.backend.cpu.kernels.separable.types import Types, arithmetic
 from convjit.backend.cpu.microkernels.folds import sliding
 from convjit.backend.cpu.microkernels.folds.common import Fold
-from convjit.backend.cpu.microkernels.folds.direct import direct_routine
+from convjit.backend.cpu.microkernels.folds.direct import Shuffles, direct_routine
 from convjit.backend.cpu.microkernels.folds.piles import piles_routine
 from convjit.backend.cpu.microkernels.folds.scan import scan_routine
 from convjit.backend.cpu.tiling.boxes import Cut
@@ -28,13 +28,14 @@ class Descent(NamedTuple):
         """With the shortest strips that are efficient. If a strip's halo takes work too, they are several windows."""
         cut = Cut.along(dimension.axis)
         outputs, sharing = ceil_div(cut.outputs, cut.subgrids), ceil_div(cut.window, cut.cell_stride)
-        if dimension.factor and cut.cell_stride == 1 and outputs > 1:
+        slides = cut.cell_stride == 1 and outputs > 1 and cut.window > 1
+        if slides and (dimension.factor or cut.window <= tuning.LONGEST_SLIDING_POOL):
             method, cut = "sliding", Cut.along(dimension.axis, sliding.OUTPUTS)
             least = max(min(cut.window, tuning.MOST_SLIDING_ROWS) // cut.unit, 1) * cut.unit
         elif not dimension.factor and cls("scan", cut).cycles() < cls("direct", cut).cycles():
             method, least = "scan", sharing
         else:
-            method, least = "direct" if dimension.factor or cut.window <= tuning.LONGEST_DIRECT_POOL else "piles", 1
+            method, least = "direct" if dimension.factor or cut.window < tuning.PILE_ROWS else "piles", 1
         repaying = tuning.WINDOWS_PER_DEEP_BOX * (sharing - 1) * pays_for_halo
         return cls(method, cut.limited(round_up(max(repaying, 1), least)))
 
@@ -54,7 +55,7 @@ class Descent(NamedTuple):
         cut, total = self.cut, Types.of(problem).total
         kind = arithmetic(problem, source, total, 0 if weights is None else cut.window)
         run = {
-            "direct": lambda: direct_routine(kind, total),
+            "direct": lambda: direct_routine(kind, total, None, Shuffles()),
             "sliding": lambda: sliding.sliding_routine(kind),
             "scan": lambda: scan_routine(kind, cut.cell_stride > 1),
             "piles": lambda: piles_routine(kind),

@@ -83,17 +83,25 @@ def _follows(outer: Dimension, inner: Dimension) -> bool:
 
 
 def _merged(dimensions: list[Dimension]) -> list[Dimension]:
-    """Outermost first, without single cells, and with neighbours joined where they are plain or pooled whole."""
+    """Outermost first, without single cells, and with neighbours joined where that changes no window."""
     merged: list[Dimension] = []
-    for inner in sorted(dimensions, key=lambda dimension: -(abs(dimension.x_pitch) or inf)):
-        outer = merged[-1] if merged and _follows(merged[-1], inner) else None
-        cells = inner.axis.size * (outer or _UNIT).axis.size
-        if inner.is_plain and inner.axis.size == 1:
-            continue
-        if outer and outer.is_plain and inner.is_plain and outer.y_pitch == inner.y_pitch * inner.axis.size:
-            merged[-1] = inner._replace(axis=UNIT_AXIS.over(cells))
-        elif outer and not (outer.factor or inner.factor) and outer.axis.is_whole and inner.axis.is_whole:
-            merged[-1] = inner._replace(axis=UNIT_AXIS._replace(size=cells, kernel=cells))
-        else:
-            merged.append(inner)
+    for outer in sorted(dimensions, key=lambda dimension: -(abs(dimension.x_pitch) or inf))[::-1]:
+        if merged and (joined := _joined(outer, merged[0])):
+            merged[0] = joined
+        elif not outer.is_plain or outer.axis.size > 1:
+            merged.insert(0, outer)
     return merged
+
+
+def _joined(outer: Dimension, inner: Dimension) -> Dimension | None:
+    axis, cells = inner.axis, outer.axis.size * inner.axis.size
+    if not _follows(outer, inner) or outer.factor or inner.factor:
+        return None
+    if outer.axis.is_whole and axis.is_whole:
+        return inner._replace(axis=UNIT_AXIS._replace(size=cells, kernel=cells))
+    if axis.outputs == 1:
+        axis, inner = axis._replace(stride=axis.size), inner._replace(y_pitch=outer.y_pitch)
+    tiles = axis.before == 0 and not axis.is_padded and axis.outputs * axis.stride == axis.size
+    if outer.is_plain and outer.axis.size > 1 and tiles and outer.y_pitch == inner.y_pitch * axis.outputs:
+        return inner._replace(axis=axis._replace(size=cells, after=0, outputs=outer.axis.size * axis.outputs))
+    return None

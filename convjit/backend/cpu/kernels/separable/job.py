@@ -71,7 +71,7 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
     scatter, result_pitch = _plan_scatter(design, result, tables)
 
     def plan_row(pixels: int) -> Row:
-        rows = across.Rows(channels, pitch, design.group, result_pitch)
+        rows = across.Rows(channels, pitch, design.group, design.indent, result_pitch)
         row = across.plan_row(problem, design.recipe, design.row_axis, weights[2], rows, pixels, tables)
         return row._replace(cells=axis.cells_under(pixels))
 
@@ -110,8 +110,8 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
         y_counts=counts[1],
         x_counts=counts[2],
         scatter=scatter,
-        rows=tables.scratch(levels_bytes + rows_bytes) + levels_bytes,
-        planes=tables.scratch(z.extent * reader.fold.target_pitch * design.is_deep),
+        rows=tables.scratch(levels_bytes + rows_bytes) + levels_bytes + design.indent,
+        planes=tables.scratch(z.extent * reader.fold.target_pitch * design.is_deep) + design.indent,
         strips_found=tables.scratch(2 * size_of(Strip)),
     )
     return Step(_job_routine(), tables.add(data), data.jobs)

@@ -8,9 +8,10 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic
 from convjit.problem import Problem, Reduction
-from convjit.problem.dtypes import FLOAT32, FLOAT64, integer_range, is_float
+from convjit.problem.dtypes import FLOAT32, FLOAT64, INT32, integer_range, is_float, magnitude
 
-_WHOLE_SUMS = tuple(map(np.dtype, ("uint16", "int16", "int32")))
+_SHORT = np.dtype("int16")
+_WHOLE_SUMS = np.dtype("uint16"), _SHORT, INT32
 
 
 class Types(NamedTuple):
@@ -24,7 +25,8 @@ class Types(NamedTuple):
         if problem.reduction.selects:
             return cls(FLOAT32 if is_float(x) and x.itemsize < 4 else x)
         if problem.reduction is Reduction.MULTIPLY:
-            return cls(problem.sum_dtype)
+            is_small = problem.gain and not is_float(x) and problem.gain * magnitude(x) <= magnitude(_SHORT)
+            return cls(_SHORT if is_small else problem.sum_dtype)
         if max(axis.kernel for axis in problem.axes) <= 2 and is_float(x):
             return cls(problem.sum_dtype, problem.sum_dtype)
         if not is_float(x):

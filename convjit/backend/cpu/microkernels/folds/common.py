@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -17,16 +17,17 @@ from convjit.backend.cpu.simd import (
     loop,
     minimum,
     multiply_add,
-    select,
+    shuffle,
     splat,
-    stack_memory,
     store,
     unrolled,
     when,
     word,
 )
 from convjit.backend.cpu.simd.reductions import join
+from convjit.backend.cpu.simd.summation import Totals
 from convjit.problem import Reduction
+from convjit.problem.dtypes import FLOAT32, is_float
 
 
 class Factors(NamedTuple):
@@ -93,40 +94,43 @@ class Arithmetic(NamedTuple):
         step = self.width * self.source.itemsize
         return [convert(load(line + n * step, self.source, self.width, count), self.total) for n in range(vectors)]
 
+    @property
+    def paired(self) -> "Arithmetic":
+        """For joining cells in pairs, and those in pairs. Float32 is then exact on constants, and fills vectors."""
+        return self._replace(total=FLOAT32) if self.source.itemsize <= 4 and is_float(self.source) else self
+
+    def join_pairs(self, cells: Sequence[Value]) -> list[Value]:
+        """A power of two of `paired` vectors as one, in vectors of the total's type."""
+        while len(cells) > 1:
+            cells = [join(self.reduction, *pair) for pair in zip(cells[::2], cells[1::2], strict=True)]
+        starts = range(0, self.paired.width, self.width)
+        return [convert(shuffle(cells, range(start, start + self.width)), self.total) for start in starts]
+
     def take(self, totals: Sequence[Register], cells: Sequence[Value]) -> None:
         # With the cell first, the test for NaN does not wait for the total.
         for total, cell in zip(totals, cells, strict=True):
             total.value = join(self.reduction, cell, total.value)
 
 
-def add_products(
-    arithmetic: Arithmetic, sums: Sequence[Register], weight_at: Value, cells: Callable[[], Sequence[Value]]
-) -> None:
+def add_products(arithmetic: Arithmetic, sums: Sequence[Register], weight_at: Value, cells: Sequence[Value]) -> None:
     weight = load(weight_at, arithmetic.total)
     with when(~weight.equals(0)) if arithmetic.skip_zeros else nullcontext():
-        for total, cell in zip(sums, cells(), strict=True):
+        for total, cell in zip(sums, cells, strict=True):
             total.value = multiply_add(cell, splat(weight, arithmetic.width), total.value)
 
 
 def blocks(arithmetic: Arithmetic, sums: Sequence[Register], terms: Value) -> Iterator[tuple[Value, Value]]:
-    """Where the blocks of some sums start and stop. What rounding loses at the end of one is carried into the next."""
+    """Where the blocks of some sums start and stop."""
     if not arithmetic.in_blocks:
         yield terms.like(0), terms
         return
-    memory, zero = stack_memory(len(sums) * VECTOR_BYTES), arithmetic.identity()
-    totals = [(block, memory + number * VECTOR_BYTES) for number, block in enumerate(sums)]
-    for _, address in totals:
-        store(address, zero)
+    totals = Totals(sums, compensated=True)
+    totals.clear()
     for first in loop(0, terms, tuning.FOLD_CHAIN):
         with when(first > 0):
-            for block, address in totals:
-                before = load(address, zero.dtype, zero.lanes)
-                after = before + block.value
-                store(address, after)
-                block.value = select(after.apply("fabs") < np.inf, block.value - (after - before), zero)
+            totals.carry()
         yield first, minimum(first + tuning.FOLD_CHAIN, terms)
-    for block, address in totals:
-        block.value += load(address, zero.dtype, zero.lanes)
+    totals.settle()
 
 
 def _fields(kind: Any, address: Value) -> Any:
@@ -136,7 +140,8 @@ def _fields(kind: Any, address: Value) -> Any:
 
 def write(line: Value, vectors: Sequence[Value], count: Value | None) -> None:
     for number, vector in enumerate(vectors):
-        store(line + number * (vector.lanes or 1) * vector.dtype.itemsize, vector, count)
+        skipped = number * (vector.lanes or 1)
+        store(line + skipped * vector.dtype.itemsize, vector, count and count - skipped)
 
 
 def cover(length: Value, width: int, vectors: int, tile: Callable[[Value, int, Value | None], None]) -> None:

@@ -1,8 +1,9 @@
 """The direct fold: every output reads all its taps. As a row's last fold, it also divides, converts and skips."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,18 +20,17 @@ from convjit.backend.cpu.microkernels.folds.common import (
 )
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.records import WORD
-from convjit.backend.cpu.simd import (
-    Register,
-    Value,
-    convert,
-    load,
-    loop,
-    shuffle,
-    splat,
-    word,
-)
+from convjit.backend.cpu.simd import Register, Value, convert, load, loop, shuffle, splat, when, word
 from convjit.problem import Reduction
 from convjit.problem.dtypes import is_float
+
+
+class Shuffles(NamedTuple):
+    """What a fold along a row does in registers. It then reads beyond its lines, so they must be scratch memory."""
+
+    gap: int = 0  # if not 0, the few taps lie this many elements apart, and are shifted out of the same vectors
+    stride: int = 1  # a line takes only some of the source's pixels,
+    channels: int = 1  # which have this many elements
 
 
 def multiplies(quotient: np.dtype, target: np.dtype) -> bool:
@@ -39,30 +39,50 @@ def multiplies(quotient: np.dtype, target: np.dtype) -> bool:
 
 
 @routine
-def direct_routine(
-    arithmetic: Arithmetic, target: np.dtype, quotient: np.dtype | None = None, spacing: int = 1
-) -> Folder:
-    """Sums are divided in type `quotient`, if there is one. A line's elements lie `spacing` apart in the source."""
-    source, total, width = arithmetic.source, arithmetic.total, arithmetic.width
+def direct_routine(arithmetic: Arithmetic, target: np.dtype, quotient: np.dtype | None, shuffles: Shuffles) -> Folder:
+    """Sums are divided in type `quotient`, if there is one."""
+    (gap, stride, channels), size = shuffles, arithmetic.source.itemsize
+    width, is_weighted = arithmetic.width, arithmetic.reduction is Reduction.MULTIPLY
 
     def read(line: Value, vectors: int, count: Value | None) -> list[Value]:
-        if spacing == 1:
+        if stride == 1:
             return arithmetic.read(line, vectors, count)
-        cells = arithmetic.read(line, vectors * spacing, None)  # this is scratch memory, so it may read too far
-        return [shuffle(cells[n * spacing :][:spacing], range(0, width * spacing, spacing)) for n in range(vectors)]
+        cells, chosen = arithmetic.read(line, vectors * stride, None), []
+        for first in range(0, vectors * width, width):
+            picks = [lane // channels * channels * stride + lane % channels for lane in range(first, first + width)]
+            low, high = picks[0] // width, picks[-1] // width
+            chosen.append(shuffle(cells[low : high + 1], [pick - low * width for pick in picks]))
+        return chosen
 
-    def reduce(taps: Value, cells: Callable[[Value | int], list[Value]]) -> list[Register]:
-        totals = [Register(cell) for cell in cells(0)]
-        for tap in loop(1, taps):
-            arithmetic.take(totals, cells(tap))
-        return totals
+    def shifted_taps(taps: Value, line: Value, vectors: int) -> Iterator[tuple[Any, list[Value]]]:
+        vector = cache(lambda number: read(line + number * width * size, 1, None)[0])
+        with ExitStack() as while_taps_remain:
+            for tap in range(tuning.MOST_SHIFTED_TAPS):
+                while_taps_remain.enter_context(when(taps > tap))
+                skipped, lane = divmod(tap * gap, width)
+                pairs = ([vector(n), vector(n + (lane > 0))] for n in range(skipped, skipped + vectors))
+                yield tap, [shuffle(pair, range(lane, lane + width)) for pair in pairs]
 
-    def weigh(taps: Value, cells: Callable[[Value], list[Value]], vectors: int, weights: Value) -> list[Register]:
-        sums = [Register(arithmetic.identity()) for _ in range(vectors)]
-        for first, stop in blocks(arithmetic, sums, taps):
-            for tap in loop(first, stop):
-                add_products(arithmetic, sums, weights + tap * total.itemsize, partial(cells, tap))
-        return sums
+    def reduce(
+        fold: Any, weights: Value, entries: Value, start: Value, vectors: int, count: Value | None
+    ) -> list[Value]:
+        first = word(entries) + start
+        totals = [
+            Register(each)
+            for each in ([arithmetic.identity()] * vectors if is_weighted else read(first, vectors, count))
+        ]
+
+        def listed_taps() -> Iterator[tuple[Any, list[Value]]]:
+            for begin, stop in blocks(arithmetic, totals, fold.taps):
+                for tap in loop(begin if is_weighted else 1, stop):
+                    yield tap, read(word(entries, tap) + start, vectors, count)
+
+        for tap, cells in shifted_taps(fold.taps, first, vectors) if gap and count is None else listed_taps():
+            if is_weighted:
+                add_products(arithmetic, totals, weights + tap * arithmetic.total.itemsize, cells)
+            elif not isinstance(tap, int) or tap:
+                arithmetic.take(totals, cells)
+        return [total.value for total in totals]
 
     def divider(factors: Any, row: Value) -> Callable[[Value, Value, Value | None], Value]:
         if quotient is None:
@@ -81,20 +101,19 @@ def direct_routine(
 
         def tile(output: Value, first: Value, vectors: int, count: Value | None) -> None:
             entries = lines.table + output * fold.stride * WORD
-            start = lines.start + output * fold.start_pitch + first * (spacing * source.itemsize)
-
-            def cells(tap: Value | int) -> list[Value]:
-                return read(word(entries, tap) + start, vectors, count)
-
-            if arithmetic.reduction is Reduction.MULTIPLY:
-                totals = weigh(fold.taps, cells, vectors, factors.weights + fold.weights)
-            else:
-                totals = reduce(fold.taps, cells)
+            start = lines.start + output * fold.start_pitch + first * (stride * size)
+            totals = reduce(fold, factors.weights + fold.weights, entries, start, vectors * channels, count)
             element = output * lines.length + first
-            results = [convert(divide(each.value, element + n * width, count), target) for n, each in enumerate(totals)]
+            means = [divide(each, element + n * width, count and count - n * width) for n, each in enumerate(totals)]
+            results = [convert(each, target) for each in means]
             write(lines.target + output * fold.target_pitch + first * target.itemsize, results, count)
 
         for output in loop(0, lines.outputs):
-            cover(lines.length, width, tuning.FOLD_VECTORS if spacing == 1 else 2, partial(tile, output))
+            cover(
+                lines.length,
+                width * channels,
+                max(tuning.FOLD_VECTORS // (stride * channels), 1),
+                partial(tile, output),
+            )
 
     return fold_function(emit)

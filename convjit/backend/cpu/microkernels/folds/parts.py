@@ -37,7 +37,7 @@ def parts_routine(arithmetic: Arithmetic) -> Folder:
             cells = arithmetic.read(word(lines.table, entry) + lines.start + element * size, vectors, count)
             for number, sums in enumerate(parts):
                 with when((entry.like(PARTS) if taps is None else taps) > number):
-                    add_products(arithmetic, sums, weights + (entry * PARTS + number) * size, cells.copy)
+                    add_products(arithmetic, sums, weights + (entry * PARTS + number) * size, cells)
 
         entries = fold.taps // PARTS
         for first, stop in blocks(arithmetic, [total for sums in parts for total in sums], entries):

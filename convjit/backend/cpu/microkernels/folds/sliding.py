@@ -1,4 +1,4 @@
-"""The sliding fold: weighted sums of neighbouring outputs, which pass each loaded vector on from one to the next."""
+"""The sliding fold: neighbouring outputs pass each loaded vector on from one to the next."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,6 +18,8 @@ from convjit.backend.cpu.microkernels.folds.common import (
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import REGISTERS
 from convjit.backend.cpu.simd import Register, Value, loop, when, word
+from convjit.backend.cpu.simd.reductions import join
+from convjit.problem import Reduction
 
 OUTPUTS, _VECTORS = (4, 3) if REGISTERS > 16 else (3, 2)  # a tile holds a sum and a cell for each of both
 
@@ -40,7 +42,11 @@ def sliding_routine(arithmetic: Arithmetic) -> Folder:
                     for register, vector in zip(ring[turn - 1], cells(tap + (turn + OUTPUTS - 1)), strict=True):
                         register.value = vector
                     window = [register.value for line in ring[turn:] + ring[:turn] for register in line]
-                    add_products(arithmetic, sums, weights + (tap + turn) * size, window.copy)
+                    if arithmetic.reduction is Reduction.MULTIPLY:
+                        add_products(arithmetic, sums, weights + (tap + turn) * size, window)
+                    else:
+                        for total, cell in zip(sums, window, strict=True):
+                            total.value = join(arithmetic.reduction, total.value, cell)
 
     def tile(fold: Any, weights: Value, lines: Lines, element: Value, vectors: int, count: Value | None) -> None:
         def cells(output: Value, cell: Value) -> list[Value]:

@@ -8,7 +8,8 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic, Folder, Lines, fold_function
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.simd import Register, Value, constant, loop, select, shuffle, splat, store, when, word
+from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.simd import Register, Value, constant, loop, prefetch, select, shuffle, splat, store, word
 from convjit.backend.cpu.simd.reductions import join
 
 _LANE_NUMBER = np.dtype("int8")
@@ -18,6 +19,7 @@ _LANE_NUMBER = np.dtype("int8")
 def totals_routine(arithmetic: Arithmetic) -> Folder:
     """Here `taps` and `stride` count elements of a line, and each output has one entry in the table."""
     width, size, both = arithmetic.width, arithmetic.source.itemsize, partial(join, arithmetic.reduction)
+    paired = arithmetic.paired
 
     def across_lanes(vector: Value) -> Value:
         half = width
@@ -26,24 +28,25 @@ def totals_routine(arithmetic: Arithmetic) -> Folder:
         return vector
 
     def emit(fold: Any, _factors: Any, lines: Lines) -> None:
-        wide, whole = (fold.taps // piece * piece for piece in (tuning.FOLD_VECTORS * width, width))
-        rest = fold.taps - whole
-        in_rest = constant(list(range(width)), _LANE_NUMBER, width) < splat(rest.cast("trunc", _LANE_NUMBER), width)
+        wide, whole = (fold.taps // piece * piece for piece in (tuning.PILE_ROWS * paired.width, paired.width))
+        rest, lanes = fold.taps - whole, constant(list(range(paired.width)), _LANE_NUMBER, paired.width)
+        in_rest = lanes < splat(rest.cast("trunc", _LANE_NUMBER), paired.width)
         windows = (lines.length - fold.taps) // fold.stride + 1
         for output in loop(0, lines.outputs):
             line, target = word(lines.table, output) + lines.start, lines.target + output * fold.target_pitch
             for window in loop(0, windows):
-                start, total = line + window * fold.stride * size, Register(arithmetic.identity())
-                with when(wide > 0):
-                    parts = [Register(arithmetic.identity()) for _ in range(tuning.FOLD_VECTORS)]
-                    for first in loop(0, wide, tuning.FOLD_VECTORS * width):
-                        arithmetic.take(parts, arithmetic.read(start + first * size, tuning.FOLD_VECTORS, None))
-                    total.value = reduce(both, [part.value for part in parts])
-                for first in loop(wide, whole, width):
-                    arithmetic.take([total], arithmetic.read(start + first * size, 1, None))
-                with when(rest > 0):
-                    (last,) = arithmetic.read(start + whole * size, 1, rest)
-                    arithmetic.take([total], [select(in_rest, last, arithmetic.identity())])
-                store(target + window * arithmetic.total.itemsize, across_lanes(total.value))
+                start = line + window * fold.stride * size
+                (last,) = paired.read(start + whole * size, 1, rest)
+                totals = [Register(each) for each in arithmetic.join_pairs([select(in_rest, last, paired.identity())])]
+                for first in loop(0, wide, tuning.PILE_ROWS * paired.width):
+                    for ahead in range(0, tuning.PILE_ROWS * paired.width * size, LINE):
+                        prefetch(start + first * size + (ahead + tuning.TOTALS_PREFETCH_BYTES))
+                    arithmetic.take(
+                        totals, arithmetic.join_pairs(paired.read(start + first * size, tuning.PILE_ROWS, None))
+                    )
+                for first in loop(wide, whole, paired.width):
+                    arithmetic.take(totals, arithmetic.read(start + first * size, len(totals), None))
+                total = across_lanes(reduce(both, [each.value for each in totals]))
+                store(target + window * arithmetic.total.itemsize, total)
 
     return fold_function(emit)
