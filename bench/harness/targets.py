@@ -48,6 +48,8 @@ CONTESTS = {
     "ndimage filter": Contest("`filter1d` and `filter3d`"),
     "separable opencv": Contest("`separable_filter`: against OpenCV", 1.5),
     "separable scipy": Contest("`separable_filter`: against SciPy", 5.0),
+    "windows": Contest("pools and separable filters at any window", 2.0, 0.9),
+    "sweep": Contest("random jobs of every kind", worst=0.8),
     "cpu backward": Contest("forward plus backward", 1.3, 0.9),
     "cpu step": Contest("training step", 1.3, 0.9),
     "freeze engines": Contest("whole networks: `freeze` against the best engine", 1.3, 0.95),
