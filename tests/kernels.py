@@ -30,6 +30,7 @@ _CPU = {
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases
+    "whole-fft": Expected(("filter",), 1e-7, precisions=("fast",)),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 1e-6),

@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import convjit
-from convjit.backend.cpu.kernels.fft import planning, transform
+from convjit.backend.cpu.kernels.fft import layout, transform
 from convjit.backend.cpu.kernels.fft import shape as tiles
 from tests.checks import BOUNDS, assert_same, relative_error
 from tests.targets import REFERENCE, Target
@@ -99,7 +99,7 @@ def test_a_crop_has_the_same_bits_and_so_have_direct_sums_alone(image, monkeypat
         whole = correlated(FFT, x, w, padding="VALID")
         assert_same(correlated(FFT, x[31:, 45:], w, padding="VALID"), whole[31:, 45:], name)
         with monkeypatch.context() as patched:
-            patched.setattr(planning, "error_bound", lambda _: 1e100)
+            patched.setattr(layout, "error_bound", lambda _: 1e100)
             assert_same(correlated(FFT, x, w, padding="VALID"), whole, name)
 
 
@@ -155,7 +155,7 @@ def test_a_job_that_pauses_goes_on_where_it_was(monkeypatch):
     """With every output in doubt, a tile's direct sums outlast a launch."""
     x, w = (np.random.default_rng(0).standard_normal(size, np.float32) for size in (400_000, 100_000))
     expected = correlated(FFT, x, w, padding="VALID")
-    monkeypatch.setattr(planning, "error_bound", lambda _: 1e100)
+    monkeypatch.setattr(layout, "error_bound", lambda _: 1e100)
     assert_same(correlated(FFT, x, w, padding="VALID"), expected)
 
 

@@ -31,7 +31,7 @@ _KERNELS = [
     planar.KERNEL,
     stencil.KERNEL,
     separable.KERNEL,
-    fft.KERNEL,
+    *fft.KERNELS,
     pad.KERNEL,
     *gradient.KERNELS,
 ]

@@ -162,6 +162,13 @@ QUICK_SUMS_PER_CAREFUL = 3
 QUICK_SUMS_TOGETHER = 4  # they share the conversion of the taps
 QUICK_RUN_VECTORS = 64  # that are added plainly
 MOST_SPECTRA_BYTES = 64 << 20
+FFT_BAND_CHANNELS = 16
+IDLE_SHARE = 0.9
+WHOLE_FFT_CORRELATIONS = 1.9  # for both operands, with all moves
+WHOLE_FFT_CYCLES = 300_000  # for its steps to wait for each other, and to fetch each other's data
+FFT_STRETCH_BYTES = 16 << 10  # of each part, in one job of the top level
+FFT_CLEARED_BYTES = 256 << 10
+FFT_PIECE_OUTPUTS = 16 << 10
 
 # The stencil kernel
 STENCIL_ROWS = 4

@@ -1,6 +1,5 @@
-"""Overlap-save FFT, for large kernels. `docs/precision.md` explains how it keeps the promises of a direct sum."""
+"""Convolution by FFT, for large kernels. `docs/precision.md` explains how it keeps the promises of a direct sum."""
 
-from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.fft.planning import cost, declines, plan
+from convjit.backend.cpu.kernels.fft import tiled, whole
 
-KERNEL = Kernel("fft", declines, cost, plan)
+KERNELS = [tiled.KERNEL, whole.KERNEL]

@@ -13,7 +13,7 @@ from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, ONE, TINY
 from convjit.backend.cpu.kernels.fft.rounding import BLOCK, CARRY, ROUND, SPOIL, tidy
 from convjit.backend.cpu.kernels.fft.spread import COARSE, FINE, LOUD, SIGNS, WHOLE
 from convjit.backend.cpu.kernels.fft.sums import sum_directly
-from convjit.backend.cpu.kernels.fft.tile import Doubt, Tile, Types, Work, spread_cells
+from convjit.backend.cpu.kernels.fft.tile import Doubt, Tile, Types, Work, spread_cells, spread_taps
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
@@ -152,11 +152,11 @@ def _non_finite_helper(dtype: np.dtype) -> Any:
         if product(work.taps_norm, ONE) >= INFINITY:
             tile.correlate(tile, work, SIGNS, TINY, 0, taps, SIGNS, INFINITY, 0)
             tile.settle(tile, work, CARRY, 0, 0)
-            root = tile.spread(work.spare, tile.length, taps, tile.taps, LOUD, INFINITY, 0)
+            root = spread_taps(tile, work.spare, taps, LOUD, INFINITY, 0)
             non_finite_taps = product(root, root)
         if not tile.skips_zeros:
             counted = work.ones
-            clear(counted, (tile.taps + LANES) * size)
+            clear(counted, tile.taps_bytes)
             for row in range(tile.rows.length):
                 put_ones(counted + get(tile.rows.address, row) * size, tile.row_taps)
         tile.correlate(tile, work, LOUD, INFINITY, 0, counted, LOUD, TINY, 0)

@@ -24,9 +24,9 @@ _ALL_LANES = (1 << LANES) - 1
 
 
 class ReadBox(Protocol):
-    """Writes every output of a box from the first correlation, and lists the doubts."""
+    """Writes a box from the first correlation, and lists the doubts. Its first is at `origin`."""
 
-    def __call__(self, tile: Tile, work: Work, box: Box) -> None: ...
+    def __call__(self, tile: Tile, work: Work, box: Box, origin: int, target: int) -> None: ...
 
 
 @unrolled
@@ -83,12 +83,12 @@ def read_box_routine(types: Types) -> ReadBox:
             agree &= value.apply("fabs") < 2.0**62
         return (~agree).any()
 
-    def read_box(tile: Tile, work: Work, box: Box) -> None:
+    def read_box(tile: Tile, work: Work, box: Box, origin: int, target: int) -> None:
         data, length, scale, bound = work.data, tile.length, tile.scale, product(work.norms, tile.bounds.transform)
         count, columns = 0, box.x.length
         for z in range(box.z.length):
             for y in range(box.y.length):
-                position, row = z * tile.plane + y * tile.pitch, box.target + z * box.strides.z + y * box.strides.y
+                position, row = origin + z * tile.plane + y * tile.pitch, target + z * box.strides.z + y * box.strides.y
                 for x in range(0, columns, LANES):
                     lanes = write_vector(data, length, scale, position + x, bound, row + x * size, columns - x)
                     if lanes:

@@ -20,10 +20,11 @@ class Task(NamedTuple):
 
     axes: tuple[Axis, ...]
     inputs: int  # channels under a kernel
-    images: int  # one for each output channel of each of the batch
+    jobs: int  # for each tile's place
+    outputs: float  # channels in a job
     kernels: int
     has_doubts: bool
-    move_cycles: float  # to stage a cell, and again to finish an output
+    is_scattered: bool  # whether the cells of an input row lie apart
 
 
 class Shape(NamedTuple):
@@ -44,9 +45,10 @@ def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
     return (vectors + LANES) * tuning.CAREFUL_VECTOR_CYCLES
 
 
-def _whole_cells(axis: Axis, cut: Cut, corners_are_zero: bool) -> int:
+def _whole_cells(axis: Axis, axes: tuple[Axis, ...]) -> int:
     """For an axis in one strip. The zeros before the next row's first cell can serve as those after a row's last."""
-    if not corners_are_zero or axis.mode != "zeros" or cut.spacing > 1:
+    cut = Cut.along(axis)
+    if axis.mode != "zeros" or cut.spacing > 1 or any(other.mode == "constant" for other in axes):
         return cut.halo
     return min(cut.halo, max(axis.outputs, axis.kernel, axis.before + axis.size, cut.halo - axis.lead))
 
@@ -59,11 +61,17 @@ def _strip_counts(cut: Cut) -> np.ndarray:
     return np.r_[_STRIPS[most >= _STRIPS][-tuning.FFT_CHOICES :], cut.units]
 
 
+def whole_shape(axes: tuple[Axis, ...], inputs: int) -> Shape:
+    """A single tile, whose transform has a level above the leaves."""
+    depth, height, width = cells = tuple(_whole_cells(axis, axes) for axis in axes)
+    length = int(LENGTHS[max(np.searchsorted(LENGTHS, inputs * depth * height * round_up(width, LANES)), 1)])
+    cycles = tuning.WHOLE_FFT_CORRELATIONS * correlation_cycles(length) + tuning.WHOLE_FFT_CYCLES
+    return Shape(float(cycles), length, Cuts(*map(Cut.along, axes)), cells)
+
+
 @lru_cache(maxsize=64)
 def choose_shape(task: Task) -> Shape:
-    cuts = [Cut.along(axis) for axis in task.axes]
-    corners_are_zero = all(axis.mode != "constant" for axis in task.axes)
-    whole = [_whole_cells(axis, cut, corners_are_zero) for axis, cut in zip(task.axes, cuts, strict=True)]
+    cuts, whole = [Cut.along(axis) for axis in task.axes], [_whole_cells(axis, task.axes) for axis in task.axes]
 
     def cells(axis: int, strips: Any) -> Any:
         return np.where(strips == 1, whole[axis], ceil_div(cuts[axis].units, strips) + cuts[axis].window - 1)
@@ -74,21 +82,24 @@ def choose_shape(task: Task) -> Shape:
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, np.maximum(pitch - cuts[2].window + 1, 1)))
-    tiles = float(task.images * prod(cut.subgrids for cut in cuts)) * z * y * x
-    cycles = np.where(pitch >= cuts[2].window, _cycles(task, length, rows, tiles), np.inf)
+    places = float(prod(cut.subgrids for cut in cuts)) * z * y * x
+    cycles = np.where(pitch >= cuts[2].window, _cycles(task, length, rows, places), np.inf)
     best = np.unravel_index(cycles.argmin(), cycles.shape)
     chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (length, z, y, x))
     fitted = Cuts(*(cut._replace(strips=count) for cut, count in zip(cuts, strips, strict=True)))
     return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)))
 
 
-def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, tiles: np.ndarray) -> np.ndarray:
-    outputs, correlation = task.images * prod(axis.outputs for axis in task.axes) / tiles, correlation_cycles(length)
+def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
     doubts = task.has_doubts * outputs * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
     sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
     remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
-    moves = task.move_cycles * (length + outputs) + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES
-    # An odd tile leaves a thread idle, and so does an odd kernel.
-    kernels = task.kernels + task.kernels % 2
-    return (tiles + tiles % 2) * (correlation + remedies + moves) + kernels * tuning.KERNEL_CORRELATIONS * correlation
+    moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)
+    job = task.outputs * (correlation + remedies + moves + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES)
+    jobs, kernel = task.jobs * places, tuning.KERNEL_CORRELATIONS * correlation
+    work = jobs * job + task.kernels * kernel
+    # An odd job leaves a thread idle, and so does an odd kernel. That is priced a little under work.
+    idle = tuning.IDLE_SHARE * (jobs % 2 * job + task.kernels % 2 * kernel)
+    return work + np.minimum(idle, np.maximum(work - tuning.CYCLES_PER_THREAD, 0))

@@ -34,10 +34,13 @@ SIGNS = 4  # the sign of each loud cell that has one
 
 
 class Spread(Protocol):
-    """Fills `length` numbers from `count` cells and the vector of zeros after them. Returns their L2 norm."""
+    """Fills `pairs` complex numbers, whose imaginary parts lie `half` cells on, and returns their L2 norm.
+
+    From cell `count` on, it reads the vector of zeros that lies there.
+    """
 
     def __call__(
-        self, data: int, length: int, cells: int, count: int, part: int, ceiling: int, quantum: int
+        self, data: int, pairs: int, cells: int, half: int, count: int, part: int, ceiling: int, quantum: int
     ) -> int: ...
 
 
@@ -45,7 +48,7 @@ class Spread(Protocol):
 def spread_routine(dtype: np.dtype) -> Spread:
     @unrolled
     def spread_part(
-        data: Value, length: Value, cells: Value, count: Value, part: Value, ceiling: Value, quantum: Value
+        data: Value, pairs: Value, cells: Value, half: Value, count: Value, part: Value, ceiling: Value, quantum: Value
     ) -> Value:
         limit, zero, one = as_vector(ceiling), constant(0.0, FLOAT64, LANES), constant(1.0, FLOAT64, LANES)
 
@@ -59,10 +62,10 @@ def spread_routine(dtype: np.dtype) -> Spread:
             LOUD: lambda cell: select(cell.apply("fabs") < limit, zero, one),
             SIGNS: lambda cell: select(cell.apply("fabs") >= limit, one.apply("copysign", cell), zero),
         }
-        half, energies = length >> 1, [Register(zero), Register(zero)]
+        energies = [Register(zero), Register(zero)]
         for number, derive in derivations.items():
             with when(part.equals(number)):
-                for first in loop(0, half, LANES):
+                for first in loop(0, pairs, LANES):
                     for side, energy in enumerate(energies):
                         cell = load(cells + minimum(first + half * side, count) * dtype.itemsize, dtype, LANES)
                         derived = derive(convert(cell, FLOAT64))
@@ -70,7 +73,7 @@ def spread_routine(dtype: np.dtype) -> Spread:
                         store(data + first * (POINT_BYTES // LANES) + side * VECTOR_BYTES, derived)
         return as_bits(lanes_total(energies[0].value + energies[1].value).apply("sqrt"))
 
-    def spread(data: int, length: int, cells: int, count: int, part: int, ceiling: int, quantum: int) -> int:
-        return spread_part(data, length, cells, count, part, ceiling, quantum)
+    def spread(data: int, pairs: int, cells: int, half: int, count: int, part: int, ceiling: int, quantum: int) -> int:
+        return spread_part(data, pairs, cells, half, count, part, ceiling, quantum)
 
     return spread

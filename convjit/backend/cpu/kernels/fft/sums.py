@@ -46,7 +46,7 @@ def sum_directly(tile: Tile, work: Record) -> None:
         for lane in range(LANES):
             if doubt.unsettled >> lane & 1:
                 output = item(_Output, outputs, waiting)
-                output.position, output.target = doubt.position + lane, doubt.target + lane * tile.cell_bytes
+                output.position, output.target = doubt.position + lane, doubt.target + lane * tile.cell_size
                 waiting, cycles = waiting + 1, cycles + tile.sum_cycles
                 if waiting == _TOGETHER:
                     undecided = tile.quick_sums(tile, work, outputs) if tile.quick_sums else -1
@@ -112,7 +112,7 @@ def careful_sum_routine(types: Types) -> CarefulSum:
     sum_window = sum_floats if types.are_floats else sum_integers
 
     def careful_sum(tile: Tile, work: Work, position: int, target: int) -> None:
-        cells = work.cells + position * tile.cell_bytes
+        cells = work.cells + position * tile.cell_size
         sum_window(cells, work.taps, tile.rows.address, tile.rows.length, tile.row_taps, target)
 
     return careful_sum

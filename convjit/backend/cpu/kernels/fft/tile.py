@@ -15,11 +15,19 @@ from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, clear
 from convjit.backend.cpu.runtime.records import record
 from convjit.backend.cpu.simd import Value, convert
+from convjit.problem import Problem
+from convjit.problem.dtypes import FLOAT32, FLOAT64
 
 
 class Types(NamedTuple):
     sums: np.dtype  # also of the staged cells, and of the taps
     rounding: np.dtype
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Types":
+        sums = problem.sum_dtype
+        is_long = sums == FLOAT64 and problem.operand_dtype != FLOAT64  # millions of float32 terms
+        return cls(sums, FLOAT32 if is_long else sums)
 
     @property
     def are_floats(self) -> bool:
@@ -48,6 +56,7 @@ class Work(NamedTuple):
     norms: int  # the product of the taps' norm and the cells'
     ceiling: int
     step: int
+    channel: int  # the next of the band
 
 
 class Doubt(NamedTuple):
@@ -96,12 +105,14 @@ class Tile(NamedTuple):
     """What is the same for all tiles of a pass. Lengths and positions count cells."""
 
     length: int  # of the transform
-    spectrum_bytes: int
     top: int  # its first level
     scale: int  # a float: what a correlation is still to be multiplied by
-    cell_bytes: int
     cells: int  # that outputs can read; those beyond `length` are zeros
     taps: int  # from the kernel's first to its last, in whole vectors
+    cell_size: int
+    cells_bytes: int  # these two include a vector of zeros
+    taps_bytes: int
+    spectrum_bytes: int
     plane: int
     pitch: int
     rows: List  # where each row of the kernel starts
@@ -120,7 +131,12 @@ class Tile(NamedTuple):
 
 @helper
 def spread_cells(tile: Tile, work: Work, part: int, ceiling: int, quantum: int) -> int:
-    return tile.spread(work.data, tile.length, work.cells, tile.cells, part, ceiling, quantum)
+    return tile.spread(work.data, tile.length >> 1, work.cells, tile.length >> 1, tile.cells, part, ceiling, quantum)
+
+
+@helper
+def spread_taps(tile: Tile, spectrum: int, taps: int, part: int, ceiling: int, quantum: int) -> int:
+    return tile.spread(spectrum, tile.length >> 1, taps, tile.length >> 1, tile.taps, part, ceiling, quantum)
 
 
 @routine
@@ -134,7 +150,7 @@ def correlate_routine() -> Correlate:
         if taps_part != WHOLE:
             spectrum, taps_norm = work.spare, 0
             if norm:
-                taps_norm = tile.spread(spectrum, tile.length, taps, tile.taps, taps_part, taps_ceiling, taps_quantum)
+                taps_norm = spread_taps(tile, spectrum, taps, taps_part, taps_ceiling, taps_quantum)
             if not taps_norm:
                 clear(work.data, tile.spectrum_bytes)
                 return 0

@@ -56,13 +56,19 @@ class Level(NamedTuple):
     twiddles: int
 
 
+class Sweep(Protocol):
+    """Only the top level's butterflies that start in `nbytes` of its first part, one way."""
+
+    def __call__(self, top: Level, data: int, nbytes: int) -> None: ...
+
+
 @helper
 def transform(top: Level, data: int, spectrum: int) -> None:
     """Turn `data` into its spectrum, or, given another's, into their correlation times half the length."""
     top.transform(top, data, spectrum, 0, 1)
 
 
-def _radices(length: int) -> list[int]:
+def radices(length: int) -> list[int]:
     """Of the levels above the leaves."""
     found, rest = [], length // _SHORTEST
     for radix in (_RADIX, 4, *_ODD_RADICES, 2):
@@ -76,7 +82,7 @@ def plan_transform(length: int, tables: Tables) -> int:
     """The address of the top level."""
     levels, nbytes = [], length * FLOAT64.itemsize
     *upper, leaves = map(tables.keep, _twiddles(length))
-    for radix, twiddles in zip(_radices(length), upper, strict=True):
+    for radix, twiddles in zip(radices(length), upper, strict=True):
         nbytes //= radix
         levels.append(Level(_level_routine(radix), nbytes, twiddles))
     return tables.list([*levels, Level(_leaf_routine(), POINT_BYTES, leaves)]).address
@@ -94,7 +100,7 @@ def _roots(numerators: np.ndarray, denominator: int) -> np.ndarray:
 def _twiddles(length: int) -> list[np.ndarray]:
     """For each level, a row for each block: the powers of the root of r that splits it. A leaf is split twice."""
     tables, turns, whole = [], np.array([1]), 4  # a block's r is turns / whole of the way round the circle
-    for radix in _radices(length):
+    for radix in radices(length):
         tables.append(_roots(np.outer(turns, range(1, radix)), whole * radix))
         turns, whole = np.add.outer(turns, whole * np.arange(radix)).ravel(), whole * radix
     powers = np.arange(1, LANES)
@@ -130,27 +136,38 @@ def _transpose(points: Sequence[Complex]) -> list[Complex]:
     return list(map(Complex, transposed([p.real for p in points]), transposed([p.imag for p in points])))
 
 
+def _sweeper(radix: int, joins: bool) -> Callable[..., None]:
+    @unrolled
+    def sweep_stretch(data: Value, nbytes: Value, part_bytes: Value, row: Value) -> None:
+        twiddles, butterfly = _load_twiddles(row, radix - 1), _join if joins else _split
+        for first in loop(data, data + nbytes, POINT_BYTES):
+            _store_points(first, part_bytes, butterfly(_load_points(first, part_bytes, radix), twiddles))
+
+    return sweep_stretch
+
+
+@routine
+def sweep_routine(radix: int, joins: bool) -> Sweep:
+    sweep_stretch = _sweeper(radix, joins)
+
+    def sweep(top: Level, data: int, nbytes: int) -> None:
+        sweep_stretch(data, nbytes, top.part_bytes, top.twiddles)
+
+    return sweep
+
+
 @routine
 def _level_routine(radix: int) -> Transform:
-    def sweep(butterfly: Callable[..., list[Complex]]) -> Callable[..., None]:
-        @unrolled
-        def sweep_block(data: Value, part_bytes: Value, row: Value) -> None:
-            twiddles = _load_twiddles(row, radix - 1)
-            for first in loop(data, data + part_bytes, POINT_BYTES):
-                _store_points(first, part_bytes, butterfly(_load_points(first, part_bytes, radix), twiddles))
-
-        return sweep_block
-
-    split_block, join_block = sweep(_split), sweep(_join)
+    split_block, join_block = _sweeper(radix, False), _sweeper(radix, True)
 
     def transform_blocks(level: Level, data: int, spectrum: int, first_block: int, blocks: int) -> None:
         below = item(Level, address(level), 1)
         for block in range(first_block, first_block + blocks):
             row = level.twiddles + block * (radix - 1) * _TWIDDLE_BYTES
-            split_block(data, level.part_bytes, row)
+            split_block(data, level.part_bytes, level.part_bytes, row)
             below.transform(below, data, spectrum, block * radix, radix)
             if spectrum:
-                join_block(data, level.part_bytes, row)
+                join_block(data, level.part_bytes, level.part_bytes, row)
                 spectrum += radix * level.part_bytes
             data += radix * level.part_bytes
 
@@ -194,5 +211,5 @@ def error_bound(length: int) -> float:
     reaches every output by one path of unit gain.
     """
     # A leaf's second twiddles are products themselves.
-    one_way = sum(_TWIDDLE_ERROR + _DFT_ERRORS[radix] for radix in (*_radices(length), LANES, LANES)) + _TWIDDLE_ERROR
+    one_way = sum(_TWIDDLE_ERROR + _DFT_ERRORS[radix] for radix in (*radices(length), LANES, LANES)) + _TWIDDLE_ERROR
     return (3 * one_way + _OTHER_ERRORS) * ROUNDOFF

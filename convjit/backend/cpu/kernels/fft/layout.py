@@ -1,0 +1,162 @@
+"""Plans how a tile and its kernel lie in memory, and how they get there and back through stage, pack and finish."""
+
+from math import prod, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend.cpu.kernels.fft.floats import bits_of
+from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, settle_routine
+from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, sum_cycles
+from convjit.backend.cpu.kernels.fft.spread import spread_routine
+from convjit.backend.cpu.kernels.fft.sums import careful_sum_routine, quick_sums_routine
+from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, Tile, Types, Work, correlate_routine
+from convjit.backend.cpu.kernels.fft.transform import LANES, ROUNDOFF, error_bound, plan_transform
+from convjit.backend.cpu.runtime.jit import helper
+from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import Tables
+from convjit.backend.cpu.runtime.records import Record, record, size_of
+from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.tiling.blocks import Band, bands_of, blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Box, Cuts, Strides
+from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.transfer.finish import Finish, FinishBox, finish_routine, first_output_of, plan_finish
+from convjit.backend.cpu.transfer.gather import Gather, Source, gather_routine
+from convjit.backend.cpu.transfer.pack import Dimension, Transfer, plan_transfer
+from convjit.backend.cpu.transfer.stage import Staging, plan_source
+from convjit.counts import ceil_div, round_up
+from convjit.problem import Problem
+from convjit.problem.dtypes import FLOAT64
+
+
+class Input(NamedTuple):
+    cuts: Cuts
+    depth: int  # these three are the most cells that are staged
+    height: int
+    width: int
+    channels: int
+    source: Source
+    gather: Gather
+
+
+class Result(NamedTuple):
+    cuts: Cuts
+    read_box: ReadBox
+    finish_box: FinishBox
+    finish: Finish
+    box: int  # the rest are scratch
+    work: int
+    doubts: int
+    carries: int
+    sums: int
+
+
+def count_boxes(problem: Problem, cuts: Cuts) -> int:
+    return problem.batch * prod(cut.subgrids * cut.strips for cut in cuts)
+
+
+def _pitches(shape: Shape, size: int = 1) -> tuple[int, int, int, int]:
+    """Along (channel, z, y, x), for cells of `size`. Rows are whole vectors, as outputs are read off in those."""
+    depth, height, width = shape.cells
+    row = round_up(width, LANES) * size
+    return depth * height * row, height * row, row, size
+
+
+def _shifts(kernel: int, pitch: int) -> list[int]:
+    return [min(1 << power, kernel - (1 << power)) * pitch for power in range((kernel - 1).bit_length())]
+
+
+def _bounds(length: int, vectors: int) -> Bounds:
+    """For a transform of `length`, and direct sums of so many vectors. An estimate's includes the careful sum's."""
+    careful = 2 * ((vectors + LANES) * ROUNDOFF) ** 2
+    quick = sqrt(vectors * LANES) * (1.01 * ROUNDOFF + 4 * careful)
+    return Bounds(*map(bits_of, (error_bound(length) + careful, careful, quick)))
+
+
+def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
+    types, pitches, size = Types.of(problem), _pitches(shape), problem.sum_dtype.itemsize
+    window = [problem.group_inputs, *(axis.kernel for axis in problem.axes)]
+    rows = np.ravel(sum(np.ix_(*(np.arange(window[axis]) * pitches[axis] for axis in range(3)))))
+    row_vectors = ceil_div(window[3], LANES)
+    taps = int(rows[-1]) + row_vectors * LANES
+    last_output = sum((cut.extent - 1) * pitch for cut, pitch in zip(shape.cuts, pitches[1:], strict=True))
+    cells = round_up(max(last_output + taps, window[0] * pitches[0]), lanes(types.sums))
+    is_rough = problem.precision == "fast" and types.are_floats
+    return Tile(
+        length=shape.length,
+        top=plan_transform(shape.length, tables),
+        scale=bits_of(2 / shape.length),
+        cells=cells,
+        taps=taps,
+        cell_size=size,
+        cells_bytes=round_up(cells * size + VECTOR_BYTES, LINE),
+        taps_bytes=round_up(taps * size + VECTOR_BYTES, LINE),
+        spectrum_bytes=shape.length * FLOAT64.itemsize,
+        plane=pitches[1],
+        pitch=pitches[2],
+        rows=tables.list(rows),
+        row_taps=window[3],
+        shifts=tables.list([shift for along in zip(window, pitches, strict=True) for shift in _shifts(*along)]),
+        skips_zeros=problem.skip_zeros,
+        bounds=Bounds(0, 0, 0) if is_rough else _bounds(shape.length, len(rows) * row_vectors),
+        correlation_cycles=int(correlation_cycles(shape.length)),
+        sum_cycles=sum_cycles(problem.axes, problem.group_inputs),
+        spread=spread_routine(types.sums),
+        correlate=correlate_routine(),
+        settle=settle_routine(types),
+        quick_sums=quick_sums_routine(types) if types.are_floats else None,
+        careful_sum=careful_sum_routine(types),
+    )
+
+
+def plan_weights(problem: Problem, shape: Shape, tables: Tables) -> Transfer:
+    """For one output channel."""
+    assert problem.w is not None
+    w, pitches = problem.w, _pitches(shape, problem.sum_dtype.itemsize)
+    dimensions = [Dimension(w.shape[a], pitch, w.strides[a]) for a, pitch in zip((4, 0, 1, 2), pitches, strict=True)]
+    return plan_transfer(w, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
+
+
+def plan_input(problem: Problem, shape: Shape, tables: Tables) -> Input:
+    blocks, boxes = blocks_in_groups(problem, problem.group_outputs), count_boxes(problem, shape.cuts)
+    tiling = Tiling(shape.cuts, boxes, boxes, bands_of(blocks, len(blocks)))
+    source = plan_source(problem, Staging(planar=True, dtype=problem.sum_dtype), tiling, tables)
+    (channel, z, y, x), (depth, height, width) = _pitches(shape, problem.sum_dtype.itemsize), shape.cells
+    source = source._replace(copy=Strides(0, z, y, x, channel))
+    return Input(shape.cuts, depth, height, width, problem.group_inputs, source, gather_routine())
+
+
+def plan_result(problem: Problem, cuts: Cuts, bands: list[Band], tables: Tables) -> Result:
+    boxes, vectors = count_boxes(problem, cuts), cuts.z.extent * cuts.y.extent * ceil_div(cuts.x.extent, LANES)
+    finish = plan_finish(problem, True, 0, Tiling(cuts, boxes, boxes, bands), tables)
+    return Result(
+        cuts=cuts,
+        read_box=read_box_routine(Types.of(problem)),
+        finish_box=finish_routine(False),
+        finish=finish,
+        box=tables.scratch(size_of(Box)),
+        work=tables.scratch(size_of(Work)),
+        doubts=tables.scratch(vectors * size_of(Doubt)),
+        carries=tables.scratch(vectors * VECTOR_BYTES),
+        sums=tables.scratch(finish.sums.image),
+    )
+
+
+@helper
+def stage_cells(plan: Input, context: Context, box: Record, group: int, cells: int) -> None:
+    """Into memory that is clear."""
+    box.z.cells, box.y.cells = min(box.z.cells, plan.depth), min(box.y.cells, plan.height)
+    box.x.cells = min(box.x.cells, plan.width)
+    plan.gather(plan.source, context, box, group * plan.channels, plan.channels, cells)
+
+
+@helper
+def prepare_result(plan: Result, context: Context, box: Record, first_output: int) -> None:
+    """Say where the box's sums go, and its doubts."""
+    finish, work = plan.finish, record(Work, context.scratch + plan.work)
+    work.doubts, work.carries, work.count = context.scratch + plan.doubts, context.scratch + plan.carries, 0
+    box.in_place = box.x.length >= finish.least_columns and plan.cuts.x.subgrids == 1
+    if box.in_place:
+        box.target, box.strides = first_output_of(finish.result, context, box, first_output), finish.result.box_strides
+    else:
+        box.target, box.strides = context.scratch + plan.sums, finish.sums

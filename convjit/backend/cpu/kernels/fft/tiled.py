@@ -1,0 +1,207 @@
+"""Overlap-save: a job takes one tile through stage, the FFT and finish, for a band of output channels in turn."""
+
+from math import inf
+from typing import NamedTuple
+
+from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels import planar
+from convjit.backend.cpu.kernels.fft import layout
+from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
+from convjit.backend.cpu.kernels.fft.remedies import NON_FINITE, Remedy, remedy_routine
+from convjit.backend.cpu.kernels.fft.shape import Shape, Task, choose_shape
+from convjit.backend.cpu.kernels.fft.spread import WHOLE
+from convjit.backend.cpu.kernels.fft.tile import Tile, Types, Work, spread_taps
+from convjit.backend.cpu.kernels.fft.transform import Level, transform
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.link import Packing, Pass
+from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.memory import List, Tables, clear, get, put, quotient
+from convjit.backend.cpu.runtime.records import Record, item, record
+from convjit.backend.cpu.runtime.schedule import Context, Job, Step, pause_if_late
+from convjit.backend.cpu.tiling.blocks import Band, bands_of, blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Box, Cut, find_box
+from convjit.backend.cpu.transfer.mend import Mend, Mending, mend_routine, plan_mending
+from convjit.backend.cpu.transfer.pack import Transfer, bias_bytes, plan_bias, transfer
+from convjit.counts import ceil_div
+from convjit.problem import Problem, Reduction
+from convjit.problem.dtypes import FLOAT64
+
+
+class _Kernels(NamedTuple):
+    """A prepared kernel is a line with the norm of its taps, then their spectrum, and then the taps."""
+
+    weights: Transfer
+    group_outputs: int
+    group_pitch: int
+    output_pitch: int
+    distinct: int
+    prepare: Job
+    are_shared: bool  # or else each tile prepares its own
+    start: int  # in shared or scratch memory
+    pitch: int
+
+
+class _Tiled(NamedTuple):
+    tile: Tile
+    kernels: _Kernels
+    input: Input
+    result: Result
+    bands: List
+    remedy: Remedy
+    mend: Mend | None
+    mending: Mending
+    cells: int  # these three are scratch
+    data: int
+    ones: int
+
+
+def declines(problem: Problem) -> str | None:
+    if reason := planar.declines(problem):
+        return reason
+    if problem.w is None or problem.reduction is not Reduction.MULTIPLY:
+        return "it computes weighted sums"
+    if problem.precision == "highest":
+        return "precision='highest' rules it out"
+    if Types.of(problem).rounding == FLOAT64 and problem.precision != "fast":
+        return "it takes float64 only under precision='fast'"
+    return "it has no stride" if any(Cut.along(axis).cell_stride > 1 for axis in problem.axes) else None
+
+
+def cost(problem: Problem) -> float:
+    return _shape(problem).cycles if problem.taps >= tuning.FEWEST_FFT_TAPS else inf
+
+
+def plan(problem: Problem) -> Pass:
+    tables, shape = Tables(), _shape(problem)
+    bands = bands_of(blocks_in_groups(problem, 1), _count_bands(problem))
+    tile, boxes = layout.plan_tile(problem, shape, tables), layout.count_boxes(problem, shape.cuts)
+    kernels = _plan_kernels(problem, shape, tile, boxes, tables)
+    tiled = _Tiled(
+        tile=tile,
+        kernels=kernels,
+        input=layout.plan_input(problem, shape, tables),
+        result=layout.plan_result(problem, shape.cuts, bands, tables),
+        bands=tables.list(bands),
+        remedy=remedy_routine(Types.of(problem)),
+        mend=mend_routine(problem) if problem.skip_padding else None,
+        mending=plan_mending(problem, shape.cuts),
+        cells=tables.scratch(tile.cells_bytes),
+        data=tables.scratch(2 * tile.spectrum_bytes),
+        ones=tables.scratch(0 if problem.skip_zeros else tile.taps_bytes),
+    )
+    data, shared = tables.add(tiled), kernels.distinct * kernels.are_shared
+    steps = plan_bias(problem, tables) + [Step(kernels.prepare, data, shared)] * kernels.are_shared
+    # No spectrum outlives the call, since a layer would then keep another for each size of its input.
+    packing = Packing(steps, bias_bytes(problem) + shared * kernels.pitch)
+    return Pass(tables, [Step(_job_routine(), data, boxes * len(bands))], shape.cycles, packing)
+
+
+def _distinct_kernels(problem: Problem) -> int:
+    """A filter has the same one for every channel."""
+    assert problem.w is not None
+    return problem.group_outputs * (problem.groups if problem.w.strides[3] else 1)
+
+
+def _count_bands(problem: Problem) -> int:
+    """Channels that share cache lines are finished together."""
+    y = problem.y
+    return ceil_div(y.shape[4], tuning.FFT_BAND_CHANNELS if abs(y.strides[4]) < abs(y.strides[3]) else 1)
+
+
+def _shape(problem: Problem) -> Shape:
+    x, bands = problem.x, _count_bands(problem)
+    task = Task(
+        axes=problem.axes,
+        inputs=problem.group_inputs,
+        jobs=problem.batch * bands,
+        outputs=problem.y.shape[4] / bands,
+        kernels=_distinct_kernels(problem),
+        has_doubts=problem.precision != "fast" and Types.of(problem).are_floats,
+        is_scattered=x.strides[3] != x.dtype.itemsize,
+    )
+    return choose_shape(task)
+
+
+def _plan_kernels(problem: Problem, shape: Shape, tile: Tile, boxes: int, tables: Tables) -> _Kernels:
+    assert problem.w is not None
+    distinct, nbytes = _distinct_kernels(problem), LINE + tile.spectrum_bytes + tile.taps_bytes
+    are_shared = boxes * problem.y.shape[4] > distinct and (distinct - 1) * nbytes <= tuning.MOST_SPECTRA_BYTES
+    return _Kernels(
+        weights=layout.plan_weights(problem, shape, tables),
+        group_outputs=problem.group_outputs,
+        group_pitch=problem.w.strides[3],
+        output_pitch=problem.w.strides[5],
+        distinct=distinct,
+        prepare=_prepare_routine(),
+        are_shared=are_shared,
+        start=bias_bytes(problem) if are_shared else tables.scratch(nbytes),
+        pitch=nbytes,
+    )
+
+
+@helper
+def _kernel_at(kernels: _Kernels, context: Context, number: int) -> int:
+    return kernels.start + (context.shared + number * kernels.pitch if kernels.are_shared else context.scratch)
+
+
+@routine
+def _prepare_routine() -> Job:
+    def prepare(plan: _Tiled, context: Context, number: int) -> None:
+        tile, kernels = plan.tile, plan.kernels
+        kernel, group = _kernel_at(kernels, context, number), quotient(number, kernels.group_outputs)
+        spectrum, output = kernel + LINE, number - group * kernels.group_outputs
+        taps = spectrum + tile.spectrum_bytes
+        clear(taps, tile.taps_bytes)
+        transfer(kernels.weights, context, group * kernels.group_pitch + output * kernels.output_pitch, taps)
+        put(kernel, 0, spread_taps(tile, spectrum, taps, WHOLE, 0, 0))
+        transform(record(Level, tile.top), spectrum, 0)
+
+    return prepare
+
+
+@helper
+def _correlate_channel(plan: _Tiled, context: Context, box: Box, work: Record, target: int) -> None:
+    tile, kernels, scratch = plan.tile, plan.kernels, context.scratch
+    number = work.channel % kernels.distinct
+    if not kernels.are_shared:
+        kernels.prepare(plan, context, number)
+    kernel = _kernel_at(kernels, context, number)
+    work.taps_norm, work.spectrum, work.taps = get(kernel, 0), kernel + LINE, kernel + LINE + tile.spectrum_bytes
+    work.cells, work.data, work.ones = scratch + plan.cells, scratch + plan.data, scratch + plan.ones
+    work.spare, work.step = work.data + tile.spectrum_bytes, NON_FINITE
+    clear(work.cells, tile.cells_bytes)
+    stage_cells(plan.input, context, box, quotient(work.channel, kernels.group_outputs), work.cells)
+    work.norms = tile.correlate(tile, work, WHOLE, 0, 0, work.taps, WHOLE, 0, 0)
+    plan.result.read_box(tile, work, box, 0, target)
+
+
+@routine
+def _job_routine() -> Job:
+    def filter_tile(plan: _Tiled, context: Context, job: int) -> None:
+        result, number = plan.result, quotient(job, plan.bands.length)
+        box, work = record(Box, context.scratch + result.box), record(Work, context.scratch + result.work)
+        channels = item(Band, plan.bands.address, job - number * plan.bands.length).channels
+        first = channels.first_output
+        if not context.resumes:
+            if not find_box(result.cuts, number, box):
+                return
+            prepare_result(result, context, box, first)
+            work.channel = first
+        while work.count or work.channel < first + channels.outputs:
+            if work.count:
+                work.step = plan.remedy(plan.tile, work)
+            else:
+                _correlate_channel(plan, context, box, work, box.target + (work.channel - first) * box.strides.channel)
+                work.channel += 1
+            # What the doubts cost depends on the data, so no plan can bound it.
+            if pause_if_late(context):
+                return
+        if plan.mend:
+            plan.mend(plan.mending, context, box, first, channels.outputs)
+        result.finish_box(result.finish, context, box, first, channels.outputs)
+
+    return filter_tile
+
+
+KERNEL = Kernel("fft", declines, cost, plan)

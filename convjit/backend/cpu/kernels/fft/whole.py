@@ -1,0 +1,166 @@
+"""One transform of the whole input, which all threads share, for a kernel that is nearly as large. Only under "fast".
+
+The top level's butterflies are cut into stretches, and each of its parts then goes there and back in a job of its own.
+No output is checked, so a NaN reaches them all.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft import layout, tiled
+from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
+from convjit.backend.cpu.kernels.fft.shape import whole_shape
+from convjit.backend.cpu.kernels.fft.spread import WHOLE
+from convjit.backend.cpu.kernels.fft.tile import Tile, Types, Work
+from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES, Level, Sweep, radices, sweep_routine
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
+from convjit.backend.cpu.runtime.records import item, record
+from convjit.backend.cpu.runtime.schedule import Context, Job, Step
+from convjit.backend.cpu.tiling.blocks import bands_of, blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Box, Cut, find_box
+from convjit.backend.cpu.tiling.jobs import fit_box
+from convjit.backend.cpu.transfer.pack import Transfer, bias_bytes, plan_bias, transfer
+from convjit.counts import ceil_div
+from convjit.problem import Problem
+
+_STRETCH, _CLEARED, _PAIR_BYTES = tuning.FFT_STRETCH_BYTES, tuning.FFT_CLEARED_BYTES, POINT_BYTES // LANES
+
+
+class _Whole(NamedTuple):
+    tile: Tile
+    weights: Transfer
+    input: Input
+    result: Result
+    split: Sweep
+    join: Sweep
+    cells: int  # these four are in shared memory, in this order
+    taps: int
+    data: int
+    spectrum: int
+
+
+def declines(problem: Problem) -> str | None:
+    if reason := tiled.declines(problem):
+        return reason
+    if problem.precision != "fast" or not Types.of(problem).are_floats:
+        return "it takes only floating sums, under precision='fast'"
+    if problem.skip_padding:
+        return "it multiplies the padding"
+    has_one_image = problem.batch * problem.y.shape[4] == 1 and all(Cut.along(a).subgrids == 1 for a in problem.axes)
+    return None if has_one_image else "it computes one channel of one image, with no dilation"
+
+
+def cost(problem: Problem) -> float:
+    return whole_shape(problem.axes, problem.group_inputs).cycles if problem.taps >= tuning.FEWEST_FFT_TAPS else inf
+
+
+def plan(problem: Problem) -> Pass:
+    tables, shape = Tables(), whole_shape(problem.axes, problem.group_inputs)
+    tile, radix = layout.plan_tile(problem, shape, tables), radices(shape.length)[0]
+    cuts = [shape.cuts.z, shape.cuts.y, Cut.along(problem.axes[2], LANES)]
+    pieces = fit_box(cuts, tuning.FFT_PIECE_OUTPUTS, inf, widest=tuning.FFT_PIECE_OUTPUTS, flat=True)
+    cells = bias_bytes(problem)
+    data = cells + tile.cells_bytes + tile.taps_bytes
+    whole = _Whole(
+        tile=tile,
+        weights=layout.plan_weights(problem, shape, tables),
+        input=layout.plan_input(problem, shape, tables),
+        result=layout.plan_result(problem, pieces, bands_of(blocks_in_groups(problem, 1), 1), tables),
+        split=sweep_routine(radix, False),
+        join=sweep_routine(radix, True),
+        cells=cells,
+        taps=cells + tile.cells_bytes,
+        data=data,
+        spectrum=data + tile.spectrum_bytes,
+    )
+    at, stretches = tables.add(whole), ceil_div(tile.spectrum_bytes // radix, _STRETCH)
+    steps = [
+        *plan_bias(problem, tables),
+        Step(_clear_routine(), at, ceil_div(data - cells, _CLEARED)),
+        Step(_stage_routine(), at, 2),
+        Step(_split_routine(), at, 2 * stretches),
+        Step(_part_routine(), at, radix),
+        Step(_join_routine(), at, stretches),
+        Step(_finish_routine(), at, layout.count_boxes(problem, pieces)),
+    ]
+    return Pass(tables, steps, shape.cycles, shared_bytes=whole.spectrum + tile.spectrum_bytes)
+
+
+@routine
+def _clear_routine() -> Job:
+    def clear_sequences(plan: _Whole, context: Context, job: int) -> None:
+        start = plan.cells + job * _CLEARED
+        clear(context.shared + start, min(plan.data - start, _CLEARED))
+
+    return clear_sequences
+
+
+@routine
+def _stage_routine() -> Job:
+    def stage_sequence(plan: _Whole, context: Context, job: int) -> None:
+        if job:
+            transfer(plan.weights, context, 0, context.shared + plan.taps)
+        else:
+            box = record(Box, context.scratch + plan.result.box)
+            find_box(plan.input.cuts, 0, box)
+            stage_cells(plan.input, context, box, 0, context.shared + plan.cells)
+
+    return stage_sequence
+
+
+@routine
+def _split_routine() -> Job:
+    def split_stretch(plan: _Whole, context: Context, job: int) -> None:
+        """Of the cells or of the taps, in turn."""
+        tile, top, start = plan.tile, record(Level, plan.tile.top), (job >> 1) * _STRETCH
+        target, source, count = (
+            (plan.spectrum, plan.taps, tile.taps) if job & 1 else (plan.data, plan.cells, tile.cells)
+        )
+        nbytes = min(top.part_bytes - start, _STRETCH)
+        for offset in range(start, tile.spectrum_bytes, top.part_bytes):
+            first, pairs = quotient(offset, _PAIR_BYTES), quotient(nbytes, _PAIR_BYTES)
+            cells = context.shared + source + first * tile.cell_size
+            tile.spread(context.shared + target + offset, pairs, cells, tile.length >> 1, count - first, WHOLE, 0, 0)
+        plan.split(top, context.shared + target + start, nbytes)
+
+    return split_stretch
+
+
+@routine
+def _part_routine() -> Job:
+    def correlate_part(plan: _Whole, context: Context, part: int) -> None:
+        start, below = context.shared + part * record(Level, plan.tile.top).part_bytes, item(Level, plan.tile.top, 1)
+        below.transform(below, start + plan.spectrum, 0, part, 1)
+        below.transform(below, start + plan.data, start + plan.spectrum, part, 1)
+
+    return correlate_part
+
+
+@routine
+def _join_routine() -> Job:
+    def join_stretch(plan: _Whole, context: Context, job: int) -> None:
+        top, start = record(Level, plan.tile.top), job * _STRETCH
+        plan.join(top, context.shared + plan.data + start, min(top.part_bytes - start, _STRETCH))
+
+    return join_stretch
+
+
+@routine
+def _finish_routine() -> Job:
+    def finish_piece(plan: _Whole, context: Context, number: int) -> None:
+        tile, result = plan.tile, plan.result
+        box, work = record(Box, context.scratch + result.box), record(Work, context.scratch + result.work)
+        find_box(result.cuts, number, box)
+        prepare_result(result, context, box, 0)
+        work.data, work.norms = context.shared + plan.data, 0
+        result.read_box(tile, work, box, box.z.first * tile.plane + box.y.first * tile.pitch + box.x.first, box.target)
+        result.finish_box(result.finish, context, box, 0, 1)
+
+    return finish_piece
+
+
+KERNEL = Kernel("whole-fft", declines, cost, plan)
