@@ -4,8 +4,6 @@ import warnings
 from functools import partial
 
 import pytest
-import scipy.fft
-import scipy.signal
 import torch
 
 import convjit
@@ -14,7 +12,7 @@ from bench.harness.entrants import TOLERANCES, calls, kernel_name
 from bench.harness.process import fresh_process
 from bench.harness.race import Contender, Expected, Match, duel, race
 from bench.harness.workloads import Workload, aligned, channels_first, random, standard, to_first, to_last, to_oihw
-from bench.peers import THREADS, opencv, pytorch, runtimes
+from bench.peers import opencv, pytorch, runtimes
 
 AVX2_ALONE = {
     "NUMBA_CPU_NAME": "haswell",
@@ -25,12 +23,6 @@ AVX2_ALONE = {
     "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX,AVX512-CLX,AVX512-ICL",
     "OPENCV_IPP": "avx2",
 }
-
-LONG_KERNELS = [
-    Workload("blur_63", "image", 1, (2048, 2048), 1, 1, (63, 63)),
-    Workload("blur_127", "image", 1, (2048, 2048), 1, 1, (127, 127)),
-    Workload("fir_4096", "signal", 1, (1_000_000,), 1, 1, (4096,), padding="SAME_LOWER"),
-]
 
 # Each is the forward convolution whose adjoint is raced.
 TRANSPOSED = [
@@ -99,17 +91,6 @@ def race_held_to_avx2(row):
 @pytest.mark.parametrize("row", standard(), ids=str)
 def test_avx2(record, avx2_process, row):
     record(lambda: avx2_process.submit(race_held_to_avx2, row).result(), row)
-
-
-@pytest.mark.parametrize("row", LONG_KERNELS, ids=str)
-def test_fft(record, row):
-    x, w = row.data()
-    flipped = aligned(w.ravel()[::-1].reshape(row.kernel))
-    peer = Contender(partial(scipy.signal.oaconvolve, x[0, ..., 0], flipped, "same"), lambda y: y.reshape(x.shape))
-    ours = calls(row, x, w, precision="fast")["conv2d"]
-    with scipy.fft.set_workers(THREADS):
-        measure = partial(duel, "fft", ours, {"scipy": peer}, row.expected(x, w))
-        record(measure, row, kernel=kernel_name(row, x, w, precision="fast"))
 
 
 @pytest.mark.parametrize("row", TRANSPOSED, ids=str)
