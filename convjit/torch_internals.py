@@ -132,6 +132,8 @@ def primal(tensor: Tensor) -> Tensor:
 
 # `torch.nn`'s layers.
 
+COMPUTING_METHODS = "forward", "_conv_forward", "_output_padding"  # of a convolution layer, as far as it has them
+
 
 def kernel_settings() -> tuple[bool, int]:
     """The settings that sway PyTorch's choice of kernel on the CPU, and so of memory format."""

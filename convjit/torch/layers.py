@@ -75,6 +75,11 @@ class _Layer(nn.Module):
     def _parse(self, operands: Operands) -> TensorCall:
         return parse(operands, decode(encode(self._operation, self._call_options(None), None, self._folded)))
 
+    def __prepare_scriptable__(self) -> None:
+        raise NotImplementedError(
+            "torch.jit.script does not take convjit's layers; use torch.export or torch.jit.trace."
+        )
+
     def extra_repr(self) -> str:
         changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)!r}" for name in changed)
@@ -199,6 +204,10 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`ConvTranspose2d` for volumes."""
 
     _rank, _operation = 3, "conv_transpose3d"
+
+
+# What a layer of another class must not have if it is to become one of ours.
+ADDED_NAMES = [name for name in dir(Conv2d) if not hasattr(nn.Conv2d, name) and not name.startswith("__")]
 
 
 def padding_attribute(padding: Any, rank: int) -> Any:

@@ -43,20 +43,20 @@ def compute(operation: Operation, operands: Operands, options: Mapping[str, Any]
             f"convjit.{operation.name} is exported to ONNX only for real floating-point operands."
         )
 
-    x, w, bias, residual = (None if operand is None else operand.to(call.result.dtype) for operand in operands)
+    x, w, bias, residual = (t if t is None or t.dtype == call.result.dtype else t.to(call.result.dtype) for t in operands)
     rank, channels_last = len(sliding.axes), sliding.channel_axis == len(call.result.shape) - 1
     paddings = Window.parse(recipe.options, rank, channels_last).padding
     missing = rank + 2 - len(call.result.shape)
     x, bias = x[(None,) * missing], None if bias is None else bias.reshape(-1)
     if channels_last:
-        x, w = x.movedim(-1, 1), w.permute(rank + 1, rank, *range(rank))
+        x, w = x.movedim(rank + 1, 1), w.permute(rank + 1, rank, *range(rank))
     elif sliding.channel_axis is None:
         w = w[None, None]
     if operation.size_option is None:
         y = _convolve(call, x, w, bias, paddings)
     else:
         y = _transpose(call, x, w, bias, paddings, _spatial(call, size))
-    y = (y.movedim(1, -1) if channels_last else y)[(0,) * missing]
+    y = (y.movedim(1, rank + 1) if channels_last else y)[(0,) * missing]
     y = y if residual is None else y + residual
     return activations.apply(y, sliding)
 
@@ -92,18 +92,18 @@ def _is_own(axis: Axis, sides: tuple[Any, Any]) -> bool:
 
 def _convolve(call: TensorCall, x: Tensor, w: Tensor, bias: Any, paddings: Sequence[Padding]) -> Tensor:
     axes, own = call.sliding.axes, [0] * len(paddings)
-    # Zeros come last, since they win over the constant in a corner.
-    for number in sorted(range(len(axes)), key=lambda number: axes[number].mode == "zeros"):
+    # The constant comes last, since it wins over zeros in a corner.
+    for number in sorted(range(len(axes)), key=lambda number: axes[number].mode == "constant"):
         axis, dimension = axes[number], number + 2
         sides = _sides(axis, paddings[number], x.shape[dimension])
-        if _is_own(axis, sides) and sides[0] == sides[1]:
+        if _is_own(axis, sides) and sides[0] == sides[1] and not any(call.sliding.padding_value):
             own[number] = sides[0]
         elif axis.mode in _COPYING:
             x = x.index_select(dimension, _sources(axis.mode, x.shape[dimension], sides, x.device))
         elif axis.mode == "zeros" or len(call.sliding.padding_value) == 1:
             x = _pad(x, dimension, sides, 0 if axis.mode == "zeros" else call.sliding.padding_value[0])
         else:
-            values = torch.tensor(call.sliding.padding_value, dtype=x.dtype, device=x.device).view(-1, *[1] * len(axes))
+            values = torch.cat([x.new_full((1,) * (len(axes) + 1), value) for value in call.sliding.padding_value])
             x = torch.where(_pad(torch.ones_like(x), dimension, sides) > 0, _pad(x, dimension, sides), values)
     stride, dilation = [axis.stride for axis in axes], [axis.dilation for axis in axes]
     return getattr(functional, f"conv{len(axes)}d")(x, w, bias, stride, own, dilation, call.sliding.groups)
