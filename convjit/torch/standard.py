@@ -43,7 +43,9 @@ def compute(operation: Operation, operands: Operands, options: Mapping[str, Any]
             f"convjit.{operation.name} is exported to ONNX only for real floating-point operands."
         )
 
-    x, w, bias, residual = (t if t is None or t.dtype == call.result.dtype else t.to(call.result.dtype) for t in operands)
+    x, w, bias, residual = (
+        t if t is None or t.dtype == call.result.dtype else t.to(call.result.dtype) for t in operands
+    )
     rank, channels_last = len(sliding.axes), sliding.channel_axis == len(call.result.shape) - 1
     paddings = Window.parse(recipe.options, rank, channels_last).padding
     missing = rank + 2 - len(call.result.shape)
