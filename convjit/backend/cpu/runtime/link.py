@@ -71,7 +71,7 @@ class Linked:
 
     def run_at(self, addresses: tuple[int | None, ...], most_threads: int) -> None:
         """A call on the addresses of operands that are not NumPy's."""
-        most_threads = min(most_threads, threads.available()) if self._is_threaded and most_threads > 1 else 1
+        most_threads = min(most_threads, threads.available()) if self.is_threaded and most_threads > 1 else 1
         if status := self._run(self._packing_plan, addresses, 0, most_threads):
             _unless_no_memory(status)
 
