@@ -89,6 +89,9 @@ class Design(NamedTuple):
     @property
     def is_efficient(self) -> bool:
         """Whether its boxes fit in the cache, compute few cells twice, and are enough to share out."""
+        x = self.row_axis
+        if not (self.is_deep or self.grid.y.reduces) and x.outputs > 1 and x.stride**2 < x.span:
+            return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
         if self.cycles <= tuning.FOLD_JOB_CYCLES:

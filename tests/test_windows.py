@@ -1,0 +1,203 @@
+"""Pools and separable filters with long windows: their values, and that their cost does not grow with the window."""
+
+import random
+from dataclasses import replace
+from math import prod
+from unittest.mock import patch
+
+import numba
+import numpy as np
+import pytest
+
+import convjit
+from convjit import backend, dispatch
+from convjit.backend import cpu, plain
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime import memory, records
+from convjit.lowering import windows
+from convjit.problem import OPERATIONS, Spec, temporaries
+from tests.cases import SMALL, make_case
+from tests.checks import COMPILED, assert_matches_reference, assert_same, check
+from tests.targets import REFERENCE, Target
+
+SEPARABLE = ("separable_filter", "max_pool", "min_pool", "avg_pool")
+DISPATCHED = [target for target in COMPILED if target.kernel is None]
+SLIDING = {"stride": 1, "padding": "SAME"}
+
+SHORT = replace(SMALL, dtypes=("float32", "uint8"), mixed_types=False, channels=((1, 1, 1), (3, 1, 1)))
+LONG = replace(
+    SHORT,
+    extents=(1, 9, 45),
+    widths=(5, 40, 700),
+    kernels=(1, 2, 5, 9, 17, 36, 67, 150),
+    strides=(1, 1, 1, 1, 2, 6, 17),
+    dilations=(1, 1, 1, 1, 3),
+    channels=((1, 1, 1), (1, 1, 1), (3, 1, 1), (70, 1, 1)),
+    orders=("C", "C", *SMALL.orders[-3:]),
+)
+
+
+def affordable(operation, space, count):
+    """Seeded cases that the reference, which visits every tap, does quickly."""
+    pick = random.Random(operation).choice
+    for case in iter(lambda: make_case(pick, operation, space), None):
+        x, *kernels = (operand.shape for operand in case.operands.values())
+        window = case.options.get("window") or [taps for (taps,) in kernels]
+        if prod(window) <= 700 and prod(window) ** 2 * prod(x) <= 1e9:
+            yield case
+            if not (count := count - 1):
+                return
+
+
+def passes_of(name, backend_name, shape, dtype="float32", **options):
+    x = Spec.dense(shape, np.dtype(dtype))
+    kernel = Spec.dense([sum(options["lengths"])], np.dtype("float32")) if "lengths" in options else None
+    (problem,) = OPERATIONS[name].describe([x, kernel, None, None, None], options).problems
+    return backend.load(backend_name).lower(problem, -1)
+
+
+def planned(passes):
+    return [dispatch.choose(cpu.KERNELS, part).plan(part) for part in passes]
+
+
+@pytest.mark.parametrize("operation", SEPARABLE)
+def test_long_windows(operation, effort):
+    for case in affordable(operation, LONG, 40 * effort):
+        check(Target("cpu"), case)
+
+
+@pytest.mark.parametrize("space", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("operation", SEPARABLE)
+def test_passes_for_each_axis_and_for_blocks_give_the_whole(operation, space, effort):
+    for case in affordable(operation, space, 40 * effort):
+        arguments = case.arguments()
+        with patch.object(plain, "lower", lambda problem, spare: windows.separate(problem, spare, lambda _: False)):
+            result = REFERENCE.run(case.function, **arguments)
+        assert_matches_reference(result, case, arguments, "cpu")
+
+
+@pytest.mark.parametrize("target", DISPATCHED, ids=str)
+def test_every_back_end_runs_those_passes(target):
+    rng = np.random.default_rng(0)
+    signal, image = rng.random(150, np.float32), rng.random((5, 6), np.float32)
+    calls = [
+        (convjit.avg_pool1d, signal, 67, SLIDING),
+        (convjit.max_pool1d, signal, 67, SLIDING),
+        (convjit.separable_filter, image, [signal[:70], signal[70:]], {"padding_mode": "constant", "padding_value": 2}),
+    ]
+    for function, x, window, options in calls:
+        result, expected = (each.run(function, x, window, **options) for each in (target, REFERENCE))
+        np.testing.assert_allclose(result, expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "uint16"])
+@pytest.mark.parametrize(
+    ("shape", "window", "options"),
+    [
+        *(((90, 400), window, SLIDING) for window in (2, 3, 7, 69, (1, 389))),
+        ((90, 400), 13, {"stride": 5, "padding": "SAME", "padding_mode": "reflect"}),
+        ((1009, 1013), (1009, 1013), {}),
+        ((1, 1_000_003), (1, 1_000_003), {}),
+        ((307, 311, 3), (307, 311), {}),
+    ],
+    ids=str,
+)
+def test_a_constant_averages_to_itself(shape, window, options, dtype):
+    for value in (0.1, 1 / 3, 0.7, 41155, 255):
+        x = np.full(shape, value).astype(dtype)
+        assert (convjit.avg_pool2d(x, window, **options) == x.flat[0]).all()
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("pool", [convjit.avg_pool2d, convjit.max_pool2d])
+def test_a_stray_value_stays_inside_its_own_windows(pool, stray):
+    x = np.random.default_rng(0).random((200, 700), np.float32)
+    calm = pool(x, (41, 151), **SLIDING)
+    x[100, 300] = stray
+    reached = np.zeros(x.shape, bool)
+    reached[80:121, 225:376] = True
+    assert_same(pool(x, (41, 151), **SLIDING) != calm, reached)
+
+
+def test_long_means_have_the_same_bits_on_one_thread():
+    x, threads = np.random.default_rng(0).standard_normal((700, 1500)), numba.get_num_threads()
+    calls = [lambda: convjit.avg_pool2d(x, 51, **SLIDING), lambda: convjit.avg_pool2d(x, x.shape)]
+    shared = [call() for call in calls]
+    numba.set_num_threads(1)
+    try:
+        for call, expected in zip(calls, shared, strict=True):
+            assert_same(call(), expected)
+    finally:
+        numba.set_num_threads(threads)
+
+
+def test_whole_taps_on_bytes_do_not_overflow():
+    x = np.random.default_rng(0).choice(np.array([0, 255], np.uint8), (40, 70))
+    for taps in [1, 2, 1], [3.0, -5.0, 3.0], [4, 4, 3], [5, 6, 5], [100, -100, 100]:
+        result, expected = (
+            convjit.separable_filter(x, [taps, taps], dtype="int32", backend=name) for name in ("cpu", "numpy")
+        )
+        assert_same(result, expected)
+
+
+def test_kernels_with_the_same_bytes_or_new_values_are_told_apart():
+    x, taps = np.ones((4, 4)), np.ones(2, np.float32)
+    assert convjit.separable_filter(x, [taps, taps])[0, 0] == 4
+    assert convjit.separable_filter(x, [taps, taps.view(np.int32)])[0, 0] == 4 * taps.view(np.int32)[0].item()
+    assert convjit.separable_filter(x, [[taps[0]]])[0, 0] == 1
+    assert convjit.separable_filter(x, [[taps.view(np.int32)[0]]])[0, 0] == taps.view(np.int32)[0]
+    taps[0] = 2
+    assert convjit.separable_filter(x, [taps, taps])[0, 0] == 9
+
+
+def test_new_windows_strides_and_lengths_need_few_routines():
+    used, words_of = set(), records.words_of
+
+    def noting_routines(item):
+        words = list(words_of(item))
+        used.update(word for word in words if isinstance(word, records.Address))
+        return words
+
+    rng = random.Random(0)
+    with patch.object(memory, "words_of", noting_routines):
+        for _ in range(300):
+            window, stride = (
+                [rng.randint(2, rng.choice([9, 300])) for _ in range(2)],
+                rng.choice([1, rng.randint(2, 40)]),
+            )
+            options = {"stride": stride, "padding": "SAME"}
+            planned(passes_of("max_pool2d", "cpu", (600, 600), window=window, **options))
+            planned(passes_of("separable_filter", "cpu", (600, 600), lengths=window, skip_zeros=False, **options))
+    assert 0 < len(used) <= 40
+
+
+@pytest.mark.parametrize("shape", [(8000, 8000), (1, 60_000_011), (6000, 6000, 3), (3000, 3000, 64)], ids=str)
+def test_a_global_pool_reads_its_input_once_in_little_memory(shape):
+    passes = passes_of("avg_pool2d", "cpu", shape, window=shape[:2])
+    assert sum(part.pixels * part.taps for part in passes) < 1.01 * prod(shape[:2])
+    scratch = max(each.tables.scratch_bytes for each in planned(passes))
+    assert 2 * scratch + sum(spec.nbytes for spec in temporaries(passes)) < 4 << 20
+
+
+@pytest.mark.parametrize("lengths", [(81, 241, 241), (399, 399, 399), (1, 399, 399), (9, 9, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(60, 128, 128), (500, 2000, 2000)], ids=str)
+def test_a_wide_filter_costs_the_sum_of_its_lengths_in_short_jobs(shape, lengths):
+    passes = passes_of("separable_filter", "cpu", shape, lengths=lengths, skip_zeros=False)
+    plans = planned(passes)
+    assert sum(each.cycles for each in plans) < prod(shape) * (sum(lengths) + 30) / 2
+    assert all(each.cycles / each.steps[-1].jobs <= 2 * tuning.MOST_CYCLES_PER_JOB for each in plans)
+
+
+@pytest.mark.parametrize("target", [target for target in DISPATCHED if target.backend != "cpu"], ids=str)
+def test_a_gpu_reads_each_cell_a_bounded_number_of_times(target):
+    with target.environment():
+        pools = [
+            *(
+                passes_of(name, target.backend, (2000, 2000), window=179, stride=1)
+                for name in ("max_pool2d", "avg_pool2d")
+            ),
+            passes_of("avg_pool1d", target.backend, (4_000_000,), window=8009, stride=1),
+        ]
+        blur = passes_of("separable_filter", target.backend, (60, 128, 128), lengths=(81, 241, 241), skip_zeros=False)
+    assert all(sum(part.pixels * part.taps for part in passes) < 100 * 4_000_000 for passes in pools)
+    assert [part.taps for part in blur] == [81, 241, 241]
