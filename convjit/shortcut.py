@@ -34,7 +34,7 @@ def attempt(
         result = plan.new_result() if out is None else out
         if not plan.run_checked((x, second, bias, residual, result), packs):
             return result
-    if all(map(_is_plain_array, operands)) and (options_key or (spelling and _is_plain_value(options))):
+    if all(map(_is_plain_array, operands)) and (options_key or (spelling and is_plain_value(options))):
         plan = dispatch.find_plan(operation, options, operands)
         if plan.checks_operands:
             _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None))
@@ -45,8 +45,8 @@ def _is_plain_array(array: Any) -> bool:
     return array is None or (type(array) is np.ndarray and array.dtype.isnative and array.dtype.kind != "b")
 
 
-def _is_plain_value(value: Any) -> bool:
+def is_plain_value(value: Any) -> bool:
     """marshal writes a NumPy number or array as bare bytes, which another type's may equal."""
     if type(value) in (dict, list, tuple):
-        return all(map(_is_plain_value, value.values() if type(value) is dict else value))
+        return all(map(is_plain_value, value.values() if type(value) is dict else value))
     return value is None or type(value) in (bool, int, float, complex, str)

@@ -67,7 +67,7 @@ def beside(array: Any, other: Any) -> Any:
         )
     if (seen := libraries.view(other)) is None:
         return array if getattr(array, "requires_grad", False) else device.as_host_input(array, "array")
-    return array if libraries.view(array) else device.upload(host.as_input(array, "array"), seen.stream).owner
+    return array if libraries.view(array) else device.upload_as_own(host.as_input(array, "array"), seen.stream)
 
 
 def is_masked(array: Any) -> bool:

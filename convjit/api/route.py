@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convjit import dispatch, hosting, masked, shortcut, xarray
+from convjit import cupy_shortcut, dispatch, hosting, masked, shortcut, xarray
 from convjit.api.recording import note, recording
 from convjit.arrays.host import is_torch
 from convjit.backend import Packs
@@ -27,6 +27,10 @@ def route(
         if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return compiler.disable(route)(operation, operands, options, packs, options_key)
         result = shortcut.attempt(operation, operands, options, packs, options_key) if recording.get() is None else None
+        if result is not None:
+            return result
+    elif type(operands[0]) is getattr(sys.modules.get("cupy"), "ndarray", None) and recording.get() is None:
+        result = cupy_shortcut.attempt(operation, operands, options, packs, options_key)
         if result is not None:
             return result
     if any(map(xarray.is_labelled, operands)):

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from convjit.arrays import driver, graphs, host, libraries, pool
 from convjit.arrays.libraries import DeviceArray, Stream
+from convjit.problem import Spec
 from convjit.problem.bare import check_bare
 
 
@@ -77,6 +78,13 @@ def upload(array: np.ndarray, stream: Stream) -> DeviceArray:
     return _copy_in(array, stream, *stream.scratch(array.nbytes))
 
 
+def upload_as_own(array: np.ndarray, stream: Stream) -> Any:
+    """`upload`, as an array of the stream's library."""
+    array = array.copy()
+    made = stream.library.empty(Spec(array.shape, array.strides, array.dtype), array.nbytes, stream)
+    return _copy_in(array, stream, *made).owner
+
+
 def side_stream() -> Stream:
     """For setting up on the current device: it waits for none of the caller's work, and is in no graph."""
     return Stream(libraries.DRIVER, device := driver.current_device(), driver.side_stream(device))
@@ -94,7 +102,7 @@ def resident(array: np.ndarray) -> DeviceArray:
 
 def download(array: DeviceArray) -> np.ndarray:
     """A host copy with the same strides, once the array's stream has finished."""
-    first, nbytes = _span(array)
+    first, nbytes = span(array)
     memory, stream = np.empty(nbytes, np.uint8), array.stream
     driver.call_on(stream.device, driver.copy_to_host, memory.ctypes.data, first, nbytes, stream.handle)
     if not nbytes:
@@ -104,8 +112,16 @@ def download(array: DeviceArray) -> np.ndarray:
 
 def write_back(copy: np.ndarray, array: DeviceArray) -> None:
     """Send what `download` returned back to where it came from. The array's device is current."""
-    first, nbytes = _span(array)
+    first, nbytes = span(array)
     driver.copy_to_device(first, byte_bounds(copy)[0], nbytes, array.stream.handle)
+
+
+def span(array: DeviceArray) -> tuple[int, int]:
+    """The lowest address, and the bytes from there to the end."""
+    if 0 in array.shape:
+        return array.pointer, 0
+    reaches = [(extent - 1) * step for extent, step in zip(array.shape, array.strides, strict=True)]
+    return array.pointer + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.dtype.itemsize
 
 
 def _copy_in(array: np.ndarray, stream: Stream, owner: Any, pointer: int) -> DeviceArray:
@@ -119,14 +135,6 @@ def _check_aligned(array: DeviceArray, name: str) -> None:
         bits |= step
     if bits % array.dtype.itemsize and 0 not in array.shape:
         raise ValueError(f"{name} is not aligned to its {array.dtype.itemsize}-byte cells, as a GPU needs; copy it.")
-
-
-def _span(array: DeviceArray) -> tuple[int, int]:
-    """The lowest address, and the bytes from there to the end."""
-    if 0 in array.shape:
-        return array.pointer, 0
-    reaches = [(extent - 1) * step for extent, step in zip(array.shape, array.strides, strict=True)]
-    return array.pointer + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.dtype.itemsize
 
 
 def _addresses(array: DeviceArray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Each library's GPU arrays: where their memory is, which stream the library works on, and how to make a new one."""
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -34,6 +35,9 @@ class Stream(NamedTuple):
         return self.library.allocate(nbytes, self)
 
 
+_stream = lru_cache(maxsize=64)(Stream)  # quicker than making one
+
+
 class DeviceArray(NamedTuple):
     """An array in GPU memory. Strides are in bytes, and `owner` keeps the memory alive."""
 
@@ -64,7 +68,7 @@ class _Torch(Library):
         if array.is_neg():
             array = array.resolve_neg()
         dtype, device = host.tensors().numpy_type(array.dtype), array.get_device()
-        stream = Stream(self, device, host.tensors().current_stream(device))
+        stream = _stream(self, device, host.tensors().current_stream(device))
         strides = tuple([step * dtype.itemsize for step in array.stride()])
         return DeviceArray(tuple(array.shape), strides, dtype, array.data_ptr(), stream, array)
 
@@ -81,8 +85,10 @@ class _Torch(Library):
 class _CuPy(Library):
     def view(self, array: Any) -> DeviceArray:
         memory = array.data
-        stream = Stream(self, memory.device_id, sys.modules["cupy"].cuda.get_current_stream(memory.device_id).ptr)
-        return DeviceArray(array.shape, array.strides, array.dtype, memory.ptr, stream, array)
+        return DeviceArray(array.shape, array.strides, array.dtype, memory.ptr, self.stream(memory.device_id), array)
+
+    def stream(self, device: int) -> Stream:
+        return _stream(self, device, sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
     def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
         return (memory := sys.modules["cupy"].cuda.alloc(nbytes)), memory.ptr
@@ -100,7 +106,7 @@ class _Numba(Library):
 
     def view(self, array: Any) -> DeviceArray:
         pointer = array.device_ctypes_pointer.value or 0
-        stream = Stream(self, driver.device_of(pointer), int(array.stream or 0))
+        stream = _stream(self, driver.device_of(pointer), int(array.stream or 0))
         return DeviceArray(array.shape, array.strides, array.dtype, pointer, stream, array)
 
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
@@ -125,9 +131,8 @@ class _Foreign:
                 SimpleNamespace(__cuda_array_interface__=interface),
             )
         if find_spec("cupy"):
-            import cupy
-
-            stream = Stream(CUPY, device, cupy.cuda.get_current_stream(device).ptr)
+            import_module("cupy")
+            stream = CUPY.stream(device)
         else:
             stream = Stream(NUMBA, device, 0)
         # To wait for the producer's stream takes an event, and so a context, which a new thread lacks.

@@ -29,7 +29,7 @@ def run_on_gpu(find_plan: Planner, names: Sequence[str], arrays: list[Any], pack
         elif array is None:
             continue
         elif packs is not None and slot in (SECOND, BIAS):
-            if (key := ("resident", slot, stream.device)) not in packs:
+            if (key := resident_key(slot, stream.device)) not in packs:
                 packs.setdefault(key, device.resident(array))
             arrays[slot] = packs[key]
         else:
@@ -47,6 +47,11 @@ def run_on_gpu(find_plan: Planner, names: Sequence[str], arrays: list[Any], pack
     if foreign and not driver.is_capturing(stream.handle):
         driver.keep_until_done(foreign, stream.handle)
     return arrays[OUT]
+
+
+def resident_key(slot: int, gpu: int) -> tuple[str, int, int]:
+    """Where `packs` keeps a GPU's copy of a layer's weights or bias."""
+    return "resident", slot, gpu
 
 
 def visit_gpu(find_plan: Planner, names: Sequence[str], arrays: Sequence[Any], packs: Packs | None) -> None:

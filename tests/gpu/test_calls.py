@@ -5,6 +5,8 @@ import sys
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 
 import convjit
 from convjit import dispatch
+from convjit.api import kinds
 from convjit.arrays import driver, libraries, pool
 from convjit.arrays.libraries import foreign_reader
 from convjit.backend import cupy, numba_cuda
@@ -21,7 +24,7 @@ from tests.gpu import hardware
 from tests.gpu.emulator import DRIVER, fake_cupy
 from tests.gpu.emulator.fake_driver import ENUMS
 from tests.gpu.transfer import to_host
-from tests.gpu.watching import STREAM, Foreign, W, X, upload, warm
+from tests.gpu.watching import STREAM, Foreign, OnItsOwnStream, W, X, upload, warm
 
 
 def test_a_warm_call_only_launches_on_the_callers_stream(log):
@@ -35,6 +38,31 @@ def test_a_warm_call_only_launches_on_the_callers_stream(log):
 def test_a_first_call_never_waits_for_the_callers_stream(log):
     convjit.conv2d(upload(X), W, padding="SAME", padding_mode="reflect")
     assert ("synchronize", STREAM) not in log
+
+
+def test_a_repeated_call_skips_the_dispatcher_but_none_of_its_checks(log):
+    x, w, layer = upload(X), upload(W), convjit.Conv(W, np.arange(64), padding=1)
+    out = convjit.conv2d(x, w)
+    calls = partial(convjit.conv2d, x, w), partial(convjit.conv2d, x, w, out=out), partial(layer, x)
+    expected = [to_host(call()) for call in (*calls, *calls)]
+    with patch.object(dispatch, "execute", side_effect=AssertionError):
+        for call, result in zip(calls, expected, strict=False):
+            np.testing.assert_array_equal(to_host(call()), result)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        convjit.conv2d(x, w, out=replace(out, data=x.data + 64))
+    with pytest.raises(ValueError, match="x is not aligned"):
+        convjit.conv2d(replace(x, data=x.data + 2), w)
+    with pytest.raises(ValueError, match="w is on GPU 1"):
+        convjit.conv2d(x, upload(W, 1))
+    with pytest.raises(TypeError, match="stride"):
+        convjit.conv2d(x, w, stride=1.5)
+    assert convjit.conv2d(replace(x, shape=(1, 11, 12, 48)), w).shape == (1, 9, 10, 64)
+
+
+def test_a_host_array_can_be_put_beside_a_gpu_one(log):
+    moved = kinds.beside(W[..., ::2], upload(X))
+    assert type(moved) is fake_cupy.ndarray
+    np.testing.assert_array_equal(to_host(moved), W[..., ::2])
 
 
 def test_a_tiny_call_is_one_launch(log):
@@ -54,14 +82,8 @@ def test_conv_uploads_and_packs_once_for_all_sizes(log):
 
 
 def test_an_operand_on_another_stream_is_ordered_before_and_after(log):
-    x, w, view = upload(X), upload(W), libraries.view
-
-    def elsewhere(array):
-        seen = view(array)
-        return seen._replace(stream=seen.stream._replace(handle=9)) if array is w else seen
-
-    with patch.object(libraries, "view", elsewhere):
-        _, asked = warm(log, lambda: convjit.conv2d(x, w))
+    x, w = upload(X), OnItsOwnStream(W, 9)
+    _, asked = warm(log, lambda: convjit.conv2d(x, w))
     assert asked == [
         ("record", 9),
         ("wait", STREAM),

@@ -2,17 +2,16 @@
 
 import gc
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import convjit
 from convjit import dispatch
-from convjit.arrays import driver, graphs, libraries
+from convjit.arrays import driver, graphs
 from tests.gpu.emulator import DRIVER, fake_cupy
 from tests.gpu.transfer import to_host
-from tests.gpu.watching import STREAM, W, X, upload
+from tests.gpu.watching import STREAM, OnItsOwnStream, W, X, upload
 
 SAME = {"padding": "SAME", "padding_mode": "reflect"}
 
@@ -97,13 +96,8 @@ def test_freeing_and_other_streams_calls_leave_a_capture_whole(log):
 
 
 def test_an_operand_of_an_idle_stream_is_not_drawn_into_the_capture(log):
-    x, w, view = upload(X), upload(W), libraries.view
-
-    def elsewhere(array):
-        seen = view(array)
-        return seen._replace(stream=seen.stream._replace(handle=9)) if array is w else seen
-
-    with patch.object(libraries, "view", elsewhere), recording() as recorded:
+    x, w = upload(X), OnItsOwnStream(W, 9)
+    with recording() as recorded:
         result = convjit.conv2d(x, w)
     recorded[0].launch()
     np.testing.assert_array_equal(to_host(result), convjit.conv2d(X, W, backend="numpy"))

@@ -25,6 +25,17 @@ class Foreign(SimpleNamespace):
         self.__cuda_array_interface__ = {**cells, "data": (self.array.data.ptr, False), "stream": stream}
 
 
+class OnItsOwnStream(SimpleNamespace):
+    """What convjit sees of a Numba array."""
+
+    __cuda_ndarray__ = True
+
+    def __init__(self, array, stream):
+        super().__init__(shape=array.shape, strides=array.strides, dtype=array.dtype, stream=stream)
+        self.gpu_data = upload(array)
+        self.device_ctypes_pointer = SimpleNamespace(value=self.gpu_data.data.ptr)
+
+
 def warm(log, call):
     """The result of a second call, and what it asked for."""
     call()

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -23,6 +23,9 @@ class _Queue(NamedTuple):
     ptr: int
 
 
+_queue = lru_cache(maxsize=64)(_Queue)  # quicker than making one
+
+
 def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
     """Every kernel takes one structure by value: ten pointers, and then the record."""
     tail = _TABLES.pack(*tables[:4]) + _padded(record)
@@ -32,9 +35,8 @@ def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
     grid, block, shared_bytes = (launch.blocks,), (launch.threads,), launch.shared_bytes
 
     def queue(pointers: Sequence[int], stream: int) -> None:
-        function(
-            grid, block, (np.frombuffer(_OPERANDS.pack(*pointers) + tail, structure),), shared_bytes, _Queue(stream)
-        )
+        argument = np.frombuffer(_OPERANDS.pack(*pointers) + tail, structure)
+        function(grid, block, (argument,), shared_bytes, _queue(stream))
 
     return queue
 

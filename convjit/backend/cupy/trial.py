@@ -10,7 +10,8 @@ from convjit.backend.cupy import runtime
 from convjit.backend.cupy.tiles import PIECE_BYTES, Engine, Tile, Tiling
 from convjit.backend.gpu import general
 from convjit.backend.gpu.arguments import along_channels
-from convjit.backend.gpu.program import Program, Step
+from convjit.backend.gpu.program import Program
+from convjit.backend.gpu.steps import Linked, Step
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Problem, Spec, View
@@ -107,5 +108,5 @@ def _inputs(trial: Problem, split: bool, spread: float) -> list[np.ndarray | Non
 
 def _run(step: Step, inputs: list, y: View) -> np.ndarray:
     out = device.resident(np.full(y.end // y.dtype.itemsize, 111, y.dtype))  # so that a result left unwritten shows
-    step([*inputs, out], None)
+    Linked([step], [])([*inputs, out], None)
     return device.download(out).astype(np.float32)

@@ -4,10 +4,10 @@ from functools import partial
 from importlib import import_module
 
 from convjit.backend import gpu
-from convjit.backend.gpu import general, gradient, program, stencil
+from convjit.backend.gpu import general, gradient, program, stencil, steps
 from convjit.backend.gpu.passes import lower
+from convjit.backend.gpu.steps import Linked as link
 from convjit.backend.numba_cuda import runtime
-from convjit.backend.sequence import link
 
 __all__ = ["KERNELS", "describe", "link", "lower"]
 
@@ -16,7 +16,7 @@ DESIGNERS: dict[str, program.Designer] = {
     "stencil": partial(stencil.design, most_shared_bytes=48 * 1024),  # Numba does not ask the driver for more
     "narrow-gradient": gradient.design_narrow,
 }
-KERNELS = [program.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
+KERNELS = [steps.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
 
 
 def describe() -> str:

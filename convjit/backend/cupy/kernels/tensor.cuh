@@ -55,15 +55,17 @@ struct TensorSums {
         return own < p.outputs ? window_sum(p, at, tile.group, own) : 0;
       });
     }
-    Pack<Residual, RUN> residuals[ROW_SUMS / RUN];  // y may be the residual, so no load could pass a store
+    // y may be the residual, so no load could pass a store. Several are therefore started together.
+    constexpr int RUNS = ROW_SUMS / RUN, TOGETHER = RUNS < 4 ? RUNS : 4;
+    Pack<Residual, RUN> residuals[TOGETHER];
 #pragma unroll
-    for (int run = 0; run < ROW_SUMS / RUN; run++) residuals[run] = read_residual<1, RUN>(p, target(run));
+    for (int run = 0; run < RUNS; run++) {
 #pragma unroll
-    for (int run = 0; run < ROW_SUMS / RUN; run++) {
+      for (int i = 0; run % TOGETHER == 0 && i < TOGETHER; i++) residuals[i] = read_residual<1, RUN>(p, target(run + i));
       Pack<Sum, RUN> pack;
 #pragma unroll
       for (int i = 0; i < RUN; i++) pack[i] = sums[run * RUN + i];
-      if (target(run).channels > 0) ::finish<1, RUN, false>(p, target(run), pack, residuals[run]);
+      if (target(run).channels > 0) ::finish<1, RUN, false>(p, target(run), pack, residuals[run % TOGETHER]);
     }
   }
 };
