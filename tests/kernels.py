@@ -31,6 +31,7 @@ _CPU = {
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases
     "whole-fft": Expected(("filter",), 1e-7, precisions=("fast",)),
+    "scatter": Expected(TRANSPOSES, 1e-6),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 1e-6),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -11,7 +12,7 @@ import numpy as np
 
 from convjit import backend, dispatch
 from convjit.arrays import driver, pool
-from convjit.backend import sequence
+from convjit.backend import cpu, sequence
 from tests.gpu import hardware, transfer
 from tests.gpu.emulator import emulated_gpu, simulator
 
@@ -113,6 +114,17 @@ def _emulated_targets():
     return emulated.with_each_kernel() + simulated.with_each_kernel()
 
 
+def _cpu_targets():
+    """Lowering settles whether a transpose is scattered, before any kernel is chosen."""
+
+    def lowered_for(kernel):
+        scatters = kernel == "scatter"
+        return patch.object(cpu, "prefers_scatter", lambda problem: scatters and not cpu.scatter.declines(problem))
+
+    chosen, *forced = Target("cpu").with_each_kernel()
+    return [chosen, *(replace(target, environment=partial(lowered_for, target.kernel)) for target in forced)]
+
+
 def _hardware_targets():
     targets, capability = [], driver.current_gpu().capability
     for name in hardware.backends():
@@ -124,4 +136,4 @@ def _hardware_targets():
 
 
 TARGETS = [REFERENCE, *(_hardware_targets() if hardware.has_gpu() else _emulated_targets())]
-TARGETS += Target("cpu").with_each_kernel()
+TARGETS += _cpu_targets()

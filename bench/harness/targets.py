@@ -41,6 +41,7 @@ CONTESTS = {
     "large kernel": Contest("large kernels and long filters", 2.0, 0.9),
     "fft": Contest('large kernels and long filters, "fast"', 2.0, 0.9),
     "transpose": Contest("transposed convolution"),
+    "odd transpose": Contest("transposes with long strides or large kernels", 2.0, 0.9),
     "types": Contest("16-bit floats and integers, against our direct float32", worst=0.5),
     "cores": Contest("two cores against one", worst=1.8),
     "pool": Contest("pooling", 1.2, 0.9),

@@ -32,6 +32,11 @@ class Axis(NamedTuple):
         return self.cells_under(self.outputs) - self.before
 
     @property
+    def overlap(self) -> int:
+        """A bound on how many windows read one position."""
+        return min(ceil_div(self.span, self.stride), self.kernel, self.outputs)
+
+    @property
     def lead(self) -> int:
         """The padded cells in front of the input."""
         return max(self.before, 0)

@@ -15,6 +15,11 @@ def period(axis: Axis) -> int:
     return {"replicate": 1, "circular": size, "reflect": max(2 * size - 2, 1), "symmetric": 2 * size}.get(axis.mode, 0)
 
 
+def copies_input(axis: Axis) -> bool:
+    """Whether any window reads a border that copies the input."""
+    return period(axis) > 0 and (axis.before > 0 or axis.end > axis.size)
+
+
 def most_reads(axis: Axis) -> int:
     """A bound on how often one tap reads the same input cell."""
     if not period(axis):

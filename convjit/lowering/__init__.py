@@ -9,7 +9,7 @@ from convjit.problem import Direction, Problem
 def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
     """Passes that solve `problem` when run in order. Slots from `spare` down are for temporaries.
 
-    `takes_whole` tells the pools and separable filters that the back end does best in a single pass.
+    `takes_whole` tells the pools, separable filters and transposes that the back end does best in a single pass.
     """
     if complex_numbers.is_complex(problem):
         parts = complex_numbers.split(problem, spare)
@@ -18,7 +18,7 @@ def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) 
         parts = overflow.unwrap(problem, spare)
         return [step for part in parts for step in lower(part, spare - overflow.SLOTS, takes_whole)]
     if problem.direction is Direction.INPUT_GRADIENT:
-        return transposes.lower(problem, spare)
+        return transposes.lower(problem, spare, takes_whole)
     if problem.direction is Direction.FORWARD and problem.w is None and not problem.missing:
         return windows.separate(problem, spare, takes_whole)
     return [problem]

@@ -8,21 +8,21 @@ That takes too many passes for some wide borders, and would round a 16-bit resul
 all padded positions goes to a temporary array of the sum type, whose borders are folded in one axis at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, islice, product
+from itertools import chain, islice, pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.counts import ceil_div
-from convjit.geometry import Axis, period, source_index
+from convjit.geometry import UNIT_AXIS, Axis, period, source_index
 from convjit.lowering.cellwise import copy, fill, temporary
 from convjit.problem import Direction, Problem, View
 from convjit.problem.dtypes import is_float
 
-_MOST_RUNS = 128
+_MOST_PASSES = 128
 
 
 class _Run(NamedTuple):
@@ -44,17 +44,22 @@ class _Phase(NamedTuple):
     joined: int = 1  # how many neighbouring phases it stands for, as output channels
 
 
-def lower(problem: Problem, spare: int) -> list[Problem]:
-    """Forward passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
-    if prod(len(list(islice(_runs(axis), _MOST_RUNS))) + 1 for axis in problem.axes) > _MOST_RUNS:
-        return _through_temporary(problem, spare)
+def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
+    """Passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
+    if passes := _as_product(problem):
+        return passes
+    if takes_whole(problem):
+        return [problem]
+    runs = prod(len(list(islice(_runs(axis), _MOST_PASSES))) + 1 for axis in problem.axes)
+    if runs > _MOST_PASSES or (runs > 1 and count_phases(problem) > _MOST_PASSES // 2):
+        return _through_temporary(problem, spare, takes_whole)
     phases = [list(_phases(axis)) for axis in problem.axes]
     folds = any(phase.adds for along in phases for phase in along)
     written = [sum(phase.axis.outputs for phase in along if not phase.adds) for along in phases]
     covered = written == [axis.size for axis in problem.axes]
     finishes = bool(problem.bias or problem.activation)
     if problem.x.dtype != problem.sum_dtype and (folds or (finishes and not covered)):
-        return _through_temporary(problem, spare)
+        return _through_temporary(problem, spare, takes_whole)
     if _cells_continue_channels(problem):
         phases[2] = _join(phases[2])
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
@@ -65,7 +70,44 @@ def lower(problem: Problem, spare: int) -> list[Problem]:
     return [*passes, _finish(problem, problem.x)] if finishes else passes
 
 
-def _through_temporary(problem: Problem, spare: int) -> list[Problem]:
+def count_phases(problem: Problem) -> int:
+    return prod(min(axis.stride // gcd(axis.stride, axis.dilation), axis.kernel) for axis in problem.axes)
+
+
+def _as_product(problem: Problem) -> list[Problem]:
+    """If dy is one pixel and its window is the result, the taps are more channels of one pointwise pass."""
+    result, w = problem.x, problem.w
+    assert w is not None
+    fits = all(
+        axis.outputs == 1 and axis.before == 0 and axis.size == axis.kernel == axis.span for axis in problem.axes
+    )
+    finishes = bool(problem.bias or problem.activation)
+    if not fits or problem.groups > 1 or (finishes and result.dtype != problem.sum_dtype):
+        return []
+    dimensions = zip(result.shape[1:], result.strides[1:], (*w.strides[:3], w.strides[4]), strict=True)
+    longer = sorted((each for each in dimensions if each[0] > 1), key=lambda each: abs(each[1]))
+    if not longer or any(outer[1:] != (n * a, n * b) for (n, a, b), outer in pairwise(longer)):
+        return []
+    columns, (_, result_step, w_step), inputs = prod(result.shape[1:]), longer[0], problem.group_outputs
+    pointwise = replace(
+        problem,
+        direction=Direction.FORWARD,
+        x=_as_row(problem.y, inputs, problem.y.strides[4]),
+        y=_as_row(result, columns, result_step),
+        w=w._replace(shape=(1, 1, 1, 1, inputs, columns), strides=(0, 0, 0, 0, w.strides[5], w_step)),
+        axes=(UNIT_AXIS, UNIT_AXIS, UNIT_AXIS._replace(size=problem.batch, outputs=problem.batch)),
+        bias=None,
+        activation=None,
+    )
+    return [pointwise, _finish(problem, result)] if finishes else [pointwise]
+
+
+def _as_row(view: View, channels: int, step: int) -> View:
+    """A batch as one row of pixels."""
+    return view._replace(shape=(1, 1, 1, view.shape[0], channels), strides=(0, 0, 0, view.strides[0], step))
+
+
+def _through_temporary(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
     result = problem.x
     leads = [axis.lead if period(axis) else 0 for axis in problem.axes]
     axes = [
@@ -76,7 +118,7 @@ def _through_temporary(problem: Problem, spare: int) -> list[Problem]:
     ]
     shape = (result.shape[0], *(axis.size for axis in axes), result.shape[4])
     cells = temporary(spare, shape, problem.sum_dtype, result)
-    passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None), spare - 1)
+    passes = lower(replace(problem, x=cells, axes=(*axes,), bias=None, activation=None), spare - 1, takes_whole)
     for number, (axis, lead) in enumerate(zip(problem.axes, leads, strict=True), 1):
         for start, length, cell, direction in _folds(axis):
             target = cells.take(number, lead + cell, length, direction)

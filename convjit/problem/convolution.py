@@ -183,8 +183,11 @@ def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
 def _input_gradient(layer: Layer, operands: Sequence[Any], x_shape: Shape) -> Call:
     dy, w, _, _, out = operands
     axes = layer.axes_between(x_shape, dy.shape)
-    windows = prod(map(most_reads, axes)) if dy.dtype in INTEGERS else 1
-    types, epilogue = _epilogue(layer, operands, x_shape, terms=windows * prod(w.shape) // layer.inputs)
+    if dy.dtype in INTEGERS:
+        taps = prod(layer.kernel) * prod(map(most_reads, axes))
+    else:
+        taps = prod(axis.overlap for axis in axes)
+    types, epilogue = _epilogue(layer, operands, x_shape, terms=taps * layer.outputs // layer.groups)
     result = result_spec(x_shape, types.result, layer.layout.memory_order(dy), out)
     view, direction = layer.layout.view, Direction.INPUT_GRADIENT
     problem = layer.problem(view(OUT, result), w, view(FIRST, dy), axes, types, direction=direction, **epilogue)

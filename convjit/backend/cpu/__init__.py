@@ -1,8 +1,11 @@
 """The "cpu" back end. `docs/architecture.md` shows how its parts fit together."""
 
+from math import prod
+
 import numba
 
 from convjit import lowering
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import (
     depthwise,
     direct,
@@ -13,6 +16,7 @@ from convjit.backend.cpu.kernels import (
     omit,
     pad,
     planar,
+    scatter,
     separable,
     stencil,
     winograd,
@@ -21,7 +25,7 @@ from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
-from convjit.problem import Problem
+from convjit.problem import Direction, Problem
 from convjit.problem.host_passes import Formula, Moments
 
 _KERNELS = [
@@ -32,6 +36,7 @@ _KERNELS = [
     stencil.KERNEL,
     separable.KERNEL,
     *fft.KERNELS,
+    scatter.KERNEL,
     pad.KERNEL,
     *gradient.KERNELS,
 ]
@@ -41,8 +46,30 @@ PLANNERS = {Formula: formula.plan, Moments: moments.plan}
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    passes = lowering.lower(problem, spare, lambda part: separable.takes_whole(simplify(part)))
-    return [simplify(part) for part in passes]
+    return [simplify(part) for part in lowering.lower(problem, spare, _takes_whole)]
+
+
+def _takes_whole(problem: Problem) -> bool:
+    is_transpose = problem.direction is Direction.INPUT_GRADIENT
+    return prefers_scatter(problem) if is_transpose else separable.takes_whole(simplify(problem))
+
+
+def prefers_scatter(problem: Problem) -> bool:
+    """Whether a transpose is cheaper in one pass than as a forward pass for each phase."""
+    if scatter.declines(whole := simplify(problem)):
+        return False
+    if lowering.transposes.count_phases(problem) > tuning.MOST_PHASES:
+        return True
+    passes = map(simplify, lowering.lower(problem, -1, lambda _: False))
+    return scatter.cost(whole) < sum(map(_phase_cycles, passes))
+
+
+def _phase_cycles(phase: Problem) -> float:
+    """A phase writes scattered cells, but fetches their whole lines."""
+    y = phase.y
+    spacing = min((abs(step) for step, extent in zip(y.strides, y.shape, strict=True) if extent > 1), default=0)
+    gaps = prod(y.shape) * max(min(spacing, machine.LINE) - y.dtype.itemsize, 0) / tuning.GAP_BYTES_PER_CYCLE
+    return min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase)) + gaps + tuning.PASS_CYCLES
 
 
 link = Linked

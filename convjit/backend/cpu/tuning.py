@@ -41,6 +41,8 @@ MOST_HALO_ROOMS = 8  # a halo may outgrow its room this many times before its bo
 MOST_WAYS = 8  # the longest distance, in elements, that shuffles follow faster than a transposition does
 TRANSPOSE_CYCLES = 4  # for a vector's worth of elements
 SCALAR_MOVE_CYCLES = 20
+MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked stores write faster than single ones
+SPREAD_CYCLES = 3  # for each further store
 SHUFFLE_CYCLES = 0.5  # for each vector that goes into one
 HALO_OVERHEAD = 1.3  # cells staged for each that an output needs
 
@@ -184,6 +186,20 @@ STENCIL_LOAD_CYCLES = 1.0
 STENCIL_CONVERT_CYCLES = 0.3
 STENCIL_EDGE_CYCLES = 1.0
 STENCIL_ROW_CYCLES = 8
+
+# The scatter kernel
+MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
+PASS_CYCLES = 2000  # to start one of the passes that it would take instead
+GAP_BYTES_PER_CYCLE = 32  # between the cells that such a pass writes
+MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
+LEAST_SLAB_COLUMNS = 256
+SLAB_VECTORS = 4
+SCATTER_JOB_PIXELS = 64, 4096  # of dy: the least and the most
+SCATTER_TILES_PER_BATCH = 12
+SCATTER_WINDOWS_ACROSS = 8
+SCATTER_VECTOR_CYCLES = 2
+SCATTER_ROW_CYCLES = 8  # to start a run on a row of pixels
+STALL_CYCLES = 16  # for a load that overlaps a store just made
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6

@@ -1,6 +1,7 @@
 """A `Problem` as kernels receive it: the constants that they are compiled for, and the numbers that they are passed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,6 +41,13 @@ def divisor(value: int) -> Fields:
 
 def divisors(**values: int) -> dict[str, Fields]:
     return {name: divisor(value) for name, value in values.items()}
+
+
+def oriented(problem: Problem) -> Problem:
+    """Kernels read x and write y, in a transpose too."""
+    if problem.direction is not Direction.INPUT_GRADIENT or problem.w is None:
+        return problem
+    return replace(problem, x=problem.y, y=problem.x, w=problem.w.permute(0, 1, 2, 3, 5, 4))
 
 
 def views(problem: Problem) -> tuple[View | None, ...]:

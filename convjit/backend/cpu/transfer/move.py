@@ -12,8 +12,21 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
-from convjit.backend.cpu.simd import Value, convert, load, loop, minimum, shuffle, splat, store, unrolled, when
+from convjit.backend.cpu.simd import (
+    Value,
+    constant,
+    convert,
+    load,
+    loop,
+    minimum,
+    shuffle,
+    splat,
+    store,
+    unrolled,
+    when,
+)
 from convjit.backend.cpu.tuning import MOST_WAYS
+from convjit.problem.dtypes import INT32
 
 
 class Mover(Protocol):
@@ -34,18 +47,20 @@ class Pattern(NamedTuple):
     deinterleave  the other way round
     across        the target's lanes are adjacent, and the source's rows are
     scalar        nothing is known
+
+    With a `spread`, the target's lanes in `along` and `across` are that many elements apart, as a transpose's are.
     """
 
     name: str
     lane_axis: int = 1
     ways: int = 1
+    spread: int = 1
 
     @property
     def cycles(self) -> float:
         """Roughly, for a vector's worth of elements."""
-        return {"across": tuning.TRANSPOSE_CYCLES, "scalar": tuning.SCALAR_MOVE_CYCLES}.get(
-            self.name, 1 + self.ways * tuning.SHUFFLE_CYCLES
-        )
+        fixed = {"across": tuning.TRANSPOSE_CYCLES, "scalar": tuning.SCALAR_MOVE_CYCLES}
+        return fixed.get(self.name, 1 + self.ways * tuning.SHUFFLE_CYCLES) + (self.spread - 1) * tuning.SPREAD_CYCLES
 
 
 class Side(NamedTuple):
@@ -74,7 +89,11 @@ def find_pattern(target: Side, source: Side, last_count: int | None = None) -> P
                 return Pattern("along", lanes, int(ways))
             if source.ways(rows) == 1 and (few or MOST_WAYS) > 2:
                 return Pattern("across", lanes)
-    return Pattern("scalar", int(target.ways(0) != 1))
+    spread = target.ways(0) or 0
+    if spread in range(2, tuning.MOST_SPREAD + 1) and target.dtype.itemsize >= 4 and 1 in map(source.ways, (0, 1)):
+        return Pattern("along" if source.ways(0) == 1 else "across", 0, 1, int(spread))
+    rows, last = (abs(target.ways(axis) or np.inf) for axis in (0, 1))
+    return Pattern("scalar", int(last <= rows))  # neighbouring stores should share a line
 
 
 def mover(target: Side, source: Side, last_count: int | None = None, via: np.dtype | None = None) -> Mover:
@@ -87,13 +106,23 @@ def mover(target: Side, source: Side, last_count: int | None = None, via: np.dty
 def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
     source_size, target_size = types[0].itemsize, types[-1].itemsize
     width, ways = VECTOR_BYTES // max(dtype.itemsize for dtype in types), pattern.ways
-    lanes_first = pattern.lane_axis == 0
+    spread, lanes_first = pattern.spread, pattern.lane_axis == 0
     contiguous = pattern.name == "along" and ways == 1
     merges_rows = contiguous and not lanes_first
     together = width if pattern.name == "across" else 1 if contiguous and lanes_first else 0
 
     def read(source: Value, lanes: int | None = width, count: Value | None = None) -> Value:
         return reduce(convert, types, load(source, types[0], lanes, count))
+
+    def write(target: Value, vector: Value, count: Value | None = None) -> None:
+        if spread == 1:
+            return store(target, vector, count)
+        for first in range(0, width * spread, width):
+            cells = range(first, first + width)
+            lanes = constant([cell // spread if cell % spread == 0 else width for cell in cells], INT32, width)
+            mask = lanes < (width if count is None else splat(minimum(count, width).cast("trunc", INT32), width))
+            store(target + first * target_size, shuffle([vector], [cell // spread for cell in cells]), mask=mask)
+        return None
 
     def scalar(target: Value, source: Value, plane: _Plane) -> None:
         for row in loop(0, plane.rows):
@@ -118,13 +147,13 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
                 for start in loop(0, plane.lanes, width):
                     lane = minimum(start, plane.lanes - width)
                     value = read_spaced(source + row * plane.source_row + lane * (ways * source_size), None)
-                    store(target + row * plane.target_row + lane * target_size, value)
+                    write(target + row * plane.target_row + lane * (spread * target_size), value)
         with when(plane.lanes < width):
             if ways > 1:
                 return scalar(target, source, plane)
             for row in loop(0, plane.rows):
                 value = read_spaced(source + row * plane.source_row, plane.lanes)
-                store(target + row * plane.target_row, value, plane.lanes)
+                write(target + row * plane.target_row, value, plane.lanes)
         return None
 
     def interleave(target: Value, source: Value, plane: _Plane) -> None:
@@ -155,17 +184,17 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
         square = [read(source + plane.source_lane * column, width, rows) for column in columns]
         for row, vector in enumerate(transposed(square)):
             if rows is None:
-                store(target + plane.target_row * row, vector)
+                write(target + plane.target_row * row, vector)
             else:
                 with when(rows > row):
-                    store(target + plane.target_row * row, vector, lanes)
+                    write(target + plane.target_row * row, vector, lanes)
 
     def across(target: Value, source: Value, plane: _Plane) -> None:
         """At most one square's worth of the last axis."""
         for start in loop(0, plane.lanes if lanes_first else plane.rows, width):
             if lanes_first:
                 rows, lanes = plane.rows, plane.lanes - start
-                corner, origin = target + start * target_size, source + start * plane.source_lane
+                corner, origin = target + start * (spread * target_size), source + start * plane.source_lane
             else:
                 rows, lanes = plane.rows - start, plane.lanes
                 corner, origin = target + start * plane.target_row, source + start * source_size

@@ -1,4 +1,4 @@
-"""One thread an output, with no tile: for tiny calls, and for windows that fit no tile."""
+"""One thread an output, with no tile: for tiny calls, windows that fit no tile, and transposes of many phases."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,12 @@ from numba import cuda
 from convjit.backend.numba_cuda.kernels import reduce, stage
 from convjit.backend.numba_cuda.kernels.finish import finisher
 from convjit.backend.numba_cuda.kernels.omit import omitter
+from convjit.backend.numba_cuda.kernels.transpose import transposed_summer
 
 
 def build(constants: dict[str, Any]) -> Callable[..., None]:
-    take, window_sum, finish = stage.taker(constants), reduce.window_summer(constants), finisher(constants)
+    take, finish = stage.taker(constants), finisher(constants)
+    window_sum = (transposed_summer if constants["TRANSPOSED"] else reduce.window_summer)(constants)
     cast, omits = constants["Sum"].type, constants["OMITS_NAN"] or constants["HAS_MASK"]
     without_missing = omitter(constants)
 

@@ -1,0 +1,55 @@
+"""Transposes whose stride is long, or whose kernel is larger than their input."""
+
+import numpy as np
+import pytest
+
+from tests.cases import Operand, layer
+from tests.checks import assert_matches_reference, check
+from tests.targets import TARGETS
+
+SCATTER = next(target for target in TARGETS if target.kernel == "scatter")
+LAYOUTS = ("channels_last", "channels_first")
+
+# The result's size, the kernel, groups, and the outputs and inputs of each; then options.
+SHAPES = {
+    "overlapping": (((150, 700), (18, 18), 1, 3, 5), {"stride": 9, "padding": (4, 7), "batch": 2}),
+    "gaps": (((100, 90), (9, 10), 3, 1, 2), {"stride": 11, "padding": "SAME"}),
+    "deep": (((40, 37), (10, 10), 1, 96, 150), {"stride": 9}),
+    "solid": (((41, 50, 60), (10, 10, 10), 1, 2, 3), {"stride": 5, "padding": 2}),
+    "signal": (((150_000,), (200,), 1, 1, 7), {"stride": 70, "padding": "FULL"}),
+    "mostly kernel": (((30, 31), (23, 23), 1, 2, 3), {"batch": 9}),
+    "dilated": (((90, 90), (9, 9), 2, 3, 2), {"stride": 9, "dilation": 2}),
+    "folded": (((50, 60), (12, 12), 1, 2, 3), {"stride": 9, "padding": 5, "padding_mode": "reflect"}),
+}
+
+
+def transpose(sizes, **options):
+    case = layer(*sizes, "conv_transpose", **options)
+    case.operands["bias"] = Operand((sizes[2] * sizes[3],), "float32")
+    return case.with_options(activation=("prelu", np.linspace(0, 1, sizes[2] * sizes[3])))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_scatter(name, layout):
+    sizes, options = SHAPES[name]
+    check(SCATTER, transpose(sizes, **options, layout=layout))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_pixel_takes_one_product(target, layout):
+    case = transpose(((3, 4), (3, 4), 1, 2, 3), batch=2, layout=layout)
+    check(target, case)
+    plain = layer((3, 4), (3, 4), 1, 2, 3, "conv_transpose", batch=2, layout=layout)
+    check(target, plain)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_passes_do_not_grow_with_the_stride(target, layout):
+    case = layer((19, 21), (10, 11), 1, 2, 2, "conv_transpose", stride=9, layout=layout)
+    arguments = case.arguments()
+    arguments["w"].flat[7] = np.inf
+    with target.active() as chosen:
+        result = target.call(case.function, **arguments, backend=target.backend)
+    assert len(chosen) == 1
+    assert_matches_reference(result, case, arguments)
