@@ -1,4 +1,4 @@
-"""Turns a problem into forward and weight-gradient passes, which are all that a back end must implement."""
+"""Turns a problem into forward and weight-gradient passes, which are all that a back end must have."""
 
 from collections.abc import Callable
 

@@ -6,6 +6,8 @@ positions then add to the cells that they were read from, run by run. Passes run
 
 That takes too many passes for some wide borders, and would round a 16-bit result more than once. Then the gradient of
 all padded positions goes to a temporary array of the sum type, whose borders are folded in one axis at a time.
+
+Phases are many at a long stride, and mostly padding if the kernel is larger than dy. A back end takes those whole.
 """
 
 from collections.abc import Callable, Iterator

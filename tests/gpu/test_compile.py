@@ -16,7 +16,7 @@ from convjit.problem.activations import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing
-from tests.gpu.variants import FILTERS, LAYERS, POOLS, conv, launches
+from tests.gpu.variants import FILTERS, LAYERS, POOLS, WHOLE_TRANSPOSE, conv, launches
 
 OTHER_GPUS = [H100._replace(capability=sm, shared_bytes=kib * 1024) for sm, kib in ((75, 64), (80, 163), (120, 99))]
 
@@ -90,6 +90,7 @@ def compile_python_kernels():
             *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
             *POOLS[:2],
             FILTERS[-1],
+            WHOLE_TRANSPOSE,
             conv(1024, 1, dtype="int64", batch=2**20),
         ],
         "stencil": [

@@ -61,6 +61,7 @@ POOLS = [
     problem("avg_pool2d", (8, 56, 56, 64), dtype="float16", window=2),
     problem("pad", (8, 56, 56, 64), dtype="int16", padding=2),
 ]
+WHOLE_TRANSPOSE = replace(conv(3, 64, 32, stride=16), direction=Direction.INPUT_GRADIENT)
 TENSOR_LAYERS = [
     *(conv(64, outputs, dtype=dtype) for outputs in (16, 32, 64, 128) for dtype in ("float32", "float16")),
     conv(64, 128, precision="fast", epilogue=True),
@@ -80,6 +81,7 @@ LAYERS = {
         *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
         *POOLS,
         *FILTERS[-2:],
+        WHOLE_TRANSPOSE,
     ],
     "stencil": [
         *(conv(1, 1, groups=32, dtype=dtype, planar=True, epilogue=True) for dtype in EVERY_TYPE),

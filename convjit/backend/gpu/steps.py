@@ -29,6 +29,7 @@ class Step:
     """One pass. It compiles and uploads at its first call, on the device that is then current."""
 
     def __init__(self, problem: Problem, program: Program, bind: Binder, index: np.dtype | None = None) -> None:
+        problem = arguments.oriented(problem)
         self._problem, self._program, self._binder = problem, program, bind
         self._index = program.index_type(problem) if index is None else index
         self._places = [(view.slot, view.offset) if view else (FIRST, 0) for view in arguments.views(problem)]
