@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import convjit
 from convjit.backend.cpu.kernels.fft import layout, transform
 from convjit.backend.cpu.kernels.fft import shape as tiles
+from convjit.backend.cpu.kernels.fft.roots import roots
 from tests.checks import BOUNDS, assert_same, relative_error
 from tests.targets import REFERENCE, Target
 
@@ -138,6 +139,13 @@ def test_zeros_are_shared_between_rows_under_any_padding():
         assert_same(correlated(FFT, x, w, **options), correlated(REFERENCE, x, w, **options), options)
 
 
+@pytest.mark.parametrize("denominator", [8, 24, 5 << 10, 1 << 24])
+def test_twiddles_are_as_near_as_the_bound_assumes(denominator):
+    numerators = np.random.default_rng(0).integers(denominator, size=2000)
+    exact = np.exp(8j * np.arctan(np.longdouble(1)) * numerators / denominator)
+    assert abs(roots(numerators, denominator) - exact).max() <= 0.71 * 2.0**-53 + 8 * np.finfo(np.longdouble).eps
+
+
 def test_every_radix_stays_far_inside_the_error_bound(monkeypatch):
     rng = np.random.default_rng(0)
     for length in transform.LENGTHS[:22]:
@@ -157,6 +165,16 @@ def test_a_job_that_pauses_goes_on_where_it_was(monkeypatch):
     expected = correlated(FFT, x, w, padding="VALID")
     monkeypatch.setattr(layout, "error_bound", lambda _: 1e100)
     assert_same(correlated(FFT, x, w, padding="VALID"), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps"), [((70_001,), (50_003,)), ((150, 211), (140, 99)), ((9, 30, 40), (8, 21, 33))]
+)
+def test_a_shared_transform_of_many_jobs(size, taps):
+    rng, options = np.random.default_rng(0), {"padding": "FULL", "padding_mode": "zeros"}
+    x, w = (rng.integers(-9, 10, shape).astype(np.int8) for shape in (size, taps))
+    result = correlated(Target("cpu", "whole-fft"), x.astype(float), w, precision="fast", **options)
+    assert relative_error(result, correlated(FFT, x, w, **options)) <= BOUNDS["float64"] / 10
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def stage_cells(plan: Input, context: Context, box: Record, group: int, cells: i
 def prepare_result(plan: Result, context: Context, box: Record, first_output: int) -> None:
     """Say where the box's sums go, and its doubts."""
     finish, work = plan.finish, record(Work, context.scratch + plan.work)
-    work.doubts, work.carries, work.count = context.scratch + plan.doubts, context.scratch + plan.carries, 0
+    work.doubts, work.carries, work.listed = context.scratch + plan.doubts, context.scratch + plan.carries, 0
     box.in_place = box.x.length >= finish.least_columns and plan.cuts.x.subgrids == 1
     if box.in_place:
         box.target, box.strides = first_output_of(finish.result, context, box, first_output), finish.result.box_strides

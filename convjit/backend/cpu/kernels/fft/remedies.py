@@ -85,10 +85,10 @@ def _repays(tile: Tile, sums: int, correlations: int) -> bool:
 @helper
 def _lift_ceiling(work: Record) -> None:
     work.ceiling = INFINITY
-    for number in range(work.count):
+    for number in range(work.listed):
         doubt = item(Doubt, work.doubts, number)
         doubt.open = doubt.unsettled
-    tidy(work, work.count)
+    tidy(work, work.listed)
 
 
 @helper
@@ -192,7 +192,7 @@ def _flat_helper(dtype: np.dtype) -> Any:
             keep_equal(work.data, levels, tile.cells, get(tile.shifts.address, number))
             levels = work.data
         known_level, known_output = _NOT_FLAT, 0
-        for number in range(work.count):
+        for number in range(work.listed):
             doubt = item(Doubt, work.doubts, number)
             for lane in range(LANES):
                 position, target = doubt.position + lane, doubt.target + lane * size
@@ -203,6 +203,6 @@ def _flat_helper(dtype: np.dtype) -> Any:
                         known_level, known_output = level, target
                     copy_output(target, known_output)
                     doubt.unsettled = doubt.open = doubt.open & ~(1 << lane)
-        tidy(work, work.count)
+        tidy(work, work.listed)
 
     return settle_flat

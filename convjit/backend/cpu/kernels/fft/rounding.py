@@ -61,7 +61,7 @@ def tidy(work: Record, count: int) -> None:
             copy.position, copy.target = doubt.position, doubt.target
             copy.unsettled, copy.open = doubt.unsettled, doubt.open
             kept, outputs, crowded = kept + 1, outputs + lanes, crowded + max(lanes - 1, 0)
-    work.count, work.open, work.crowded = kept, outputs, crowded
+    work.listed, work.open, work.crowded = kept, outputs, crowded
 
 
 @routine
@@ -134,7 +134,7 @@ def settle_routine(types: Types) -> Settle:
 
     def settle(tile: Tile, work: Work, action: int, amount: int, quantum: int) -> None:
         data, length, scale = work.data, tile.length, tile.scale
-        for number in range(work.count):
+        for number in range(work.listed):
             doubt, carry, settled = item(Doubt, work.doubts, number), work.carries + number * VECTOR_BYTES, 0
             if action == CARRY:
                 add(data, length, scale, doubt.position, carry)
@@ -148,6 +148,6 @@ def settle_routine(types: Types) -> Settle:
             doubt.unsettled, doubt.open = doubt.unsettled & ~settled, doubt.open & ~settled
             _drop(carry)
         if action != CARRY:
-            tidy(work, work.count)
+            tidy(work, work.listed)
 
     return settle

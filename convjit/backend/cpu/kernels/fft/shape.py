@@ -36,7 +36,8 @@ class Shape(NamedTuple):
 
 def correlation_cycles(length: Any) -> Any:
     """To spread a sequence, and transform it there and back."""
-    return length * np.interp(np.log2(length), *zip(*tuning.FFT_CYCLES_PER_CELL.items(), strict=True))
+    table = tuning.FFT_CYCLES_PER_CELL
+    return length * np.interp(np.log2(length), [*table], [*table.values()])
 
 
 def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
@@ -58,7 +59,7 @@ def _strip_counts(cut: Cut) -> np.ndarray:
     if cut.window == 1:
         return np.array([cut.units])
     most = min(ceil_div(tuning.FFT_STRIPS_PER_WINDOW * cut.units, cut.window), cut.units)
-    return np.r_[_STRIPS[most >= _STRIPS][-tuning.FFT_CHOICES :], cut.units]
+    return np.r_[_STRIPS[: np.searchsorted(_STRIPS, most, "right")][-tuning.FFT_CHOICES :], cut.units]
 
 
 def whole_shape(axes: tuple[Axis, ...], inputs: int) -> Shape:
@@ -78,7 +79,9 @@ def choose_shape(task: Task) -> Shape:
 
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
-    length, z, y = np.ix_(LENGTHS[least <= LENGTHS][: tuning.FFT_CHOICES], *map(_strip_counts, cuts[:2]))
+    length, z, y = np.ix_(
+        LENGTHS[np.searchsorted(LENGTHS, least) :][: tuning.FFT_CHOICES], *map(_strip_counts, cuts[:2])
+    )
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, np.maximum(pitch - cuts[2].window + 1, 1)))

@@ -40,9 +40,9 @@ class _Output(NamedTuple):
 def sum_directly(tile: Tile, work: Record) -> None:
     """Settle the last doubts, as many as fit a job's time."""
     outputs, waiting, cycles = work.data, 0, 0
-    while work.count and cycles < tuning.MOST_CYCLES_PER_JOB:
-        work.count -= 1
-        doubt = item(Doubt, work.doubts, work.count)
+    while work.listed and cycles < tuning.MOST_CYCLES_PER_JOB:
+        work.listed -= 1
+        doubt = item(Doubt, work.doubts, work.listed)
         for lane in range(LANES):
             if doubt.unsettled >> lane & 1:
                 output = item(_Output, outputs, waiting)

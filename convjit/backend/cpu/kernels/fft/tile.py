@@ -49,7 +49,7 @@ class Work(NamedTuple):
     ones: int  # room for other taps
     doubts: int
     carries: int  # a vector for each doubt, in which correlations add up
-    count: int  # of the doubts
+    listed: int  # doubts
     open: int  # outputs that are unsettled, and weigh no loud cell
     crowded: int  # how many of those are not the first of their doubt
     taps_norm: int  # these three are floats

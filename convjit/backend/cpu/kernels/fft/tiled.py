@@ -188,8 +188,8 @@ def _job_routine() -> Job:
                 return
             prepare_result(result, context, box, first)
             work.channel = first
-        while work.count or work.channel < first + channels.outputs:
-            if work.count:
+        while work.listed or work.channel < first + channels.outputs:
+            if work.listed:
                 work.step = plan.remedy(plan.tile, work)
             else:
                 _correlate_channel(plan, context, box, work, box.target + (work.channel - first) * box.strides.channel)

@@ -10,12 +10,12 @@ In memory, a vector of real parts and one of imaginary parts take turns. Togethe
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from math import isqrt
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.butterflies import Complex, dft, inverse_dft
+from convjit.backend.cpu.kernels.fft.roots import roots
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address
@@ -34,7 +34,7 @@ _TWIDDLE_BYTES = 16
 
 # Relative errors, in units of ROUNDOFF. A sum has 1, and a complex product the root of 5.
 ROUNDOFF = 2.0**-53
-_TWIDDLE_ERROR = 2.24 + 0.71 + 20 * float(np.finfo(np.longdouble).eps) / ROUNDOFF  # a product, and the table
+_TWIDDLE_ERROR = 2.24 + 0.71  # a product, and the table
 _DFT_ERRORS = {2: 1, 4: 2, 8: 5.7, 3: 10, 5: 20}  # a sum for each doubling, and 2.7 for an eighth of a turn
 _OTHER_ERRORS = 12  # the spectra's product, the scale, the ends of the interval, int64 operands, and higher orders
 
@@ -88,23 +88,15 @@ def plan_transform(length: int, tables: Tables) -> int:
     return tables.list([*levels, Level(_leaf_routine(), POINT_BYTES, leaves)]).address
 
 
-def _roots(numerators: np.ndarray, denominator: int) -> np.ndarray:
-    """`exp(2 pi i * numerators / denominator)`, as products from two short tables in extended precision."""
-    base = isqrt(denominator) + 1
-    angles = np.arange(base, dtype=np.longdouble) / denominator * (8 * np.arctan(np.longdouble(1)))
-    high, low = np.divmod(numerators, base)
-    return (np.exp(1j * angles * base)[high] * np.exp(1j * angles)[low]).astype(complex)
-
-
 @lru_cache(maxsize=16)
 def _twiddles(length: int) -> list[np.ndarray]:
     """For each level, a row for each block: the powers of the root of r that splits it. A leaf is split twice."""
     tables, turns, whole = [], np.array([1]), 4  # a block's r is turns / whole of the way round the circle
     for radix in radices(length):
-        tables.append(_roots(np.outer(turns, range(1, radix)), whole * radix))
+        tables.append(roots(np.outer(turns, range(1, radix)), whole * radix))
         turns, whole = np.add.outer(turns, whole * np.arange(radix)).ravel(), whole * radix
     powers = np.arange(1, LANES)
-    return [*tables, _roots(np.outer(turns, np.r_[powers * LANES, powers]), whole * LANES**2)]
+    return [*tables, roots(np.outer(turns, np.r_[powers * LANES, powers]), whole * LANES**2)]
 
 
 def _load_points(first: Value, pitch: Value | int, count: int) -> list[Complex]:
@@ -177,7 +169,7 @@ def _level_routine(radix: int) -> Transform:
 @routine
 def _leaf_routine() -> Transform:
     half_row = (LANES - 1) * _TWIDDLE_BYTES
-    lane_roots = _roots(np.outer(range(1, LANES), range(LANES)), LANES**2)
+    lane_roots = roots(np.outer(range(1, LANES), range(LANES)), LANES**2)
 
     @unrolled
     def transform_squares(data: Value, spectrum: Value, rows: Value, blocks: Value) -> None:
@@ -186,8 +178,8 @@ def _leaf_routine() -> Transform:
             points = _split(_load_points(data + offset, POINT_BYTES, LANES), _load_twiddles(row, LANES - 1))
             # After the transposition each lane is a block, with twiddles of its own.
             twiddles = [
-                shared.times(Complex(*(constant(part.tolist(), FLOAT64, LANES) for part in (roots.real, roots.imag))))
-                for shared, roots in zip(_load_twiddles(row + half_row, LANES - 1), lane_roots, strict=True)
+                shared.times(Complex(*(constant(part.tolist(), FLOAT64, LANES) for part in (own.real, own.imag))))
+                for shared, own in zip(_load_twiddles(row + half_row, LANES - 1), lane_roots, strict=True)
             ]
             points = _split(_transpose(points), twiddles)
             with when(spectrum.equals(0)):
