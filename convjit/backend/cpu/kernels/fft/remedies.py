@@ -22,8 +22,8 @@ from convjit.backend.cpu.runtime.records import Record, item
 from convjit.backend.cpu.simd import Value, constant, convert, load, loop, select, store, unrolled
 from convjit.problem.dtypes import FLOAT64, INT64
 
-# The steps, in order.
-NON_FINITE, FLAT, QUIET, SPLIT, DIRECT = range(5)
+# The steps, in order. Each is about one correlation, since a job can pause only between them.
+NON_FINITE, _FINITE, _FLAT, _LOWER, _QUIET, _SPLIT, _SPLIT_TAPS, _EXACT, _LOWER_SPLIT, _DIRECT = range(10)
 
 _COARSE_BITS = 21  # in the norm of a coarse part. Two of them correlate with an error under half a quantum.
 _NOT_FLAT = -1
@@ -39,40 +39,39 @@ class Remedy(Protocol):
 def remedy_routine(types: Types) -> Remedy:
     def sum_integers(tile: Tile, work: Work) -> int:
         sum_directly(tile, work)
-        return DIRECT
+        return _DIRECT
 
     if not types.are_floats:
         return sum_integers
     settle_non_finite, settle_flat = _non_finite_helper(types.sums), _flat_helper(types.sums)
 
     def remedy(tile: Tile, work: Work) -> int:
-        if work.step == NON_FINITE:
+        step = work.step
+        if step == NON_FINITE:
             _lift_ceiling(work)
-            if work.norms >= INFINITY:
-                settle_non_finite(tile, work)
-                _correlate_quiet(tile, work)
-            return FLAT if tile.bounds.transform else DIRECT
-        if work.step == FLAT:
+            if work.norms < INFINITY:
+                return _FLAT if tile.bounds.transform else _DIRECT
+            settle_non_finite(tile, work)
+        elif step == _FINITE:
+            _correlate_quiet(tile, work)
+            return _FLAT if tile.bounds.transform else _DIRECT
+        elif step == _FLAT:
             if _repays(tile, work.crowded, 1):
                 settle_flat(tile, work)
-            return QUIET
-        if work.step == QUIET:
-            if _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS):
-                _lower_ceiling(tile, work)
-                _correlate_quiet(tile, work)
-                return QUIET
-            _lift_ceiling(work)
-            return SPLIT
-        # Doubts on their own are near a tie by chance, and quick sums settle them.
-        sums = work.crowded + (work.open - work.crowded) // tuning.QUICK_SUMS_PER_CAREFUL
-        if work.step == SPLIT and _repays(tile, sums, tuning.SPLIT_CORRELATIONS):
-            _correlate_split(tile, work)
-            if _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS + tuning.SPLIT_CORRELATIONS):
-                _lower_ceiling(tile, work)
-                return SPLIT
+        elif step == _LOWER:
+            if not _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS):
+                _lift_ceiling(work)
+                return _SPLIT
+            _lower_ceiling(tile, work)
+        elif step == _QUIET:
+            _correlate_quiet(tile, work)
+            return _LOWER
+        elif step < _DIRECT:
+            return _split(tile, work)
         else:
             sum_directly(tile, work)
-        return DIRECT
+            return _DIRECT
+        return step + 1
 
     return remedy
 
@@ -114,18 +113,30 @@ def _quantum(norm: int) -> int:
 
 
 @helper
-def _correlate_split(tile: Tile, work: Work) -> None:
+def _split(tile: Tile, work: Record) -> int:
     """The coarse parts' correlation is a multiple of their quanta, and so exact. Only the far smaller rest errs."""
-    ceiling, taps = work.ceiling, work.taps
-    quantum, taps_quantum = _quantum(spread_cells(tile, work, COARSE, ceiling, 0)), _quantum(work.taps_norm)
-    rest = tile.correlate(tile, work, FINE, ceiling, quantum, taps, WHOLE, 0, 0)
-    tile.settle(tile, work, CARRY, 0, 0)
-    rest = total(rest, tile.correlate(tile, work, COARSE, ceiling, quantum, taps, FINE, INFINITY, taps_quantum))
-    tile.settle(tile, work, CARRY, 0, 0)
-    norms = tile.correlate(tile, work, COARSE, ceiling, quantum, taps, COARSE, INFINITY, taps_quantum)
-    # With no rest, the careful sum is exact too. That decides whole numbers which cancel, or lie on a tie.
-    bound = total(product(rest, tile.bounds.transform), product(norms, tile.bounds.careful_sum)) if rest else 0
-    tile.settle(tile, work, ROUND, bound, product(quantum, taps_quantum))
+    step, ceiling, taps, taps_quantum = work.step, work.ceiling, work.taps, _quantum(work.taps_norm)
+    if step == _SPLIT:
+        # Doubts on their own are near a tie by chance, and quick sums settle them.
+        sums = work.crowded + (work.open - work.crowded) // tuning.QUICK_SUMS_PER_CAREFUL
+        if not _repays(tile, sums, tuning.SPLIT_CORRELATIONS):
+            return _DIRECT
+        work.quantum = _quantum(spread_cells(tile, work, COARSE, ceiling, 0))
+        work.rest = tile.correlate(tile, work, FINE, ceiling, work.quantum, taps, WHOLE, 0, 0)
+        tile.settle(tile, work, CARRY, 0, 0)
+    elif step == _SPLIT_TAPS:
+        norms = tile.correlate(tile, work, COARSE, ceiling, work.quantum, taps, FINE, INFINITY, taps_quantum)
+        work.rest = total(work.rest, norms)
+        tile.settle(tile, work, CARRY, 0, 0)
+    elif step == _EXACT:
+        norms = tile.correlate(tile, work, COARSE, ceiling, work.quantum, taps, COARSE, INFINITY, taps_quantum)
+        bound = total(product(work.rest, tile.bounds.transform), product(norms, tile.bounds.careful_sum))
+        # With no rest, the careful sum is exact too. That decides whole numbers which cancel, or lie on a tie.
+        tile.settle(tile, work, ROUND, bound if work.rest else 0, product(work.quantum, taps_quantum))
+    elif _repays(tile, work.crowded, tuning.QUIET_CORRELATIONS + tuning.SPLIT_CORRELATIONS):
+        _lower_ceiling(tile, work)
+        return _SPLIT
+    return step + 1
 
 
 def _non_finite_helper(dtype: np.dtype) -> Any:

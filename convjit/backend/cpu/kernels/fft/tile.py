@@ -52,9 +52,11 @@ class Work(NamedTuple):
     listed: int  # doubts
     open: int  # outputs that are unsettled, and weigh no loud cell
     crowded: int  # how many of those are not the first of their doubt
-    taps_norm: int  # these three are floats
+    taps_norm: int  # these five are floats
     norms: int  # the product of the taps' norm and the cells'
     ceiling: int
+    quantum: int  # of the cells' coarse part
+    rest: int  # the norms of the correlations that the carries hold
     step: int
     channel: int  # the next of the band
 
