@@ -128,7 +128,7 @@ def run_routine() -> Run:
             while from_start or (peek(start) < plan.jobs and not interrupted):
                 python = _release_gil() if plan.holds_gil else 0
                 reset_counters(progress, from_start)
-                is_timed = python != 0 and plan.jobs > 1
+                is_timed = python != 0 and (plan.jobs > 1 or plan.cycles > tuning.CYCLES_PER_THREAD)  # a job may pause
                 launch.threads, launch.started = reserved, threads.now() if is_timed or reserved > 1 else 0
                 progress.deadline, from_start = launch.started + tuning.LAUNCH_NANOSECONDS if is_timed else 0, False
                 threads.run_launch(team, launch)
