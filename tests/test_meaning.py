@@ -170,3 +170,17 @@ def test_tensorflows_spellings_follow_the_layout():
     arrays = layer((7, 8), (4, 3), 1, 2, 3, layout="channels_first").arguments()
     long = {"stride": [1, 1, 2, 3], "padding": [[0, 0], [0, 0], [1, 2], [3, 0]], "layout": "NCHW"}
     assert_same(convjit.conv2d(**arrays | long), convjit.conv2d(**arrays, stride=(2, 3), padding=[(1, 2), (3, 0)]))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(300, 20), (3, 70), (16, 100)])
+def test_a_residual_that_is_the_result_is_added_once(target, inputs, outputs):
+    """With sums of several panels, a last block that steps back, and a last tile that is short of pixels."""
+    if target.tiny:
+        pytest.skip("too large to emulate")
+    arguments = layer((23,), (3,), 1, inputs, outputs, activation="relu").arguments()
+    residual = np.random.default_rng(0).standard_normal((1, 21, outputs), np.float32)
+    expected = REFERENCE.run(convjit.conv1d, **arguments, residual=residual)
+    if not target.accepts(convjit.conv1d, **arguments, residual=residual):
+        pytest.skip("the kernel declines")
+    result = target.run(convjit.conv1d, **arguments, residual=residual, out=residual)
+    np.testing.assert_allclose(result, expected, atol=1e-4 * expected.max())

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
 from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Term, plan_terms, slide_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables
 from convjit.backend.cpu.runtime.records import WORD, item
-from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.runtime.schedule import Context, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
@@ -23,6 +24,7 @@ from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, split_taps
 from convjit.problem import Direction, Problem
+from convjit.problem.activations import activation_name
 
 _MOST_TAPS = REGISTERS - 2 * tuning.SHORT_POSITIONS - 1
 
@@ -37,6 +39,8 @@ class _Depthwise(NamedTuple):
     weights: int  # in shared memory
     block_bytes: int
     entry_pitches: Entries
+    adds_bias: bool
+    slopes: int
 
 
 def groups_fit_vectors(problem: Problem) -> str | None:
@@ -74,6 +78,12 @@ def _short_tile(problem: Problem) -> int:
 def _staging(problem: Problem) -> Staging:
     copies = problem.y.shape[4] < _width(problem) or (problem.taps > tuning.MANY_TAPS and _short_tile(problem) > 1)
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
+
+
+def _finishes(problem: Problem) -> bool:
+    """The last tile of a pixel steps back, and would finish cells twice if a residual or x were the result."""
+    reads_result = problem.residual is not None or place(problem.x) == place(problem.y)
+    return can_finish(problem) and not reads_result and problem.y.shape[4] >= _width(problem)
 
 
 def cost(problem: Problem) -> float:
@@ -138,7 +148,10 @@ def plan(problem: Problem) -> Pass:
     ]
     group = problem.group_inputs, problem.group_outputs
     tile = SlideTile(dtype, problem.reduction, problem.skip_zeros, width, stride, positions=short, group=group)
-    tile, edges = plan_terms(tile, terms, tables)
+    finishes = _finishes(problem)
+    tile, edges = plan_terms(
+        tile._replace(activation=activation_name(problem.activation) if finishes else None), terms, tables
+    )
     data = _Depthwise(
         slide_long=slide_routine(tile._replace(positions=long)),
         slide_short=slide_routine(tile),
@@ -149,15 +162,20 @@ def plan(problem: Problem) -> Pass:
         weights=bias_bytes(problem),
         block_bytes=layout.nbytes,
         entry_pitches=Entries.of(tiling.cuts),
+        adds_bias=finishes and problem.bias is not None,
+        slopes=plan_slopes(problem, width, tables),
     )
     core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
-    return plan_forward(problem, staging, tiling, core, packing, tables, cycles, width - blocks[0].outputs)
+    unfinished = left_to_finish(problem) if finishes else problem
+    return plan_forward(unfinished, staging, tiling, core, packing, tables, cycles, width - blocks[0].outputs)
 
 
 @routine
 def _core_routine() -> Compute:
     def depthwise(plan: _Depthwise, context: Context, boxes: int, count: int, band: Band) -> None:
         entries, weights = plan.entry_pitches, context.shared + plan.weights + band.first_block * plan.block_bytes
+        channel = band.channels.first_output * plan.item_size
+        bias, slopes = context.shared + channel if plan.adds_bias else 0, plan.slopes + channel
         for number in range(count):
             box = item(Box, boxes, number)
             for z in range(box.z.length):
@@ -171,6 +189,7 @@ def _core_routine() -> Compute:
                             box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x, box.strides.x, 0,
                             box.x.length - x, band.channels.outputs * plan.item_size,
                             0, 0, 0, 0,  # nothing to prefetch
+                            bias, slopes,
                         )  # fmt: skip
 
     return depthwise

@@ -10,12 +10,13 @@ import numpy as np
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
-from convjit.backend.cpu.microkernels.product import Multiply, ProductTile, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
+from convjit.backend.cpu.microkernels.product import Ending, Multiply, ProductTile, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.memory import List, Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item, record
-from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
+from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
+from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
@@ -28,6 +29,7 @@ from convjit.backend.cpu.tuning import L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
+from convjit.problem.activations import activation_name
 
 
 class Direct(NamedTuple):
@@ -39,9 +41,22 @@ class Direct(NamedTuple):
     weights: int  # in shared memory
     block_bytes: int
     entry_pitches: Entries
-    entries: int  # these three are scratch
+    ending: Ending  # with no epilogue
+    entries: int  # these two are scratch
     targets: int
-    discard: int
+
+
+class _Finishing(NamedTuple):
+    """The direct core, with what its tiles need to apply the epilogue."""
+
+    direct: Direct
+    finishes: bool
+    has_bias: bool
+    slopes: int
+    has_residual: bool
+    residual: Place
+    result: Place
+    width: int
 
 
 def declines(problem: Problem) -> str | None:
@@ -76,10 +91,11 @@ def _share_off_padding(axis: Axis, tile_extent: int) -> float:
     return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
 
 
-def edge_cycles(problem: Problem, tile: ProductTile) -> float:
+def edge_cycles(problem: Problem, tile: ProductTile, finishes: bool = False) -> float:
     """What stage and finish cost for each output pixel."""
     staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).spacing)
-    return staging + finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0)) + tuning.PIXEL_CYCLES
+    finish = 0 if finishes else finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0))
+    return staging + finish + tuning.PIXEL_CYCLES
 
 
 def cost(problem: Problem) -> float:
@@ -89,8 +105,8 @@ def cost(problem: Problem) -> float:
     per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
     if _skips_padding(problem):
         per_group *= prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows)))
-    per_pixel = problem.groups * per_group + edge_cycles(problem, tile)
-    return round_up(problem.pixels, tile.rows) * per_pixel + packing_cycles(problem, problem.taps)
+    per_pixel = problem.groups * per_group + edge_cycles(problem, tile, can_finish(problem))
+    return round_up(problem.pixels, tile.tail.rows) * per_pixel + packing_cycles(problem, problem.taps)
 
 
 def plan(problem: Problem) -> Pass:
@@ -100,9 +116,22 @@ def plan(problem: Problem) -> Pass:
     cuts = list(map(Cut.whole if skips else Cut.along, problem.axes))
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
     tiling = tile_pixels(problem, staging, blocks, cuts, most, least, cycles)
-    data = plan_direct(problem, staging, tiling, tile, blocks, tables, skips)
+    finishes = can_finish(problem)
+    activation = activation_name(problem.activation) if finishes else None
+    data = _Finishing(
+        direct=plan_direct(problem, staging, tiling, tile, blocks, tables, skips, activation),
+        finishes=finishes,
+        has_bias=problem.bias is not None,
+        slopes=plan_slopes(problem, tile.width, tables),
+        has_residual=problem.residual is not None,
+        residual=place(problem.residual),
+        result=place(problem.y),
+        width=tile.width,
+    )
     core = Core(_core_routine(), tables.add(data))
     packing = plan_packing(problem, blocks, layout, tables)
+    if finishes:
+        return plan_forward(left_to_finish(problem), staging, tiling, core, packing, tables, cycles)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
 
 
@@ -146,6 +175,7 @@ def plan_direct(
     blocks: Sequence[Block],
     tables: Tables,
     skips: bool = False,
+    activation: str | None = None,
 ) -> Direct:
     _, y, x = tiling.cuts
     size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
@@ -156,7 +186,7 @@ def plan_direct(
     runs = [Run((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
     list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
     return Direct(
-        multiply=product_routine(tile, skips),
+        multiply=product_routine(tile, skips, activation),
         panels=plan_panels(tile, [(0, runs)], tables),
         rows=tile.rows,
         item_size=size,
@@ -164,15 +194,15 @@ def plan_direct(
         weights=bias_bytes(problem),
         block_bytes=Format.of(problem, tile.width).nbytes,
         entry_pitches=Entries.of(tiling.cuts),
+        ending=Ending(tables.scratch(tile.partial_bytes(tiling.pixels_per_job))),
         entries=tables.scratch(list_bytes),
         targets=tables.scratch(list_bytes),
-        discard=tables.scratch((tiling.outputs_per_job + tile.width) * size),
     )
 
 
 @helper
 def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
-    """List the table entry and the target of each output of the boxes, fill up the last tile, and count them."""
+    """List the table entry and the target of each output of the boxes, repeat the last to fill a tile, and count."""
     entries, targets, pixels = scratch + plan.entries, scratch + plan.targets, 0
     for number in range(count):
         box = item(Box, boxes, number)
@@ -183,23 +213,35 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
                 put_sequence(entries + pixels * WORD, box.x.length, entry, plan.entry_pitches.x)
                 put_sequence(targets + pixels * WORD, box.x.length, target, box.strides.x)
                 pixels += box.x.length
-    put_sequence(entries + pixels * WORD, plan.rows, get(entries, 0), 0)
-    put_sequence(targets + pixels * WORD, plan.rows, scratch + plan.discard, 0)
+    put_sequence(entries + pixels * WORD, plan.rows, get(entries, pixels - 1), 0)
+    put_sequence(targets + pixels * WORD, plan.rows, get(targets, pixels - 1), 0)
     return pixels
 
 
 @routine
 def _core_routine() -> Compute:
-    def direct(plan: Direct, context: Context, boxes: int, count: int, band: Band) -> None:
-        scratch = context.scratch
-        pixels = list_pixels(plan, scratch, boxes, count)
+    new_ending = stack_bytes(size_of(Ending))
+
+    def direct(core: _Finishing, context: Context, boxes: int, count: int, band: Band) -> None:
+        plan, scratch, ending = core.direct, context.scratch, record(Ending, new_ending())
+        pixels, written = list_pixels(plan, scratch, boxes, count), band.channels.first_output
+        ending.partials, ending.has_residual = plan.ending.partials, core.finishes and core.has_residual
+        ending.to_residual = locate(context, core.residual) - locate(context, core.result)
+        ending.bias = ending.stop_lane = 0
         for number in range(band.first_block, band.stop_block):
             block = item(Block, plan.blocks, number)
+            if core.finishes:
+                channel = block.first_output * plan.item_size
+                ending.bias, ending.slopes = context.shared + channel if core.has_bias else 0, core.slopes + channel
+                # A last block that steps back must not finish any channel again, since the residual may be the result.
+                ending.first_lane, written = written - block.first_output, block.first_output + block.outputs
+                ending.stop_lane = block.outputs if ending.first_lane or block.outputs < core.width else 0
             plan.multiply(
                 plan.panels, scratch + plan.entries, scratch + plan.targets, pixels,
                 context.shared + plan.weights + number * plan.block_bytes,
                 (block.first_input - band.channels.first_input) * plan.item_size,
                 (block.first_output - band.channels.first_output) * plan.item_size, record(Box, boxes).zero,
+                ending, scratch,
             )  # fmt: skip
 
     return direct

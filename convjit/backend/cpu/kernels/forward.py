@@ -78,7 +78,7 @@ def plan_forward(
         box_list=tables.scratch(boxes * size_of(Box)),
         tables=tables.scratch(boxes * table_bytes),
         copies=tables.scratch(boxes * source.copy.image if source.gather else 0),
-        sums=tables.scratch(boxes * finish.sums.image if finish.result.move else 0),
+        sums=tables.scratch(boxes * finish.sums.image if finish.least_columns else 0),
     )
     jobs = Step(_job_routine(staging.planar), tables.add(plan), tiling.stacks * len(tiling.bands))
     return Pass(tables, [jobs], cycles, packing)

@@ -5,22 +5,25 @@ and a `Panel` is the spans whose weights are used on all the pixels before the n
 shallow enough to keep the error bound; only in a very long sum are they deeper, and added up in blocks.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import and_
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.epilogue import Epilogue
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import List, Tables
-from convjit.backend.cpu.runtime.records import WORD, item, size_of
+from convjit.backend.cpu.runtime.memory import List, Tables, address
+from convjit.backend.cpu.runtime.records import WORD, item, offset_of, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
     constant,
+    convert,
+    either,
     load,
     loop,
     multiply_add,
@@ -35,15 +38,28 @@ from convjit.backend.cpu.simd import (
 from convjit.backend.cpu.simd.summation import Totals, longest_block
 from convjit.backend.cpu.simd.value import BOOL
 from convjit.counts import ceil_div, covered
-from convjit.problem.dtypes import is_float, longest_chain
+from convjit.problem.dtypes import INT32, is_float, longest_chain
+
+
+class Ending(NamedTuple):
+    """How a block's sums reach their targets."""
+
+    partials: int  # in each thread's scratch: a row of the tile for each pixel, for the sums between panels
+    bias: int = 0  # these two are at the block's first channel
+    slopes: int = 0
+    has_residual: bool = False
+    to_residual: int = 0  # bytes from each target
+    first_lane: int = 0  # the lanes to write, if `stop_lane` is not 0
+    stop_lane: int = 0
 
 
 class Multiply(Protocol):
     """`entries` and `targets` are filled up to whole tiles. `inputs` and `outputs` are added to their addresses."""
 
     def __call__(
-        self, panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int
-    ) -> None: ...
+        self, panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int,
+        ending: Ending, scratch: int,
+    ) -> None: ...  # fmt: skip
 
 
 class ProductTile(NamedTuple):
@@ -63,6 +79,14 @@ class ProductTile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * lanes(self.dtype)
+
+    @property
+    def tail(self) -> "ProductTile":
+        """For the last few pixels."""
+        return self._replace(rows=max(self.rows // tuning.TAILS_PER_TILE, 1))
+
+    def partial_bytes(self, pixels: int) -> int:
+        return (pixels + self.rows) * self.vectors * VECTOR_BYTES
 
     def cycles(self, outputs: int) -> float:
         """For one input of one pixel: its multiply-adds, slowed a little by each load."""
@@ -92,6 +116,7 @@ class Panel(NamedTuple):
     weight_bytes: int
     target: int  # bytes from each pixel's target
     accumulates: bool
+    is_last: bool  # of its sum
     in_blocks: bool
 
 
@@ -101,7 +126,8 @@ def plan_panels(tile: ProductTile, sums: Iterable[tuple[int, Sequence[Run]]], ta
     spans: list[Span] = []
     panels: list[Panel] = []
     for target, runs in sums:
-        for number, blocks in enumerate(_cut_sum(tile, runs, longest_chain(tile.dtype) - chain)):
+        cut = _cut_sum(tile, runs, longest_chain(tile.dtype) - chain)
+        for number, blocks in enumerate(cut):
             first = len(spans)
             spans += [
                 Span(entry * WORD, start * size, length * size, index == 0 and block is not blocks[0])
@@ -109,7 +135,9 @@ def plan_panels(tile: ProductTile, sums: Iterable[tuple[int, Sequence[Run]]], ta
                 for index, (entry, start, length) in enumerate(block)
             ]
             weight_bytes = sum(span.nbytes for span in spans[first:]) * tile.width
-            panels.append(Panel(first, len(spans), weight_bytes, target, number > 0, len(blocks) > 1))
+            panels.append(
+                Panel(first, len(spans), weight_bytes, target, number > 0, blocks is cut[-1], len(blocks) > 1)
+            )
     base, pitch = tables.list(spans).address, size_of(Span)
     return tables.list([Panel(base + panel[0] * pitch, base + panel[1] * pitch, *panel[2:]) for panel in panels])
 
@@ -141,16 +169,48 @@ def _cut_runs(runs: Sequence[Run], count: int) -> list[list[Run]]:
     return blocks
 
 
-@routine
-def product_routine(tile: ProductTile, skips_padding: bool) -> Multiply:
+def _fields(kind: Any, start: Value) -> list[Value]:
+    return [word(start + offset_of(kind, name)) for name in kind._fields]
+
+
+def _end_sums(sums: list[list[Register]], targets: list[Value], ending: Value, activation: str | None) -> None:
+    """Every residual is read before any result is written, since a pixel may stand in a tile twice."""
+    _, bias, slopes, has_residual, to_residual, first_lane, stop_lane = _fields(Ending, ending)
+    epilogue, dtype, width = Epilogue(bias, slopes), sums[0][0].value.dtype, lanes(sums[0][0].value.dtype)
+    places = [
+        (t + v * VECTOR_BYTES, v, total) for t, row in zip(targets, sums, strict=True) for v, total in enumerate(row)
+    ]
+    epilogue.add_bias(sums)
+    with when(has_residual > 0), either(stop_lane > 0) as (some, every):
+        with some:
+            for target, vector, total in places:
+                total.value += load(target + to_residual, dtype, width, stop_lane - vector * width)
+        with every:
+            for target, _, total in places:
+                total.value += load(target + to_residual, dtype, width)
+    for _, vector, total in places:
+        total.value = epilogue.activated(activation, total.value, vector)
+    with either(stop_lane > 0) as (some, every):
+        with some:
+            first, stop = (splat(convert(lane, INT32), width) for lane in (first_lane, stop_lane))
+            for target, vector, total in places:
+                numbers = constant([*range(vector * width, (vector + 1) * width)], INT32, width)
+                store(target, total.value, mask=(numbers >= first) & (numbers < stop))
+        with every:
+            for target, _, total in places:
+                store(target, total.value)
+
+
+def _unrolled_tile(tile: ProductTile, skips_padding: bool, activation: str | None) -> Callable[..., None]:
     dtype, rows, vectors = tile
     width = lanes(dtype)
 
     @unrolled
     def multiply_tile(
-        entries: Value, targets: Value, first_span: Value, stop_span: Value, weights: Value,
-        input_offset: Value, target_offset: Value, accumulates: Value, in_blocks: Value, zero: Value, upcoming: Value,
+        panel: Value, entries: Value, targets: Value, weights: Value, input_offset: Value, target_offset: Value,
+        zero: Value, upcoming: Value, ending: Value, partials: Value,
     ) -> None:  # fmt: skip
+        first_span, stop_span, _, _, accumulates, is_last, in_blocks = _fields(Panel, panel)
         sums = [[Register(constant(0, dtype, width)) for _ in range(vectors)] for _ in range(rows)]
         weight_row = Register(weights)
         totals = Totals([total for row in sums for total in row], compensated=True) if is_float(dtype) else None
@@ -182,35 +242,58 @@ def product_routine(tile: ProductTile, skips_padding: bool) -> Multiply:
         if totals:
             with when(in_blocks > 0):
                 totals.settle()
-        starts = [word(targets, row) + target_offset for row in range(rows)]
-        places = [(s + v * VECTOR_BYTES, row[v]) for s, row in zip(starts, sums, strict=True) for v in range(vectors)]
+        places = [
+            (partials + n * VECTOR_BYTES, total) for n, total in enumerate(total for row in sums for total in row)
+        ]
         with when(accumulates > 0):
-            for address, total in places:
-                total.value += load(address, dtype, width)
-        for address, total in places:
-            store(address, total.value)
+            for partial, total in places:
+                total.value += load(partial, dtype, width)
+        with either(is_last > 0) as (then, otherwise):
+            with then:
+                _end_sums(sums, [word(targets, row) + target_offset for row in range(rows)], ending, activation)
+            with otherwise:
+                for partial, total in places:
+                    store(partial, total.value)
+
+    return multiply_tile
+
+
+@routine
+def product_routine(tile: ProductTile, skips_padding: bool, activation: str | None) -> Multiply:
+    dtype, rows, vectors = tile
+    whole_tile, tail_tile = (_unrolled_tile(shape, skips_padding, activation) for shape in (tile, tile.tail))
+    width, tail_rows = lanes(dtype), tile.tail.rows
 
     @unrolled
     def all_finite(weights: Value, nbytes: Value) -> Value:
         flaws = Register(constant(0, BOOL, width))
-        for address in loop(weights, weights + nbytes, VECTOR_BYTES):
-            vector = load(address, dtype, width)
+        for start in loop(weights, weights + nbytes, VECTOR_BYTES):
+            vector = load(start, dtype, width)
             flaws.value |= (vector - vector).is_nan()
         return select(flaws.value.any() > 0, 0, weights.like(1))
 
     def multiply(
-        panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int
-    ) -> None:
+        panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int,
+        ending: Ending, scratch: int,
+    ) -> None:  # fmt: skip
         for number in range(panels.length):
             panel = item(Panel, panels.address, number)
             # Zero times an infinite weight is NaN, so that product cannot be skipped.
             skippable = zero if skips_padding and all_finite(weights, panel.weight_bytes) else 0
             upcoming, share = weights + panel.weight_bytes, panel.weight_bytes // (2 * vectors)
-            for first in range(0, pixels * WORD, rows * WORD):
-                multiply_tile(
-                    entries + first, targets + first, panel.first_span, panel.stop_span, weights,
-                    inputs, outputs + panel.target, panel.accumulates, panel.in_blocks, skippable, upcoming,
+            first = 0
+            while first < pixels:
+                arguments = (
+                    address(panel), entries + first * WORD, targets + first * WORD, weights, inputs,
+                    outputs + panel.target, skippable, upcoming, address(ending),
+                    scratch + ending.partials + first * vectors * VECTOR_BYTES,
                 )  # fmt: skip
+                if pixels - first > 2 * tail_rows:
+                    whole_tile(*arguments)
+                    first += rows
+                else:
+                    tail_tile(*arguments)
+                    first += tail_rows
                 upcoming = min(upcoming + share, weights + 2 * panel.weight_bytes - share)
             weights += panel.weight_bytes
 

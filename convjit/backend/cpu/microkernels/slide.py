@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from convjit.backend.cpu.microkernels.epilogue import Epilogue
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import List, Tables
@@ -38,12 +39,15 @@ from convjit.problem.dtypes import is_float, longest_chain
 
 
 class Slide(Protocol):
-    """`count` positions, over `lane_bytes` of channels or pixels. The last four say what to prefetch."""
+    """`count` positions, over `lane_bytes` of channels or pixels.
+
+    `inputs` to `result_pitch` say what to prefetch. The last two are an `Epilogue`, for channels in the lanes.
+    """
 
     def __call__(
         self, edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
         target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
-        inputs: int, input_pitch: int, results: int, result_pitch: int,
+        inputs: int, input_pitch: int, results: int, result_pitch: int, bias: int, slopes: int,
     ) -> None: ...  # fmt: skip
 
 
@@ -77,6 +81,7 @@ class SlideTile(NamedTuple):
     sections: tuple[Section, ...] = ()
     in_blocks: bool = False
     compensated: bool = False
+    activation: str | None = None  # with channels in the lanes
 
 
 def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[SlideTile, List]:
@@ -127,7 +132,7 @@ def slide_routine(tile: SlideTile) -> Slide:
     def slide(
         edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
         target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
-        inputs: int, input_pitch: int, results: int, result_pitch: int,
+        inputs: int, input_pitch: int, results: int, result_pitch: int, bias: int, slopes: int,
     ) -> None:  # fmt: skip
         # The last tile steps back rather than overhang.
         stop = lane_bytes
@@ -139,11 +144,16 @@ def slide_routine(tile: SlideTile) -> Slide:
             start = offset * group_inputs // group_outputs
             prefetch_rows(inputs, input_pitch, results, result_pitch)
             inputs, results = inputs + input_bytes, results + result_bytes
-            whole_tile(edges, blocks, entries, start, weights, target + offset, position_pitch, output_pitch, count)
+            whole_tile(
+                edges, blocks, entries, start, weights, target + offset, position_pitch, output_pitch, count,
+                bias + offset if bias else 0, slopes + offset,
+            )  # fmt: skip
             first, weights = first + tile_bytes, weights + weights_pitch
         while has_narrow and first < lane_bytes:
             offset = max(min(first, lane_bytes - vector_bytes), 0)
-            narrow_tile(edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count)
+            narrow_tile(
+                edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count, 0, 0
+            )
             first += vector_bytes
 
     return slide
@@ -197,13 +207,18 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
     @unrolled
     def slide_tile(
         edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
-        target: Value, position_pitch: Value, output_pitch: Value, count: Value,
+        target: Value, position_pitch: Value, output_pitch: Value, count: Value, bias: Value, slopes: Value,
     ) -> None:  # fmt: skip
         sums = {cell: Register(constant(reduction.identity(dtype), dtype, width)) for cell in cells}
         if tile.in_blocks:
             add_blocks(sums, edges, blocks, entries, start, weights)
         else:
             add_block(sums, edges, entries, start, weights)
+        if group:
+            epilogue = Epilogue(bias, slopes)
+            epilogue.add_bias([[total] for total in sums.values()])
+            for total in sums.values():
+                total.value = epilogue.activated(tile.activation, total.value, 0)
         for position in range(positions):
             row = target + (position * vector_bytes if along_row else position_pitch * position)
             with when(count > (0 if along_row else position)):

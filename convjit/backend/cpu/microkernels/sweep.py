@@ -142,5 +142,5 @@ def run_sweep(
                 entries + z * sweep.z_entries + y * sweep.y_entries, weights, 0,
                 target + z * z_pitch + y * y_pitch, y_pitch, box.strides.channel, rows - y, row_bytes,
                 inputs.address + z * inputs.z + y * inputs.y + first_input * inputs.channel, inputs.y,
-                results.address + z * results.z + y * results.y + first_output * results.channel, results.y,
+                results.address + z * results.z + y * results.y + first_output * results.channel, results.y, 0, 0,
             )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -21,28 +22,49 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """`scale` and `rest`, with exp(x) = scale * (1 + rest), for x <= 0. Underflow gives a scale of zero."""
+@cache
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [*map(float, series.convert(kind=Polynomial).coef)]
+
+
+def _reduce(x: Value, sign: int = 1) -> tuple[Value, Value]:
+    """`scale` and `small`, with exp(sign x) = scale * exp(sign small). Past the type's range, the scale is 0 or inf.
+
+    The caller keeps x within `_exp_limit`.
+    """
     info, bits = np.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
-    bias = info.maxexp - 1
-    x = maximum(x, -bias * math.log(2))
     # Adding 1.5 * 2^mantissa leaves the rounded, biased exponent in the low bits.
-    shifter = 1.5 * 2.0**info.nmant + bias
-    shifted = multiply_add(x, 1 / math.log(2), shifter)
+    shifter = 1.5 * 2.0**info.nmant + info.maxexp - 1
+    shifted = multiply_add(x, sign / math.log(2), shifter)
     exponent = shifted - shifter
-    small = multiply_add(exponent, -_LN2_LOW, multiply_add(exponent, -_LN2_HIGH, x))
-    taylor = [1 / math.factorial(power) for power in range(1, 14 if x.dtype == FLOAT64 else 8)]
-    return (shifted.cast("bitcast", bits) << info.nmant).cast("bitcast", x.dtype), small * _polynomial(small, taylor)
+    small = multiply_add(exponent, -sign * _LN2_LOW, multiply_add(exponent, -sign * _LN2_HIGH, x))
+    return (shifted.cast("bitcast", bits) << info.nmant).cast("bitcast", x.dtype), small
+
+
+def _exp_limit(x: Value, overflows: bool) -> float:
+    return (np.finfo(x.dtype).maxexp - 1 + overflows) * math.log(2)
+
+
+def _taylor(x: Value, sign: int = 1) -> list[float]:
+    return [sign**power / math.factorial(power) for power in range(14 if x.dtype == FLOAT64 else 8)]
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """`scale` and `rest`, with exp(x) = scale * (1 + rest), for x <= 0."""
+    scale, small = _reduce(maximum(x, -_exp_limit(x, False)))
+    return scale, small * _polynomial(small, _taylor(x)[1:])
 
 
 def _exp(x: Value) -> Value:
-    scale, rest = _exp_parts(x)
-    return multiply_add(scale, rest, scale)
+    scale, small = _reduce(maximum(x, -_exp_limit(x, False)))
+    return scale * _polynomial(small, _taylor(x))
 
 
-def _sigmoid(x: Value) -> Value:
-    decay = _exp(-x.apply("fabs"))
-    return select(x >= 0, 1, decay) / (decay + 1)
+def _inverse_sigmoid(x: Value) -> Value:
+    """1 + exp(-x)."""
+    scale, small = _reduce(minimum(maximum(x, -_exp_limit(x, True)), _exp_limit(x, False)), -1)
+    return multiply_add(scale, _polynomial(small, _taylor(x, -1)), 1)
 
 
 def _tanh(x: Value) -> Value:
@@ -51,19 +73,17 @@ def _tanh(x: Value) -> Value:
     return (expm1 / (expm1 + 2)).apply("copysign", x)
 
 
+def _smooth_erfc(t: float) -> float:
+    a = _ERFC_PIVOT * (1 + t) / (1 - t)
+    return math.erfc(a) * math.exp(a * a) / 2
+
+
 def _gelu(x: Value) -> Value:
     """erfc(a) is exp(-a^2) times a function that is smooth in t = (a - pivot) / (a + pivot)."""
-
-    def smooth_part(t: float) -> float:
-        a = _ERFC_PIVOT * (1 + t) / (1 - t)
-        return math.erfc(a) * math.exp(a * a) / 2
-
-    domain = [-1, (_ERFC_LIMIT - _ERFC_PIVOT) / (_ERFC_LIMIT + _ERFC_PIVOT)]
-    fit = Chebyshev.interpolate(np.vectorize(smooth_part), 22 if x.dtype == FLOAT64 else 10, domain)
-    a = minimum(x.apply("fabs") * math.sqrt(0.5), _ERFC_LIMIT)
-    t = (a - _ERFC_PIVOT) / (a + _ERFC_PIVOT)
-    tail = _exp(x * x * -0.5) * _polynomial(t, list(map(float, fit.convert(kind=Polynomial).coef)))
-    return x * select(x > 0, -tail + 1, tail)
+    degree, last = 22 if x.dtype == FLOAT64 else 10, (_ERFC_LIMIT - _ERFC_PIVOT) / (_ERFC_LIMIT + _ERFC_PIVOT)
+    size, pivot = minimum(x.apply("fabs"), _ERFC_LIMIT * math.sqrt(2)), _ERFC_PIVOT * math.sqrt(2)
+    tail = _exp(x * x * -0.5) * _polynomial((size - pivot) / (size + pivot), _fit(_smooth_erfc, degree, -1, last))
+    return x * select(x > 0, x.like(1) - tail, tail)
 
 
 def _elu(x: Value) -> Value:
@@ -89,8 +109,8 @@ ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     "relu6": lambda x: minimum(maximum(x, 0), 6),
     "elu": _elu,
     "gelu": _gelu,
-    "silu": lambda x: x * _sigmoid(x),
-    "sigmoid": _sigmoid,
+    "silu": lambda x: x / _inverse_sigmoid(x),
+    "sigmoid": lambda x: x.like(1) / _inverse_sigmoid(x),
     "tanh": _tanh,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "hardsigmoid": _hardsigmoid,

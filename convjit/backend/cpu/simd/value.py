@@ -142,6 +142,11 @@ def when(condition: Value) -> AbstractContextManager:
     return builder.get().if_then(condition.code)
 
 
+def either(condition: Value) -> AbstractContextManager:
+    """Gives two blocks to enter in turn: for when the condition holds, and for when it does not."""
+    return builder.get().if_else(condition.code)
+
+
 def select(condition: Value, chosen: Value | float, otherwise: Value) -> Value:
     return Value(builder.get().select(condition.code, otherwise.like(chosen).code, otherwise.code), otherwise.dtype)
 

@@ -22,12 +22,13 @@ from convjit.problem.activations import activation_name, slopes_of
 from convjit.problem.dtypes import INT64
 
 
-class Epilogue(Protocol):
-    """Finishes one plane of a box's sums in place. Its residual lies `to_addend` bytes further on."""
+class FinishPlane(Protocol):
+    """Takes one plane of a box from its sums and its residual to `target`, which may be either of them."""
 
     def __call__(
-        self, plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
-        bias: int, slopes: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
+        self, sums: int, sum_strides: Strides, addends: int, addend_strides: Strides,
+        target: int, target_strides: Strides, rows: int, columns: int, channels: int,
+        bias: int, slopes: int, depth: int, row_counts: int, column_counts: int,
     ) -> None: ...  # fmt: skip
 
 
@@ -57,7 +58,7 @@ class Finish(NamedTuple):
     least_columns: int  # a core may write a box straight into the result if it is this wide
     sums: Strides  # of a box in scratch memory; `image` is from one box to the next
     addends: int  # scratch, for one plane of the residual
-    epilogue: Epilogue | None
+    epilogue: FinishPlane | None
     slopes: int
     item_size: int
     averages: bool
@@ -118,12 +119,22 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
         side = Side(view.dtype, (x, channel))
         return Output(place(view), Strides(*view.strides), Strides(image, z, y, x, channel), move(side))
 
-    result = output(problem.y, lambda side: None if in_place and not planar else mover(side, scratch, fixed_channels))
-    residual = result._replace(move=None)
-    if problem.residual:
-        residual = output(problem.residual, lambda side: mover(scratch, side, via=problem.operand_dtype))
+    def is_direct(side: Side) -> bool:
+        """Whether the epilogue can take its vectors from there, or put them there."""
+        return any(stages) and side.dtype == dtype and side.strides[0 if planar else 1] == size
+
     averages = problem.reduction is Reduction.AVERAGE
     stages = (averages, problem.bias is not None, problem.residual is not None, activation_name(problem.activation))
+    result = output(
+        problem.y,
+        lambda side: None if is_direct(side) or (in_place and not planar) else mover(side, scratch, fixed_channels),
+    )
+    residual = result._replace(move=None)
+    if problem.residual:
+        via = problem.operand_dtype
+        residual = output(
+            problem.residual, lambda side: None if is_direct(side) and via == dtype else mover(scratch, side, via=via)
+        )
 
     def counted(axis: Axis, subgrids: int, extent: int) -> Counted:
         counts = tables.scratch(extent * WORD if averages else 0)
@@ -135,7 +146,7 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
         residual=residual,
         least_columns=_NEVER if not in_place else lanes(dtype) if planar else 0,
         sums=sums,
-        addends=tables.scratch(sums.z if problem.residual else 0),
+        addends=tables.scratch(sums.z if residual.move else 0),
         epilogue=_epilogue_routine(dtype, planar, *stages) if any(stages) else None,
         slopes=tables.keep(slopes_of(problem.activation, problem.y.shape[4], dtype)),
         item_size=size,
@@ -170,7 +181,7 @@ def _count_cells(axis: Counted, strip: Strip, scratch: int) -> int:
 def finish_routine(averages: bool) -> FinishBox:
     def finish_box(finish: Finish, context: Context, box: Box, first_channel: int, channels: int) -> None:
         scratch = context.scratch
-        sums, rows, columns, addends = box.strides, box.y.length, box.x.length, scratch + finish.addends
+        sums, rows, columns = box.strides, box.y.length, box.x.length
         bias, slopes = (
             context.shared + first_channel * finish.item_size,
             finish.slopes + first_channel * finish.item_size,
@@ -179,25 +190,27 @@ def finish_routine(averages: bool) -> FinishBox:
         if averages:
             depths = _count_cells(finish.z, box.z, scratch)
             row_counts, column_counts = _count_cells(finish.y, box.y, scratch), _count_cells(finish.x, box.x, scratch)
+        result, residual = finish.result.box_strides, finish.residual.box_strides
         for z in range(box.z.length):
             plane = box.target + z * sums.z
+            target = first_output_of(finish.result, context, box, first_channel) + z * result.z
+            addends = first_output_of(finish.residual, context, box, first_channel) + z * residual.z
+            addend_strides = residual
             if finish.residual.move:
-                strides = finish.residual.box_strides
-                start = first_output_of(finish.residual, context, box, first_channel) + z * strides.z
                 finish.residual.move(
-                    addends, sums.y, sums.x, sums.channel,
-                    start, strides.y, strides.x, strides.channel, rows, columns, channels,
+                    scratch + finish.addends, sums.y, sums.x, sums.channel,
+                    addends, residual.y, residual.x, residual.channel, rows, columns, channels,
                 )  # fmt: skip
+                addends, addend_strides = scratch + finish.addends, sums
+            moves = not box.in_place if finish.result.move else False
             if finish.epilogue:
                 finish.epilogue(
-                    plane, sums.y, sums.x, sums.channel, rows, columns, channels,
-                    bias, slopes, addends - plane, depths + z * WORD, row_counts, column_counts,
+                    plane, sums, addends, addend_strides, plane if moves else target, sums if moves else result,
+                    rows, columns, channels, bias, slopes, depths + z * WORD, row_counts, column_counts,
                 )  # fmt: skip
-            if not box.in_place:
-                strides = finish.result.box_strides
-                start = first_output_of(finish.result, context, box, first_channel) + z * strides.z
+            if moves:
                 finish.result.move(
-                    start, strides.y, strides.x, strides.channel,
+                    target, result.y, result.x, result.channel,
                     plane, sums.y, sums.x, sums.channel, rows, columns, channels,
                 )  # fmt: skip
 
@@ -207,12 +220,19 @@ def finish_routine(averages: bool) -> FinishBox:
 @routine
 def _epilogue_routine(
     dtype: np.dtype, planar: bool, averages: bool, has_bias: bool, has_residual: bool, activation: str | None
-) -> Epilogue:
+) -> FinishPlane:
     width, size = lanes(dtype), dtype.itemsize
 
     @unrolled
     def finish_line(
-        line: Value, length: Value, bias: Value, slopes: Value, to_addend: Value, cells: Value, counts: Value
+        line: Value,
+        addends: Value,
+        target: Value,
+        length: Value,
+        bias: Value,
+        slopes: Value,
+        cells: Value,
+        counts: Value,
     ) -> None:
         """One row of a channel, or the channels of one pixel. An average is over `cells` times an entry of `counts`."""
 
@@ -228,8 +248,8 @@ def _epilogue_routine(
             if has_bias:
                 value += operand(bias, dtype, not planar)
             if has_residual:
-                value += operand(line + to_addend, dtype, True)
-            store(line + lane * size, activate(activation, value, lambda: operand(slopes, dtype, not planar)), count)
+                value += operand(addends, dtype, True)
+            store(target + lane * size, activate(activation, value, lambda: operand(slopes, dtype, not planar)), count)
 
         whole = length // width * width
         for lane in loop(0, whole, width):
@@ -242,21 +262,25 @@ def _epilogue_routine(
         return word(depth) * word(row_count) if averages else depth
 
     def epilogue(
-        plane: int, row_pitch: int, column_pitch: int, channel_pitch: int, rows: int, columns: int, channels: int,
-        bias: int, slopes: int, to_addend: int, depth: int, row_counts: int, column_counts: int,
+        sums: int, sum_strides: Strides, addends: int, addend_strides: Strides, target: int, target_strides: Strides,
+        rows: int, columns: int, channels: int, bias: int, slopes: int, depth: int, row_counts: int, column_counts: int,
     ) -> None:  # fmt: skip
+        if planar:
+            lines, length, pitches = (
+                channels,
+                columns,
+                (sum_strides.channel, addend_strides.channel, target_strides.channel),
+            )
+        else:
+            lines, length, pitches = columns, channels, (sum_strides.x, addend_strides.x, target_strides.x)
         for y in range(rows):
-            row, cells = plane + y * row_pitch, cells_in_row(depth, row_counts + y * WORD)
-            if planar:
-                for channel in range(channels):
-                    line = row + channel * channel_pitch
-                    finish_line(
-                        line, columns, bias + channel * size, slopes + channel * size, to_addend, cells, column_counts
-                    )
-            else:
-                for x in range(columns):
-                    finish_line(
-                        row + x * column_pitch, channels, bias, slopes, to_addend, cells, column_counts + x * WORD
-                    )
+            starts = sums + y * sum_strides.y, addends + y * addend_strides.y, target + y * target_strides.y
+            cells = cells_in_row(depth, row_counts + y * WORD)
+            for line in range(lines):
+                channel, counts = (line * size, column_counts) if planar else (0, column_counts + line * WORD)
+                finish_line(
+                    starts[0] + line * pitches[0], starts[1] + line * pitches[1], starts[2] + line * pitches[2],
+                    length, bias + channel, slopes + channel, cells, counts,
+                )  # fmt: skip
 
     return epilogue

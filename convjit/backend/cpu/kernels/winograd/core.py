@@ -21,7 +21,7 @@ from convjit.backend.cpu.kernels.winograd.transforms import (
     output_routine,
 )
 from convjit.backend.cpu.kernels.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.microkernels.product import Multiply, ProductTile, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import Ending, Multiply, ProductTile, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes, skewed
@@ -53,6 +53,7 @@ class _Winograd(NamedTuple):
     pieces: List
     multiply: Multiply
     panels: List
+    ending: Ending
     transform_outputs: TransformOutputs
     repair_block: RepairBlock
     repair: Repair
@@ -153,8 +154,9 @@ def plan(size: int, problem: Problem) -> Pass:
         cuts=tiling.cuts,
         entry_pitches=Entries.of(tiling.cuts),
         pieces=tables.list(pieces),
-        multiply=product_routine(tile, False),
+        multiply=product_routine(tile, False, None),
         panels=plan_panels(tile, sums, tables, _TRANSFORM_CHAIN),
+        ending=Ending(tables.scratch(tile.partial_bytes(batch))),
         transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
         repair_block=repair_routine(dtype),
         repair=plan_repair(problem, staging, tiling, tile, blocks, tables),
@@ -234,6 +236,7 @@ def _core_routine() -> Compute:
                 plan.multiply(
                     plan.panels, scratch + plan.entry_list,
                     scratch + plan.product_list, length, packed + plan.packed.header_bytes, 0, 0, 0,
+                    plan.ending, scratch,
                 )  # fmt: skip
                 poisoned |= plan.transform_outputs(
                     patches, length, products, plan.product_pitch,

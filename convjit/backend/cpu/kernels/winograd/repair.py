@@ -80,7 +80,7 @@ def repair_routine(dtype: np.dtype) -> RepairBlock:
         put_sequence(sum_list, pixels + direct.rows, scratch + plan.sums, plan.row_bytes)
         direct.multiply(
             direct.panels, scratch + direct.entries, sum_list, pixels,
-            weights, (block.first_input - channels.first_input) * size, 0, 0,
+            weights, (block.first_input - channels.first_input) * size, 0, 0, direct.ending, scratch,
         )  # fmt: skip
         for pixel in range(pixels):
             target = get(scratch + direct.targets, pixel) + (block.first_output - channels.first_output) * size
