@@ -86,9 +86,14 @@ def _finished_apart(problem: Problem, slots: Iterator[int]) -> list[Problem]:
 
 
 def _one_axis_first(problem: Problem, windows: list[int], slots: Iterator[int]) -> list[Problem]:
-    """The first is the axis that leaves the least behind, or else the outermost."""
+    """The first is one that leaves little behind: a whole row, or else the outermost."""
     x, axes = problem.x, problem.axes
-    first = min(windows, key=lambda n: (ceil_div(2 * axes[n].outputs, axes[n].size), -abs(x.strides[n + 1])))
+
+    def preference(number: int) -> tuple[int, bool, int]:
+        axis, pitch = axes[number], abs(x.strides[number + 1])
+        return ceil_div(2 * axis.outputs, axis.size), not (axis.is_whole and pitch == x.dtype.itemsize), -pitch
+
+    first = min(windows, key=preference)
     pads_now = not _padding_can_wait(problem, axes[first])
     now, later = [], []
     for number, axis in enumerate(axes):

@@ -118,7 +118,7 @@ FOLD_VECTORS = 4
 FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must stay within the bound together
 LEVEL_TAPS = 4
 PILE_ROWS = 8
-MOST_SHUFFLED_STRIDE = 4  # and the most channels that shuffles follow
+MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
 MOST_SHIFTED_TAPS = 16
 WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors straddle lines too seldom to repay it
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
@@ -132,7 +132,7 @@ WINDOWS_PER_DEEP_BOX = 2
 FOLD_JOB_CYCLES = 100_000
 SHARES_OF_ONE_WINDOW = 8  # a long window that is alone on its axis is cut up, unless there are this many boxes
 LONGEST_SLIDING_POOL = 7  # rows; beyond this a scan is cheaper
-TOTALS_PREFETCH_BYTES = 2048
+TOTALS_PREFETCH_BYTES = 4096
 LONGEST_FUSED_FILTER = 400  # taps; a longer factor gets a pass of its own, which the FFT may take
 TOTALS_BOX_CYCLES = 10_000
 SHIFTED_TAP_CYCLES = 0.5

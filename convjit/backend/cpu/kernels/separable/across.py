@@ -55,24 +55,27 @@ class Rows(NamedTuple):
 def overhang(recipe: Recipe, channels: int, total: np.dtype) -> int:
     """The bytes that folds may read beyond the end of a row."""
     pixels = max((level.spacing * (PARTS if level.method == "parts" else 1) for level in recipe.levels), default=0)
-    return (pixels * channels + tuning.MOST_SHUFFLED_STRIDE**2 * lanes(total)) * total.itemsize
+    return (pixels * channels + tuning.MOST_SHUFFLED_VECTORS * lanes(total)) * total.itemsize
 
 
 def plan_row(
     problem: Problem, recipe: Recipe, axis: Axis, weights: int | None, rows: Rows, pixels: int, tables: Tables
 ) -> Row:
     """`weights` is where the axis's are packed, if it has any."""
-    (total, quotient), channels, target = Types.of(problem), rows.channels, problem.y.dtype
+    (total, division), channels, target = Types.of(problem), rows.channels, problem.y.dtype
     size = total.itemsize
-    plain, weighted = arithmetic(problem, total, total), arithmetic(problem, total, total, axis.kernel)
+    plain, kind = (
+        arithmetic(problem, total, total),
+        arithmetic(problem, total, total, (weights is not None) * axis.kernel),
+    )
     cells = remaining = axis.cells_under(pixels)
     levels = []
     for number, (method, taps, spacing) in enumerate(recipe.levels):
         remaining -= (taps - 1) * spacing
-        fold = Fold(None, taps, start_row=rows.pitch, target_row=rows.pitch)
+        fold = Fold(None, taps, start_row=rows.pitch, target_row=rows.pitch, weights=weights or 0)
         line, outputs, length, entries = spacing * channels, 1, remaining * channels, taps
         if method == "direct":
-            fold = fold._replace(run=direct_routine(plain, total, None, shifts_for(taps, line)))
+            fold = fold._replace(run=direct_routine(kind, total, None, shifts_for(taps, line)))
         elif method == "totals":
             fold, length, entries = fold._replace(run=totals_routine(plain), stride=axis.stride), cells, 1
         elif method == "scan":
@@ -81,14 +84,14 @@ def plan_row(
             entries = outputs + taps - 1
         else:
             routine = parts_routine(arithmetic(problem, total, total, ceil_div(taps, PARTS)))
-            fold = fold._replace(run=routine, target_pitch=-rows.group * rows.pitch, weights=weights or 0)
+            fold = fold._replace(run=routine, target_pitch=-rows.group * rows.pitch)
             line, length, entries = line * PARTS, length + (PARTS - 1) * line, ceil_div(taps, PARTS)
         table = tables.list(np.arange(entries) * line * size + rows.start(number)).address
         levels.append(RowFold(fold, table, rows.start(number + 1), outputs, length))
 
     offsets = [np.array(taps, int) * channels * size + rows.start(line) for line, taps in recipe.last]
-    table, kind = tables.list(np.concatenate(offsets)), plain if weights is None or levels else weighted
-    routine = direct_routine(kind, target, quotient, recipe.shuffles or Shuffles())
+    table = tables.list(np.concatenate(offsets))
+    routine = direct_routine(plain if levels else kind, target, division, recipe.shuffles or Shuffles())
     steps = channels * target.itemsize, recipe.stride * channels * size
     fold = Fold(routine, table.length, 0, *steps, rows.pitch, rows.result_pitch, weights or 0)
     shape = (1, pixels * channels) if recipe.shuffles else (pixels, channels)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.microkernels.folds.direct import multiplies
+from convjit.backend.cpu.microkernels.folds.direct import Division
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.counts import ceil_div
@@ -20,15 +20,15 @@ class Counts(NamedTuple):
     skipped: int = 0
 
 
-def plan_counts(axis: Axis, reach: int, channels: int, quotient: np.dtype, result: np.dtype, tables: Tables) -> Counts:
+def plan_counts(axis: Axis, reach: int, channels: int, division: Division, tables: Tables) -> Counts:
     """For strips that span up to `reach` outputs. An entry holds its count once for each channel."""
     head, skipped = axis.full_windows.start, max(len(axis.full_windows) - reach, 0)
     first = np.r_[:head, head + skipped : axis.outputs] * axis.stride - axis.before
     before, reached = (ceil_div(edge - first, axis.dilation).clip(0, axis.kernel) for edge in axis.counted)
-    counts = np.repeat(np.maximum(reached - before, 0), channels).astype(quotient)
+    counts = np.repeat(np.maximum(reached - before, 0), channels).astype(division.dtype)
     with np.errstate(divide="ignore"):
-        entries = 1 / counts if multiplies(quotient, result) else counts
-    return Counts(tables.keep(entries), channels * quotient.itemsize, head, skipped)
+        entries = 1 / counts if division.by_reciprocals else counts
+    return Counts(tables.keep(entries), channels * entries.itemsize, head, skipped)
 
 
 @helper

@@ -66,7 +66,7 @@ class _Separable(NamedTuple):
 
 def plan_step(problem: Problem, design: Design, weights: list[int | None], tables: Tables) -> Step:
     """`weights` says where those of z, y and x are packed."""
-    grid, (total, divides_in), z, y, pitch = design.grid, design.types, design.z.cut, design.y.cut, design.pitch
+    grid, (total, division), z, y, pitch = design.grid, design.types, design.z.cut, design.y.cut, design.pitch
     axis, channels, result = grid.x.axis, grid.channels.axis.size, problem.y.dtype
     scatter, result_pitch = _plan_scatter(design, result, tables)
 
@@ -79,7 +79,7 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
     reader = plan_reader(problem, design, weights[0 if design.is_deep else 1], tables)
     crossed, crossed_cut = (grid.y, y) if design.is_deep else (grid.z, z)
     spans = (grid.z, z.extent * z.subgrids, 1), (grid.y, y.extent * y.subgrids, 1), (grid.x, design.pixels, channels)
-    counts = [plan_counts(d.axis, *span, divides_in, result, tables) if divides_in else Counts() for d, *span in spans]
+    counts = [plan_counts(d.axis, *span, division, tables) if division else Counts() for d, *span in spans]
     levels_bytes = design.recipe.lines * design.group * pitch + VECTOR_BYTES
     rows_bytes = y.extent * pitch + across.overhang(design.recipe, channels, total)
     dimensions = grid.images, grid.z, grid.y, grid.x, grid.channel_images

@@ -55,7 +55,10 @@ def shifts_for(taps: int, gap: int) -> Shuffles:
 def choose_recipe(reduction: Reduction | None, axis: Axis, channels: int, width: int) -> Recipe:
     """`reduction` is None for an axis with weights, and a vector holds `width` elements."""
     row = _Row(axis, channels, width)
-    recipes = [row.ending(0, [], [Taps(0, range(0, axis.span, axis.dilation))], axis.stride)]
+    recipes = [*row.before_skipping()]
+    # Each stride that shuffles follow is a routine, which weights would double for little gain.
+    if not (recipes and reduction is None and row.shuffles_follow(axis.stride)):
+        recipes.append(row.ending(0, [], [Taps(0, range(0, axis.span, axis.dilation))], axis.stride))
     if reduction is None:
         recipes += row.in_parts()
     else:
@@ -76,13 +79,16 @@ class _Row(NamedTuple):
         shifts = shifts_for(taps, spacing * self.channels).gap
         return 1 + taps * (tuning.SHIFTED_TAP_CYCLES if shifts else 1)
 
+    def shuffles_follow(self, stride: int) -> bool:
+        return stride <= tuning.MOST_WAYS and stride * self.channels <= tuning.MOST_SHUFFLED_VECTORS
+
     def ending(self, cycles: float, levels: Sequence[Level], last: Sequence[Taps], stride: int) -> Recipe:
         last = [taps for taps in last if taps.pixels]
         count, vectors = sum(len(taps.pixels) for taps in last), self.vectors(self.axis.outputs)
         if stride == 1 and len(last) == 1:
             shuffles = shifts_for(count, last[0].pixels.step * self.channels)
             return Recipe(cycles + vectors * self.tap_cycles(count, last[0].pixels.step), levels, last, 1, shuffles)
-        if stride == 1 or max(stride, self.channels) <= tuning.MOST_SHUFFLED_STRIDE:
+        if stride == 1 or self.shuffles_follow(stride):
             shuffles = Shuffles(0, stride, self.channels if stride > 1 else 1)
             return Recipe(cycles + vectors * (count * stride + 1), levels, last, stride, shuffles)
         per_pixel = count * ceil_div(self.channels, self.width) + tuning.FOLD_LINE_CYCLES
@@ -109,6 +115,13 @@ class _Row(NamedTuple):
             levels = [*levels, Level("direct", radix, spacing)]
             spacing, cycles = spacing * radix, cycles + vectors * self.tap_cycles(radix, spacing)
             yield after(cycles, levels)
+
+    def before_skipping(self) -> Iterator[Recipe]:
+        """Fold all windows, also those that the stride leaves out. Only their results then have to be shuffled."""
+        axis = self.axis
+        if axis.stride > 1 and axis.kernel > 1:
+            cycles = self.vectors(axis.outputs * axis.stride) * self.tap_cycles(axis.kernel, axis.dilation)
+            yield self.ending(cycles, [Level("direct", axis.kernel, axis.dilation)], [Taps(1, range(1))], axis.stride)
 
     def in_totals(self) -> Iterator[Recipe]:
         taps = self.axis.kernel

@@ -1,12 +1,12 @@
 """The types that a pass works in."""
 
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic
+from convjit.backend.cpu.microkernels.folds.direct import Division
 from convjit.problem import Problem, Reduction
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT32, integer_range, is_float, magnitude
 
@@ -16,7 +16,7 @@ _WHOLE_SUMS = np.dtype("uint16"), _SHORT, INT32
 
 class Types(NamedTuple):
     total: np.dtype  # of all that lies in scratch memory
-    quotient: np.dtype | None = None  # in which a mean is divided
+    division: Division | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> "Types":
@@ -27,14 +27,16 @@ class Types(NamedTuple):
         if problem.reduction is Reduction.MULTIPLY:
             is_small = problem.gain and not is_float(x) and problem.gain * magnitude(x) <= magnitude(_SHORT)
             return cls(_SHORT if is_small else problem.sum_dtype)
-        if max(axis.kernel for axis in problem.axes) <= 2 and is_float(x):
-            return cls(problem.sum_dtype, problem.sum_dtype)
+        # Counts of 1, 2, 4 and 8 make a constant's sums exact in any type, and their reciprocals too.
+        by_halves, y = max(axis.kernel for axis in problem.axes) <= 2, problem.y.dtype
+        total = problem.sum_dtype if by_halves else FLOAT64
         if not is_float(x):
-            low, high = (bound * prod(axis.kernel for axis in problem.axes) for bound in integer_range(x))
-            for total in _WHOLE_SUMS:
-                if integer_range(total)[0] <= low and high <= integer_range(total)[1]:
-                    return cls(total, problem.sum_dtype)
-        return cls(FLOAT64, FLOAT64)
+            low, high = (bound * problem.taps for bound in integer_range(x))
+            ranges = ((dtype, *integer_range(dtype)) for dtype in _WHOLE_SUMS)
+            total = next((dtype for dtype, lowest, highest in ranges if lowest <= low and high <= highest), FLOAT64)
+        quotient = total if is_float(total) else problem.sum_dtype
+        # A mean that is rounded much further does not need a true division either.
+        return cls(total, Division(quotient, by_halves or (is_float(y) and y.itemsize < quotient.itemsize)))
 
 
 def arithmetic(problem: Problem, source: np.dtype, total: np.dtype, weights: int = 0) -> Arithmetic:

@@ -22,7 +22,6 @@ from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.simd import Register, Value, convert, load, loop, shuffle, splat, when, word
 from convjit.problem import Reduction
-from convjit.problem.dtypes import is_float
 
 
 class Shuffles(NamedTuple):
@@ -33,14 +32,15 @@ class Shuffles(NamedTuple):
     channels: int = 1  # which have this many elements
 
 
-def multiplies(quotient: np.dtype, target: np.dtype) -> bool:
-    """Whether counts come as reciprocals. A mean that is rounded much further does not need a true division."""
-    return is_float(target) and target.itemsize < quotient.itemsize
+class Division(NamedTuple):
+    """How sums become means."""
+
+    dtype: np.dtype
+    by_reciprocals: bool  # the lists of counts hold those
 
 
 @routine
-def direct_routine(arithmetic: Arithmetic, target: np.dtype, quotient: np.dtype | None, shuffles: Shuffles) -> Folder:
-    """Sums are divided in type `quotient`, if there is one."""
+def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division | None, shuffles: Shuffles) -> Folder:
     (gap, stride, channels), size = shuffles, arithmetic.source.itemsize
     width, is_weighted = arithmetic.width, arithmetic.reduction is Reduction.MULTIPLY
 
@@ -85,14 +85,15 @@ def direct_routine(arithmetic: Arithmetic, target: np.dtype, quotient: np.dtype 
         return [total.value for total in totals]
 
     def divider(factors: Any, row: Value) -> Callable[[Value, Value, Value | None], Value]:
-        if quotient is None:
+        if division is None:
             return lambda value, _element, _count: value
+        quotient = division.dtype
         row_count = load(factors.row_counts + row * factors.row_count_pitch, quotient)
-        scale, inverts = splat(load(factors.plane_count, quotient) * row_count, width), multiplies(quotient, target)
+        scale = splat(load(factors.plane_count, quotient) * row_count, width)
 
         def divide(value: Value, element: Value, count: Value | None) -> Value:
             by = load(factors.column_counts + element * quotient.itemsize, quotient, width, count) * scale
-            return convert(value, quotient) * by if inverts else convert(value, quotient) / by
+            return convert(value, quotient) * by if division.by_reciprocals else convert(value, quotient) / by
 
         return divide
 
