@@ -92,13 +92,14 @@ def test_an_output_is_the_exact_sum_rounded_once(image, rank):
 
 
 @pytest.mark.parametrize("image", IMAGES)
-def test_a_crop_has_the_same_bits_and_so_have_direct_sums_alone(image, monkeypatch):
+def test_a_crop_a_stride_and_direct_sums_alone_give_the_same_bits(image, monkeypatch):
     rng = np.random.default_rng(0)
     x = IMAGES[image](rng, (150, 260)).astype(np.float32)
     for name, kernel in KERNELS.items():
         w = kernel(rng, (27, 22)).astype(np.float32)
         whole = correlated(FFT, x, w, padding="VALID")
         assert_same(correlated(FFT, x[31:, 45:], w, padding="VALID"), whole[31:, 45:], name)
+        assert_same(correlated(FFT, x, w, padding="VALID", stride=(2, 3)), whole[::2, ::3], name)
         with monkeypatch.context() as patched:
             patched.setattr(layout, "error_bound", lambda _: 1e100)
             assert_same(correlated(FFT, x, w, padding="VALID"), whole, name)
@@ -135,7 +136,8 @@ def test_zeros_are_shared_between_rows_under_any_padding():
         before = rng.integers(9, size=3)
         padding = np.c_[before, (w.shape - before).clip(0) + rng.integers(4, size=3)].tolist()
         modes = rng.choice(["zeros", "zeros", "zeros", "circular", "constant"], 3).tolist()
-        options = {"padding": padding, "padding_mode": modes} | ({"padding_value": 3} if "constant" in modes else {})
+        options = {"padding": padding, "padding_mode": modes, "stride": rng.choice([1, 1, 2, 3], 3).tolist()}
+        options |= {"padding_value": 3} if "constant" in modes else {}
         assert_same(correlated(FFT, x, w, **options), correlated(REFERENCE, x, w, **options), options)
 
 

@@ -147,7 +147,7 @@ FOLD_PLANE_CYCLES = 150
 STAGED_VECTOR_CYCLES = 8
 
 # The FFT kernel
-FEWEST_FFT_TAPS = 48  # with fewer it never wins, so no tile is looked for
+FEWEST_FFT_TAPS = 64  # with fewer it never wins, so no tile is looked for
 FFT_CHOICES = 32  # lengths that are tried, and cuts of each axis
 FFT_STRIPS_PER_WINDOW = 4  # a narrower strip would be nearly all halo
 FFT_CYCLES_PER_CELL = {12: 2.8, 15: 3.1, 17: 3.8, 19: 4.2, 21: 6, 23: 9}  # by log2 of the length, there and back

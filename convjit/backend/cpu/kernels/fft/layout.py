@@ -55,6 +55,11 @@ def count_boxes(problem: Problem, cuts: Cuts) -> int:
     return problem.batch * prod(cut.subgrids * cut.strips for cut in cuts)
 
 
+def read_columns(cuts: Cuts) -> int:
+    """Along x, the outputs that a stride skips are read off too."""
+    return cuts.x.halo - cuts.x.window + 1
+
+
 def _pitches(shape: Shape, size: int = 1) -> tuple[int, int, int, int]:
     """Along (channel, z, y, x), for cells of `size`. Rows are whole vectors, as outputs are read off in those."""
     depth, height, width = shape.cells
@@ -79,7 +84,7 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
     rows = np.ravel(sum(np.ix_(*(np.arange(window[axis]) * pitches[axis] for axis in range(3)))))
     row_vectors = ceil_div(window[3], LANES)
     taps = int(rows[-1]) + row_vectors * LANES
-    last_output = sum((cut.extent - 1) * pitch for cut, pitch in zip(shape.cuts, pitches[1:], strict=True))
+    last_output = sum((cut.halo - cut.window) * pitch for cut, pitch in zip(shape.cuts, pitches[1:], strict=True))
     cells = round_up(max(last_output + taps, window[0] * pitches[0]), lanes(types.sums))
     is_rough = problem.precision == "fast" and types.are_floats
     return Tile(
@@ -92,8 +97,8 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
         cells_bytes=round_up(cells * size + VECTOR_BYTES, LINE),
         taps_bytes=round_up(taps * size + VECTOR_BYTES, LINE),
         spectrum_bytes=shape.length * FLOAT64.itemsize,
-        plane=pitches[1],
-        pitch=pitches[2],
+        plane=pitches[1] * shape.cuts.z.cell_stride,
+        pitch=pitches[2] * shape.cuts.y.cell_stride,
         rows=tables.list(rows),
         row_taps=window[3],
         shifts=tables.list([shift for along in zip(window, pitches, strict=True) for shift in _shifts(*along)]),
@@ -127,7 +132,7 @@ def plan_input(problem: Problem, shape: Shape, tables: Tables) -> Input:
 
 
 def plan_result(problem: Problem, cuts: Cuts, bands: list[Band], tables: Tables) -> Result:
-    boxes, vectors = count_boxes(problem, cuts), cuts.z.extent * cuts.y.extent * ceil_div(cuts.x.extent, LANES)
+    boxes, vectors = count_boxes(problem, cuts), cuts.z.extent * cuts.y.extent * ceil_div(read_columns(cuts), LANES)
     finish = plan_finish(problem, True, 0, Tiling(cuts, boxes, boxes, bands), tables)
     return Result(
         cuts=cuts,

@@ -51,14 +51,14 @@ def _whole_cells(axis: Axis, axes: tuple[Axis, ...]) -> int:
     cut = Cut.along(axis)
     if axis.mode != "zeros" or cut.spacing > 1 or any(other.mode == "constant" for other in axes):
         return cut.halo
-    return min(cut.halo, max(axis.outputs, axis.kernel, axis.before + axis.size, cut.halo - axis.lead))
+    return min(cut.halo, max(cut.halo - cut.window + 1, axis.kernel, axis.before + axis.size, cut.halo - axis.lead))
 
 
 def _strip_counts(cut: Cut) -> np.ndarray:
     """Those worth trying."""
     if cut.window == 1:
         return np.array([cut.units])
-    most = min(ceil_div(tuning.FFT_STRIPS_PER_WINDOW * cut.units, cut.window), cut.units)
+    most = min(ceil_div(tuning.FFT_STRIPS_PER_WINDOW * cut.units * cut.cell_stride, cut.window), cut.units)
     return np.r_[_STRIPS[: np.searchsorted(_STRIPS, most, "right")][-tuning.FFT_CHOICES :], cut.units]
 
 
@@ -75,7 +75,8 @@ def choose_shape(task: Task) -> Shape:
     cuts, whole = [Cut.along(axis) for axis in task.axes], [_whole_cells(axis, task.axes) for axis in task.axes]
 
     def cells(axis: int, strips: Any) -> Any:
-        return np.where(strips == 1, whole[axis], ceil_div(cuts[axis].units, strips) + cuts[axis].window - 1)
+        cut = cuts[axis]
+        return np.where(strips == 1, whole[axis], (ceil_div(cut.units, strips) - 1) * cut.cell_stride + cut.window)
 
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
@@ -84,7 +85,8 @@ def choose_shape(task: Task) -> Shape:
     )
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
-    x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, np.maximum(pitch - cuts[2].window + 1, 1)))
+    extent = np.maximum(pitch - cuts[2].window, 0) // cuts[2].cell_stride + 1
+    x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, extent))
     places = float(prod(cut.subgrids for cut in cuts)) * z * y * x
     cycles = np.where(pitch >= cuts[2].window, _cycles(task, length, rows, places), np.inf)
     best = np.unravel_index(cycles.argmin(), cycles.shape)
@@ -96,7 +98,9 @@ def choose_shape(task: Task) -> Shape:
 def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
     outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
-    doubts = task.has_doubts * outputs * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
+    doubts = (
+        task.has_doubts * outputs * Cut.along(task.axes[2]).cell_stride * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
+    )
     sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
     remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)

@@ -58,7 +58,7 @@ class Work(NamedTuple):
     quantum: int  # of the cells' coarse part
     rest: int  # the norms of the correlations that the carries hold
     step: int
-    channel: int  # the next of the band
+    channel: int  # of the result
 
 
 class Doubt(NamedTuple):
@@ -115,7 +115,7 @@ class Tile(NamedTuple):
     cells_bytes: int  # these two include a vector of zeros
     taps_bytes: int
     spectrum_bytes: int
-    plane: int
+    plane: int  # these two are from one output to the next
     pitch: int
     rows: List  # where each row of the kernel starts
     row_taps: int

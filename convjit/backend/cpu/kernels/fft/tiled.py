@@ -17,11 +17,12 @@ from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import List, Tables, clear, get, put, quotient
-from convjit.backend.cpu.runtime.records import Record, item, record
+from convjit.backend.cpu.runtime.records import Record, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, pause_if_late
 from convjit.backend.cpu.tiling.blocks import Band, bands_of, blocks_in_groups
-from convjit.backend.cpu.tiling.boxes import Box, Cut, find_box
+from convjit.backend.cpu.tiling.boxes import Box, Cuts, Strides, find_box
 from convjit.backend.cpu.transfer.mend import Mend, Mending, mend_routine, plan_mending
+from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.transfer.pack import Transfer, bias_bytes, plan_bias, transfer
 from convjit.counts import ceil_div
 from convjit.problem import Problem, Reduction
@@ -42,6 +43,15 @@ class _Kernels(NamedTuple):
     pitch: int
 
 
+class _Thinning(NamedTuple):
+    """With a stride along x, a channel's sums go to a box of their own, from which the wanted ones are moved."""
+
+    move: Mover | None
+    box: int  # these two are scratch
+    sums: int
+    strides: Strides
+
+
 class _Tiled(NamedTuple):
     tile: Tile
     kernels: _Kernels
@@ -49,6 +59,7 @@ class _Tiled(NamedTuple):
     result: Result
     bands: List
     remedy: Remedy
+    thinning: _Thinning
     mend: Mend | None
     mending: Mending
     cells: int  # these three are scratch
@@ -65,7 +76,7 @@ def declines(problem: Problem) -> str | None:
         return "precision='highest' rules it out"
     if Types.of(problem).rounding == FLOAT64 and problem.precision != "fast":
         return "it takes float64 only under precision='fast'"
-    return "it has no stride" if any(Cut.along(axis).cell_stride > 1 for axis in problem.axes) else None
+    return None
 
 
 def cost(problem: Problem) -> float:
@@ -84,6 +95,7 @@ def plan(problem: Problem) -> Pass:
         result=layout.plan_result(problem, shape.cuts, bands, tables),
         bands=tables.list(bands),
         remedy=remedy_routine(Types.of(problem)),
+        thinning=_plan_thinning(problem, shape.cuts, tables),
         mend=mend_routine(problem) if problem.skip_padding else None,
         mending=plan_mending(problem, shape.cuts),
         cells=tables.scratch(tile.cells_bytes),
@@ -140,6 +152,14 @@ def _plan_kernels(problem: Problem, shape: Shape, tile: Tile, boxes: int, tables
     )
 
 
+def _plan_thinning(problem: Problem, cuts: Cuts, tables: Tables) -> _Thinning:
+    dtype, size, thins = problem.sum_dtype, problem.sum_dtype.itemsize, cuts.x.cell_stride > 1
+    row, spacing = layout.read_columns(cuts) * size, cuts.x.cell_stride * size
+    strides = Strides(cuts.z.extent * cuts.y.extent * row, cuts.y.extent * row, row, spacing, 0)
+    move = mover(Side(dtype, (size, None)), Side(dtype, (spacing, None))) if thins else None
+    return _Thinning(move, tables.scratch(size_of(Box)), tables.scratch(strides.image * thins), strides)
+
+
 @helper
 def _kernel_at(kernels: _Kernels, context: Context, number: int) -> int:
     return kernels.start + (context.shared + number * kernels.pitch if kernels.are_shared else context.scratch)
@@ -173,7 +193,24 @@ def _correlate_channel(plan: _Tiled, context: Context, box: Box, work: Record, t
     clear(work.cells, tile.cells_bytes)
     stage_cells(plan.input, context, box, quotient(work.channel, kernels.group_outputs), work.cells)
     work.norms = tile.correlate(tile, work, WHOLE, 0, 0, work.taps, WHOLE, 0, 0)
-    plan.result.read_box(tile, work, box, 0, target)
+    if plan.thinning.move:
+        dense = record(Box, scratch + plan.thinning.box)
+        dense.z, dense.y, dense.strides = box.z, box.y, plan.thinning.strides
+        dense.x.length = (box.x.length - 1) * plan.result.cuts.x.cell_stride + 1
+        plan.result.read_box(tile, work, dense, 0, scratch + plan.thinning.sums)
+    else:
+        plan.result.read_box(tile, work, box, 0, target)
+
+
+@helper
+def _thin(thinning: _Thinning, context: Context, box: Box, target: int) -> None:
+    dense, strides = thinning.strides, box.strides
+    for z in range(box.z.length):
+        if thinning.move:
+            thinning.move(
+                target + z * strides.z, strides.y, strides.x, 0,
+                context.scratch + thinning.sums + z * dense.z, dense.y, dense.x, 0, box.y.length, box.x.length, 1,
+            )  # fmt: skip
 
 
 @routine
@@ -188,11 +225,14 @@ def _job_routine() -> Job:
                 return
             prepare_result(result, context, box, first)
             work.channel = first
-        while work.listed or work.channel < first + channels.outputs:
+        while work.channel < first + channels.outputs:
+            target = box.target + (work.channel - first) * box.strides.channel
             if work.listed:
                 work.step = plan.remedy(plan.tile, work)
             else:
-                _correlate_channel(plan, context, box, work, box.target + (work.channel - first) * box.strides.channel)
+                _correlate_channel(plan, context, box, work, target)
+            if not work.listed:
+                _thin(plan.thinning, context, box, target)
                 work.channel += 1
             # What the doubts cost depends on the data, so no plan can bound it.
             if pause_if_late(context):

@@ -50,8 +50,9 @@ def declines(problem: Problem) -> str | None:
         return "it takes only floating sums, under precision='fast'"
     if problem.skip_padding:
         return "it multiplies the padding"
-    has_one_image = problem.batch * problem.y.shape[4] == 1 and all(Cut.along(a).subgrids == 1 for a in problem.axes)
-    return None if has_one_image else "it computes one channel of one image, with no dilation"
+    if any(cut.subgrids > 1 or cut.cell_stride > 1 for cut in map(Cut.along, problem.axes)):
+        return "it has no stride or dilation"
+    return None if problem.batch * problem.y.shape[4] == 1 else "it computes one channel of one image"
 
 
 def cost(problem: Problem) -> float:
