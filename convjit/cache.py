@@ -3,10 +3,12 @@
 An entry's name is a hash of all that shaped it, this package's source included, so nothing stale is ever found. It is
 written under a temporary name and renamed, and starts with a checksum, so nothing torn is ever loaded. Entries are
 code, so a folder that another user could write to is not used. Any failure costs a compilation and nothing more.
+When the entries outgrow `MOST_BYTES`, those that were used longest ago are removed.
 """
 
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from contextlib import suppress
@@ -14,9 +16,15 @@ from pathlib import Path
 
 import platformdirs
 
+from convjit.counts import round_up
 from convjit.version import __version__
 
+MOST_BYTES = 64 << 20
+
 _CHECKSUM_BYTES = 32
+_BLOCK_BYTES = 4096  # what a file system gives even a short file
+_OUR_FILES = re.compile(r"[0-9a-f]{40}|convjit-\w+\.part")  # the folder may hold other things
+_room: dict[Path, int] = {}  # how much this process may write to a folder before it looks at its size again
 
 # Taken at import: by the first compilation, an upgrade may have replaced the files under the running code.
 _SOURCES = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
@@ -40,13 +48,30 @@ def read(name: str) -> bytes | None:
 def write(name: str, payload: bytes) -> None:
     with suppress(OSError):
         folder = _folder()
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".part")
+        descriptor, temporary = tempfile.mkstemp(dir=folder, prefix="convjit-", suffix=".part")
         try:
             with open(descriptor, "wb") as file:
                 file.write(_checksum(name, payload) + payload)
             os.replace(temporary, folder / name)
         finally:
             Path(temporary).unlink(missing_ok=True)
+        _room[folder] = _room.get(folder, 0) - round_up(_CHECKSUM_BYTES + len(payload), _BLOCK_BYTES)
+        if _room[folder] < 0:
+            _room[folder] = MOST_BYTES // 4
+            _prune(folder, MOST_BYTES - _room[folder])
+
+
+def _prune(folder: Path, most_bytes: int) -> None:
+    entries = []
+    for path in folder.iterdir():
+        if _OUR_FILES.fullmatch(path.name):
+            with suppress(FileNotFoundError):  # another process is pruning too
+                status = path.stat()
+                entries.append((max(status.st_atime, status.st_mtime), round_up(status.st_size, _BLOCK_BYTES), path))
+    for _, nbytes, path in sorted(entries, reverse=True):
+        most_bytes -= nbytes
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)
 
 
 def _folder() -> Path:

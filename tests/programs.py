@@ -32,7 +32,7 @@ def start(*command, cwd=ROOT, **environment):
 def finish(process):
     """What the process printed, once it has succeeded."""
     try:
-        output, errors = process.communicate(timeout=600)
+        output, errors = process.communicate(timeout=300)
     finally:
         process.kill()
     assert process.returncode == 0, f"exit status {process.returncode}\n{output[-4000:]}\n{errors[-2000:]}"
@@ -125,6 +125,141 @@ def fork_while_another_thread_computes():
     os._exit(0)
 
 
+def fork_and_convolve():
+    child = multiprocessing.get_context("fork").Process(target=convolve, daemon=True)
+    child.start()
+    return child
+
+
+def convolve_for_ever(_):
+    layer, x = ones(24)
+    while True:
+        layer(x)
+
+
+def terminated_workers():
+    convolve()
+    for _ in range(40):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map_async(convolve_for_ever, range(2), 1)
+            time.sleep(0.02)
+        convolve()
+
+
+def fork_during_first_calls():
+    children, first = [], threading.Thread(target=convolve)
+    first.start()
+    while first.is_alive() and len(children) < 6:
+        time.sleep(0.01)
+        children.append(fork_and_convolve())
+    for child in children:
+        child.join(300)
+        assert child.exitcode == 0
+
+
+def print_unguarded_imports():
+    """A child that is forked while another thread imports a module can never import it."""
+    from convjit import hosting
+
+    def watch(event, arguments):
+        if event == "import" and not hosting._locks[0]._is_owned() and threading.current_thread() is main:
+            print(arguments[0])
+
+    main, (layer, x), row = threading.main_thread(), ones(), [1.0, 2, 3]
+    sys.addaudithook(watch)
+    convolve(layer, x)
+    convjit.conv2d(
+        x, x[0, :3, :3, :, None], activation="gelu", padding="SAME", padding_mode="constant", padding_value=1
+    )
+    convjit.conv_transpose1d(row, row, stride=2, padding="SAME", padding_mode="reflect")
+    convjit.conv_grad_weight(row, row, (1,))
+    convjit.filter2d(x[0, ..., 0], np.ones((40, 40)), dtype="bfloat16")
+    convjit.separable_filter(x, [row, row], nan_policy="omit")
+    convjit.max_pool1d(row, 2, backend="numpy")
+    convjit.prepare(convjit.avg_pool2d, x, 2)
+    convjit.explain(row, row)
+    convjit.backends()
+
+
+def steps_from_njit_code():
+    import numba
+
+    layer, x = ones()
+    step = convjit.prepare(layer, x)
+
+    @numba.njit(parallel=True)
+    def in_prange(step, x, outs):
+        for number in numba.prange(len(outs)):
+            alone(step, x, outs[number])
+
+    @numba.njit(nogil=True)
+    def alone(step, x, out):
+        step(x, out)
+
+    def check(_=None):
+        alone(step, x, out := np.zeros_like(x))
+        assert (out == 9 * 32).all()
+
+    check()
+    in_prange(step, x, outs := np.zeros((4, *x.shape), x.dtype))
+    assert (outs == 9 * 32).all()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(16)))
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    child.start()
+    child.join(300)
+    assert child.exitcode == 0
+
+
+def thread_setting_changes():
+    import numba
+
+    numba.get_num_threads()
+    os.environ["NUMBA_NUM_THREADS"] = "5"
+    convolve()
+    pad_a_row()
+
+
+def beside_tbb():
+    import numba
+
+    convolve()
+    assert numba.threading_layer() == "tbb"
+    assert "omppool" in Path("/proc/self/maps").read_text()
+    assert len(list(Path("/proc/self/task").iterdir())) > 1
+    numba.set_num_threads(1)
+    convolve()
+
+
+def threads_on_one_core():
+    """Most calls then leave the second thread asleep, or spinning outside ours."""
+    from convjit.backend.cpu.runtime import threads
+
+    layer, x = ones()
+    convolve(layer, x)
+    for task in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(task.name), [min(os.sched_getaffinity(0))])
+    for _ in range(50):
+        layer(x)
+    assert threads.Team(*threads.TEAM._words).limit == 1
+
+
+def interrupted_first_calls():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interruptions = 0
+    for delay in np.random.default_rng(0).uniform(0.002, 0.05, 200):
+        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+        try:
+            timer.start()
+            convolve()
+            break
+        except KeyboardInterrupt:
+            interruptions += 1
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    assert interruptions > 3
+    convolve()
+
+
 def settings_are_left_alone():
     def settings():
         tiny = np.float32(1e-38) * np.float32(0.01)  # zero if denormals are flushed
@@ -178,7 +313,14 @@ def interrupted(operation):
         "conv": lambda n: convjit.conv2d(x[:, :n, :n], w, padding="SAME", stride=2),
         "weight gradient": lambda n: convjit.conv_grad_weight(x[:, :n, :n], x[:, :n, :n], w.shape, padding="SAME"),
         "filter": lambda n: convjit.filter2d(np.ones((4 * n, 4 * n), np.float32), np.ones((501, 501), np.float32)),
+        "separable": lambda n: convjit.separable_filter(x[0, : n // 4], [np.ones(3 * n + 1, np.float32)] * 3),
+        "pool": lambda n: convjit.max_pool2d(np.broadcast_to(x[..., :1], (1, 900, 900, n**2)), 900),
+        "underestimated": lambda n: convjit.conv2d(x[:, :n, :n], w[:7, :7], precision="highest"),
     }[operation]
+    if operation == "underestimated":
+        from convjit.backend.cpu import tuning
+
+        tuning.MULTIPLY_ADDS_PER_CYCLE = 10_000
     call(32)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     clock, sent = time.pthread_getcpuclockid(threading.get_ident()), []
@@ -238,6 +380,35 @@ def print_entries_after_each_size():
         convjit.filter2d(np.ones((5 * size, 7 * size), np.uint8), np.ones((5, 5)))
         convjit.max_pool2d(ones(size, batch)[1], 3)
         print(len(list(folder.iterdir())))
+
+
+def print_routines_for_new_sizes():
+    """How many routines two ranges of sizes ask for. None is compiled or run."""
+    from unittest.mock import patch
+
+    from convjit.backend.cpu.runtime import compiler, link
+
+    image, layer, signal = (np.ones(shape, np.float32) for shape in ((400, 400), (1, 150, 150, 16), 20000))
+
+    def calls(n):
+        convjit.max_pool2d(layer, n)
+        convjit.avg_pool2d(image, n, stride=1)
+        convjit.max_pool2d(layer, 3, stride=n)
+        convjit.filter1d(signal, signal[:n])
+        convjit.filter1d(signal, signal[: 4 * n], stride=n)
+        convjit.filter2d(image, image[:5, :5], stride=n)
+        convjit.separable_filter(image, [signal[:n]] * 2)
+        convjit.conv2d(layer, layer[0, :5, :5, None], groups=16, stride=n)
+
+    for sizes in range(1, 70), range(70, 130, 3):
+        with (
+            patch.object(convjit.cache, "read", return_value=b"code"),
+            patch.object(compiler, "load", return_value=1) as load,
+            patch.object(link.Linked, "__call__", return_value=0),
+        ):
+            for n in sizes:
+                calls(n)
+        print(load.call_count)
 
 
 def print_imported_packages():

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,30 @@ def test_a_folder_that_cannot_be_made_costs_only_a_compilation(folder):
 def test_a_new_image_or_batch_size_compiles_nothing(folder):
     counts = run(programs.print_entries_after_each_size).split()
     assert len(set(counts)) == 1, counts
+
+
+def test_the_cache_stays_bounded_and_removes_only_its_oldest_entries(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 400_000)
+    cache.write(NAME, b"code")
+    (folder / "notes.txt").write_bytes(bytes(500_000))
+    names = [cache.entry_name(number) for number in range(100)]
+    for age, name in enumerate(names, -100):
+        cache.write(name, bytes(10_000))
+        os.utime(folder / name, (time.time() + age,) * 2)
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 400_000 + 500_000
+    assert all(map(cache.read, [NAME, *names[-20:]]))
+    assert (folder / "notes.txt").stat().st_size == 500_000
+
+
+def test_numbas_optimisation_level_does_not_reach_the_kernels(warm, tmp_path):
+    run(programs.pad_a_row, CONVJIT_CACHE_DIR=tmp_path / "other", NUMBA_OPT=0, NUMBA_DEBUGINFO=1)
+    assert all(path.read_bytes() == (warm / path.name).read_bytes() for path in (tmp_path / "other").iterdir())
+
+
+def test_ever_new_windows_strides_and_lengths_compile_a_bounded_set():
+    first, *later = map(int, run(programs.print_routines_for_new_sizes).split())
+    assert first > 0
+    assert later == [0]
 
 
 def test_an_entry_is_private_and_belongs_to_its_name(folder):

@@ -37,6 +37,41 @@ def test_a_fork_while_another_thread_computes(layer):
     run(programs.fork_while_another_thread_computes, **layer)
 
 
+def test_workers_that_are_killed_in_mid_call(layer):
+    run(programs.terminated_workers, **layer)
+
+
+def test_forks_while_another_thread_imports_and_compiles(tmp_path):
+    run(programs.fork_during_first_calls, CONVJIT_CACHE_DIR=tmp_path)
+
+
+def test_a_call_imports_only_where_a_fork_has_to_wait():
+    assert run(programs.print_unguarded_imports).split() == []
+
+
+def test_a_step_from_njit_code_on_threads_and_in_a_forked_child(layer):
+    run(programs.steps_from_njit_code, **layer)
+
+
+def test_numbas_thread_setting_may_change_after_a_call(tmp_path):
+    run(programs.thread_setting_changes, CONVJIT_CACHE_DIR=tmp_path)
+
+
+@linux_only
+@x86_only
+def test_threads_are_openmps_even_where_numba_takes_tbb():
+    run(programs.beside_tbb, LD_LIBRARY_PATH=Path(sys.prefix, "lib"), NUMBA_NUM_THREADS=2)
+
+
+@linux_only
+def test_threads_that_share_a_core_back_off():
+    run(programs.threads_on_one_core, NUMBA_NUM_THREADS=2, OMP_WAIT_POLICY="active")
+
+
+def test_ctrl_c_during_the_first_call_is_a_keyboard_interrupt(tmp_path):
+    run(programs.interrupted_first_calls, CONVJIT_CACHE_DIR=tmp_path)
+
+
 def test_a_thread_calls_after_the_main_one_has_ended(layer):
     assert run(programs.call_after_main_has_ended, **layer) == "done\n"
 
@@ -73,7 +108,7 @@ def test_the_same_bits_at_any_thread_count():
 
 
 @linux_only
-@pytest.mark.parametrize("operation", ["conv", "weight gradient", "filter"])
+@pytest.mark.parametrize("operation", ["conv", "weight gradient", "filter", "separable", "pool", "underestimated"])
 def test_ctrl_c_ends_a_long_call(operation):
     run(programs.interrupted, operation)
 

@@ -1,6 +1,7 @@
 """The CPU kernels as other processors would get them."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -34,9 +35,11 @@ def test_kernels_compile_for_aarch64_without_spills_in_their_inner_loops(tmp_pat
     in_child(run_and_compile_as_neon, CONVJIT_CACHE_DIR=str(tmp_path))
 
 
-@pytest.mark.parametrize("environment", [{}, {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}], ids=str)
-def test_float16_converts_exactly_with_or_without_instructions_for_it(environment):
-    in_child(convert_float16, **environment)
+@pytest.mark.parametrize("processor", [None, "generic", "nehalem", "sandybridge"])
+def test_float16_converts_exactly_with_or_without_instructions_for_it(processor):
+    if processor not in (None, "generic") and platform.machine() != "x86_64":
+        pytest.skip("needs an x86-64 CPU")
+    in_child(convert_float16, **({"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ""} if processor else {}))
 
 
 @np.errstate(all="ignore")

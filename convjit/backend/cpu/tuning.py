@@ -99,6 +99,7 @@ LEAST_TILES_ACROSS = 8
 # The planar kernel
 WINDOWS_PER_BOX = 4  # along an axis, so that a halo adds about a quarter
 MOST_SWEEP_TAPS = 16
+LONGEST_COMPILED_STRIDE = 8
 MOST_SWEEP_ROWS = 4  # more would be more streams than memory serves well
 MOST_SWEEP_OUTPUTS = 8
 SWEEP_VECTORS = (4, 2)

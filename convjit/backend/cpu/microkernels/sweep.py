@@ -17,7 +17,7 @@ from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 
 
-class Shape(NamedTuple):
+class SweepTile(NamedTuple):
     """A register tile, with its cycles for one tap of one vector of one output channel."""
 
     cycles: float
@@ -46,7 +46,7 @@ class Sweep(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> Shape:
+def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> SweepTile:
     """For groups of `outputs` channels, under terms of `taps` taps."""
     tiles = product(tuning.ROW_POSITIONS, [1]) if along_row else product(range(1, most_rows + 1), tuning.SWEEP_VECTORS)
     shapes = []
@@ -59,43 +59,46 @@ def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> 
             slots += (loads + tuning.TERM_INSTRUCTIONS) / tuning.INSTRUCTIONS_PER_SLOT
             cycles = slots / tuning.MULTIPLY_ADDS_PER_CYCLE
             shapes.append(
-                Shape(cycles / products * covered(outputs, together), positions, vectors, together, along_row)
+                SweepTile(cycles / products * covered(outputs, together), positions, vectors, together, along_row)
             )
     return min(shapes)
+
+
+def _most_taps(stride: int) -> int:
+    """In one term. The code for several taps depends on their stride, so long strides would each compile their own."""
+    return tuning.MOST_SWEEP_TAPS if stride <= tuning.LONGEST_COMPILED_STRIDE else 1
 
 
 def _row_pieces(problem: Problem) -> list[tuple[int, int]]:
     """Pieces of the taps along x that lie a whole vector apart, and so read the same vectors."""
     x = problem.axes[2]
-    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), tuning.MOST_SWEEP_TAPS if x.dilation == 1 else 1)
+    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), _most_taps(x.stride) if x.dilation == 1 else 1)
 
 
-def shape_for(problem: Problem) -> Shape:
+def shape_for(problem: Problem) -> SweepTile:
     y, along_row = Cut.along(problem.axes[1]), problem.axes[1] == UNIT_AXIS
-    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, tuning.MOST_SWEEP_TAPS)
+    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
     return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else tuning.MOST_SWEEP_ROWS)
 
 
 def plan_sweep(
     problem: Problem,
-    shape: Shape,
+    shape: SweepTile,
     z: Cut,
     y: Cut,
     rows: int,
     starts: Sequence[int],
     strides: Sequence[int],
     tables: Tables,
-    first: bool = True,
-    last: bool = True,
 ) -> Sweep:
     """A sweep over planes of `rows` table entries, whose taps along x read from `starts`.
 
-    `strides` are the weights', along (KD, KH, KW, input). A box's first sweep prefetches x, and its last the result.
+    `strides` are the weights', along (KD, KH, KW, input).
     """
     if shape.along_row:
         stride, pieces = problem.axes[2].stride, [(0, *piece) for piece in _row_pieces(problem) if len(starts) > 1]
     else:
-        along_y = split_taps(y.window, y.cell_stride, tuning.MOST_SWEEP_TAPS)
+        along_y = split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
         stride, pieces = y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(len(starts))]
     depth = z.halo
     terms = [
@@ -111,13 +114,13 @@ def plan_sweep(
     ]
     dtype, pixels = problem.sum_dtype, shape.row_vectors * lanes(problem.sum_dtype) * shape.outputs
     reads = min(problem.group_inputs * problem.axes[2].stride / shape.outputs, 2)
-    prefetch = int(pixels * reads) * problem.x.dtype.itemsize * first, pixels * problem.y.dtype.itemsize * last
+    prefetch = int(pixels * reads) * problem.x.dtype.itemsize, pixels * problem.y.dtype.itemsize
     tile = SlideTile(
         dtype,
         problem.reduction,
         problem.skip_zeros,
         width=lanes(dtype),
-        stride=stride,
+        stride=stride if shape.rows > 1 or any(taps > 1 for *_, taps in pieces) else 1,
         positions=shape.positions,
         vectors=shape.vectors,
         outputs=shape.outputs,

@@ -31,9 +31,9 @@ WORD_TYPE = ir.IntType(64)
 
 _PRIMITIVE_NUMBERS = count()  # Numba tells types apart by name
 _LAYER_MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
-# Numba's prange takes the GIL in order to release it. Ours runs without, so those calls go to a function that is empty.
+# Numba's prange takes the GIL in order to release it. Ours runs without, so those calls go to a harmless function.
 _LAYER_SYMBOLS = {"numba_parallel_for": "parallel_for", "get_num_threads": "get_num_threads"} | dict.fromkeys(
-    ("PyGILState_Ensure", "PyGILState_Release", "PyEval_SaveThread", "PyEval_RestoreThread"), "ready"
+    ("PyGILState_Ensure", "PyGILState_Release", "PyEval_SaveThread", "PyEval_RestoreThread"), "get_thread_id"
 )
 
 hosting.hold_during_forks(global_compiler_lock, llvm.ffi.lib._lock)
