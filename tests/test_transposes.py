@@ -14,6 +14,7 @@ LAYOUTS = ("channels_last", "channels_first")
 SHAPES = {
     "overlapping": (((150, 700), (18, 18), 1, 3, 5), {"stride": 9, "padding": (4, 7), "batch": 2}),
     "gaps": (((100, 90), (9, 10), 3, 1, 2), {"stride": 11, "padding": "SAME"}),
+    "depthwise": (((40, 70), (7, 7), 37, 1, 1), {"stride": 3, "padding": 2}),
     "deep": (((40, 37), (10, 10), 1, 96, 150), {"stride": 9}),
     "solid": (((41, 50, 60), (10, 10, 10), 1, 2, 3), {"stride": 5, "padding": 2}),
     "signal": (((150_000,), (200,), 1, 1, 7), {"stride": 70, "padding": "FULL"}),

@@ -191,7 +191,7 @@ STENCIL_ROW_CYCLES = 8
 
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
-PASS_CYCLES = 2000  # to start one of the passes that it would take instead
+PASS_CYCLES = 6000  # to start one of the passes that it would take instead
 GAP_BYTES_PER_CYCLE = 32  # between the cells that such a pass writes
 MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
 LEAST_SLAB_COLUMNS = 256

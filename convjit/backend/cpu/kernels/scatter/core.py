@@ -7,7 +7,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.design import design, finishing, overlaps, reaching
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, AddRuns, PixelRow, RunsOfBlock, add_routine, plan_runs
 from convjit.backend.cpu.kernels.scatter.weights import Packed, plan_weights
-from convjit.backend.cpu.microkernels.product import Multiply, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import Ending, Multiply, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE, pixel_pitch
@@ -46,7 +46,8 @@ class _Scatter(NamedTuple):
     dy: Place
     dy_strides: Strides
     stage: Mover
-    multiply: Multiply
+    multiply: Multiply | None
+    ending: Ending
     panels: List
     tile_rows: int
     batch: int  # pixels that are multiplied at once
@@ -73,7 +74,8 @@ def plan(problem: Problem) -> Pass:
     chosen, finish, tables = design(problem), finishing(problem), Tables()
     dy, dtype, tile, inputs = problem.y, problem.sum_dtype, chosen.tile, problem.group_outputs
     firsts = range(0, problem.x.shape[4], chosen.slab)
-    slabs = [Block(first, chosen.slab, first // problem.group_inputs * inputs, inputs) for first in firsts]
+    slab_inputs = chosen.slab if chosen.depthwise else inputs
+    slabs = [Block(first, chosen.slab, first // problem.group_inputs * inputs, slab_inputs) for first in firsts]
     pixels = chosen.job_pixels
     tiling = plan_jobs(problem.batch, chosen.cuts, slabs, chosen.cycles, pixels, pixels / 2, chosen.bands)
     packing, packed = plan_weights(problem, chosen, tables)
@@ -95,13 +97,14 @@ def plan(problem: Problem) -> Pass:
         dy=place(dy),
         dy_strides=Strides(*dy.strides),
         stage=mover(Side(dtype, (None, dtype.itemsize)), Side(dy.dtype, (dy.strides[3], dy.strides[4]))),
-        multiply=product_routine(tile, False),
+        multiply=None if chosen.depthwise else product_routine(tile, False, None),
+        ending=Ending(tables.scratch(tile.partial_bytes(batch))),
         panels=plan_panels(tile, [(0, [Run(0, 0, inputs)])], tables, chain),
         tile_rows=tile.rows,
         batch=batch,
         packed=packed,
         runs=plan_runs(problem, chosen, sums, tables),
-        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes, tile.width),
+        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes, chosen.depthwise),
         finish_box=finish_routine(False),
         finish=plan_finish(finish, chosen.planar, 1, tiling, tables),  # runs overhang a box, so none is in place
         item_size=dtype.itemsize,
@@ -189,12 +192,17 @@ def _scatter_batch(plan: _Scatter, context: Context, band: Band, first_row: int,
                 continue
             while _misses(record(PixelRow, high), runs):
                 high -= ROW_BYTES
-            first, last = record(PixelRow, low).first, record(PixelRow, high)
             weights = context.shared + packed.start + (number * packed.blocks + block) * packed.block_bytes
-            entries, pixels = scratch + plan.entry_list + first * WORD, last.first + last.pixels - first
-            plan.multiply(plan.panels, entries, scratch + plan.product_list, pixels, weights, inputs, 0, 0)
-            products = scratch + plan.products - first * packed.row_bytes
-            plan.add_runs(runs, low, high + ROW_BYTES, products, offset, plan.x.stride * plan.sum_strides.x)
+            source, pitch = scratch + plan.copies + inputs, plan.copy_pitch
+            if plan.multiply:
+                first, last = record(PixelRow, low).first, record(PixelRow, high)
+                entries, pixels = scratch + plan.entry_list + first * WORD, last.first + last.pixels - first
+                targets = scratch + plan.product_list
+                plan.multiply(plan.panels, entries, targets, pixels, weights, inputs, 0, 0, plan.ending, scratch)
+                source, pitch = scratch + plan.products - first * packed.row_bytes, packed.row_bytes
+            plan.add_runs(
+                runs, low, high + ROW_BYTES, source, pitch, weights, offset, plan.x.stride * plan.sum_strides.x
+            )
 
 
 @routine

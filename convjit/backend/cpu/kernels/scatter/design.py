@@ -2,6 +2,8 @@
 
 A *slab* is some output channels of one group, under all the taps. Those are the *columns* of a matrix product with the
 pixels of dy. A *run* is columns whose cells lie side by side in a box's sums, so that vectors add them there.
+
+A depthwise layer's slab may span groups instead. It needs no matrix product: each run is multiplied as it is added.
 """
 
 from dataclasses import replace
@@ -27,6 +29,7 @@ from convjit.problem.dtypes import FLOAT32, FLOAT64, longest_chain
 
 class Design(NamedTuple):
     planar: bool  # the sums have their pixels adjacent, and columns run (channel, tap). Otherwise, the other way round.
+    depthwise: bool
     slab: int  # channels
     bands: int
     run: int  # columns
@@ -51,7 +54,8 @@ def cost(problem: Problem) -> float:
 
 @lru_cache(maxsize=16)
 def design(problem: Problem) -> Design:
-    return min(_design(problem, True), _design(problem, False), key=lambda each: each.cycles)
+    depthwise = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
+    return min(_design(problem, True, False), _design(problem, False, depthwise), key=lambda each: each.cycles)
 
 
 def overlaps(problem: Problem) -> int:
@@ -72,8 +76,8 @@ def reaching(axis: Axis, cells: int) -> int:
     return min(ceil_div(cells + axis.span - 1, axis.stride), axis.outputs)
 
 
-def _slab(problem: Problem, planar: bool) -> int:
-    channels, width = problem.group_inputs, lanes(problem.sum_dtype)
+def _slab(problem: Problem, channels: int, planar: bool) -> int:
+    width = lanes(problem.sum_dtype)
     divisors = [n for low in range(1, isqrt(channels) + 1) if channels % low == 0 for n in (low, channels // low)]
     if planar:
         return min((n for n in divisors if n * problem.taps >= tuning.LEAST_SLAB_COLUMNS), default=channels)
@@ -91,15 +95,16 @@ def _run_lanes(run: int, pixel_pitch: int, most: int) -> tuple[int, float]:
     return best, cycles(best)
 
 
-def _design(problem: Problem, planar: bool) -> Design:
+def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
     axes, result, finish = problem.axes, problem.x, finishing(problem)
-    slab, inputs, channels = _slab(problem, planar), problem.group_outputs, result.shape[4]
+    inputs, channels = problem.group_outputs, result.shape[4]
+    slab = _slab(problem, channels if depthwise else problem.group_inputs, planar)
     width, size, columns = lanes(finish.sum_dtype), finish.sum_dtype.itemsize, slab * problem.taps
     # A band fills whole vectors of a result whose channels are innermost, and repays a job's overheads.
     least_band = width if abs(result.strides[4]) < abs(result.strides[3]) else tuning.LEAST_SLAB_COLUMNS // problem.taps
     bands = max(channels // slab // ceil_div(max(least_band, 1), slab), 1)
     band = ceil_div(channels // slab, bands) * slab
-    adjacent = axes[2].dilation == 1 and (planar or band == slab)
+    adjacent = axes[2].dilation == 1 and (planar or band == slab) and not depthwise
     run = (axes[2].kernel if adjacent else 1) * (1 if planar else slab)
 
     band_inputs = inputs * ceil_div(band, problem.group_inputs)
@@ -119,7 +124,7 @@ def _design(problem: Problem, planar: bool) -> Design:
     ]
     pixels = problem.pixels * halos[2]
     multiplied = pixels * min(halos[0] * halos[1], 1 + (block_rows - 1) / cuts.y.extent)
-    products = multiplied * (tile.cycles(columns) * inputs + columns / width)
+    products = 0 if depthwise else multiplied * (tile.cycles(columns) * inputs + columns / width)
     run_lanes, per_run = _run_lanes(run, axes[2].stride * (1 if planar else band), width)
     per_run += tuning.SCATTER_ROW_CYCLES / reaching(axes[2], cuts.x.extent) + 1
     staging = find_pattern(Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, problem.y.strides[3:])).cycles
@@ -129,4 +134,4 @@ def _design(problem: Problem, planar: bool) -> Design:
         + finish.pixels * (max(finish_cycles(finish, planar, 1), channels / width) + channels / width)
         + 2 * packing_cycles(problem, problem.taps)
     )
-    return Design(planar, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)
+    return Design(planar, depthwise, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)

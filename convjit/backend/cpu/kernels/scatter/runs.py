@@ -33,6 +33,7 @@ class _Run(NamedTuple):
     z: int  # cells from the first tap
     y: int
     target: int  # bytes from the first tap's cell
+    channel: int  # in its slab
     column: int  # in its block
     columns: int
 
@@ -49,11 +50,12 @@ class RunsOfBlock(NamedTuple):
 
 
 class AddRuns(Protocol):
-    """`products` is where those of the job's first pixel would lie, and `offset` is added to each target."""
+    """`source` is where the products of the job's first pixel would lie, or for a depthwise slab, that pixel itself."""
 
     def __call__(
-        self, runs: RunsOfBlock, first_row: int, stop_row: int, products: int, offset: int, pixel_pitch: int
-    ) -> None: ...
+        self, runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int, weights: int,
+        target_offset: int, target_pitch: int,
+    ) -> None: ...  # fmt: skip
 
 
 ROW_BYTES, _RUN_BYTES = size_of(PixelRow), size_of(_Run)
@@ -70,7 +72,7 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
         *tap, channel = np.unravel_index(edges[:-1], (*kernel, design.slab))
     z, y, x = (index * axis.dilation for index, axis in zip(tap, problem.axes, strict=True))
     target = z * sums.z + y * sums.y + x * sums.x + channel * sums.channel
-    runs = tables.list(np.stack([z, y, target, edges[:-1] % width, np.diff(edges)], 1))
+    runs = tables.list(np.stack([z, y, target, channel, edges[:-1] % width, np.diff(edges)], 1))
     firsts = np.searchsorted(edges, np.r_[0:columns:width, columns])
     addresses = runs.address + firsts * _RUN_BYTES
     ends = [end.reduceat(cells, firsts[:-1]) for cells in (z, y) for end in (np.minimum, np.maximum)]
@@ -78,33 +80,43 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
 
 
 @routine
-def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int, block_width: int) -> AddRuns:
-    size, product_pitch = dtype.itemsize, block_width * dtype.itemsize
+def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int, depthwise: bool) -> AddRuns:
+    size = dtype.itemsize
 
     @unrolled
-    def add_run(first_target: Value, pixel_pitch: Value, products: Value, pixels: Value, columns: Value) -> None:
+    def add_run(
+        first_target: Value, target_pitch: Value, first_source: Value, source_pitch: Value,
+        weights: Value, pixels: Value, columns: Value,
+    ) -> None:  # fmt: skip
         def add(source: Value, column: Value, count: Value | None) -> None:
-            address = target.value + column * sum_dtype.itemsize
-            part = convert(load(source + column * size, dtype, width, count), sum_dtype)
-            store(address, load(address, sum_dtype, width, count) + part, count)
+            address, part = (
+                target.value + column * sum_dtype.itemsize,
+                load(source + column * size, dtype, width, count),
+            )
+            if depthwise:
+                part *= load(weights + column * size, dtype, width, count)
+            store(address, load(address, sum_dtype, width, count) + convert(part, sum_dtype), count)
 
         target, whole = Register(first_target), columns & -width
-        for source in loop(products, products + pixels * product_pitch, product_pitch):
+        for source in loop(first_source, first_source + pixels * source_pitch, source_pitch):
             for column in loop(0, whole, width):
                 add(source, column, None)
             with when(whole < columns):
                 add(source, whole, columns - whole)
-            target.value += pixel_pitch
+            target.value += target_pitch
 
     def add_runs(
-        runs: RunsOfBlock, first_row: int, stop_row: int, products: int, offset: int, pixel_pitch: int
-    ) -> None:
+        runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int, weights: int,
+        target_offset: int, target_pitch: int,
+    ) -> None:  # fmt: skip
         for run_at in range(runs.stop - _RUN_BYTES, runs.first - 1, -_RUN_BYTES):
             run = record(_Run, run_at)
-            z, y, target, source, columns = run.z, run.y, run.target + offset, products + run.column * size, run.columns
+            z, y, target, columns = run.z, run.y, run.target + target_offset, run.columns
+            start, taps = source + (run.channel if depthwise else run.column) * size, weights + run.column * size
             for row_at in range(first_row, stop_row, ROW_BYTES):
                 row = record(PixelRow, row_at)
                 if 0 <= row.y + y < row.height and 0 <= row.z + z < row.depth:
-                    add_run(row.target + target, pixel_pitch, source + row.first * product_pitch, row.pixels, columns)
+                    first = start + row.first * source_pitch
+                    add_run(row.target + target, target_pitch, first, source_pitch, taps, row.pixels, columns)
 
     return add_runs

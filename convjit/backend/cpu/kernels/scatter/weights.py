@@ -57,19 +57,20 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
     packed = Packed(bias_bytes(finish), blocks, width * size, inputs * width * size)
     matrix_pitch = skewed(blocks * packed.row_bytes)
     chunk = min(inputs, tuning.LEAST_PACKED_INPUTS, max(4 * tuning.L2_ROOM // matrix_pitch, 1))
-    taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(design.slab, w.strides[4])]
+    channel_pitch, channels_a_group = (w.strides[3], problem.groups) if design.depthwise else (w.strides[4], w.shape[4])
+    taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(design.slab, channel_pitch)]
     dimensions, pitch = [Dimension(chunk, matrix_pitch, w.strides[5])], columns * size
     for length, raw_pitch in channels + taps if design.planar else taps + channels:
         pitch //= length
         dimensions.append(Dimension(length, pitch, raw_pitch))
-    side, slabs = Side(dtype, (None, size)), problem.group_inputs // design.slab
+    side, slabs = Side(dtype, (None, size)), problem.x.shape[4] // design.slab
     data = _Weights(
         packed=packed,
         inputs=inputs,
         chunk=chunk,
-        slabs=slabs,
+        slabs=channels_a_group // design.slab,
         group_pitch=w.strides[3],
-        slab_pitch=design.slab * w.strides[4],
+        slab_pitch=design.slab * channel_pitch,
         input_pitch=w.strides[5],
         copy=plan_transfer(w, dimensions, dtype, problem.operand_dtype, tables),
         move=mover(side, side),
@@ -79,7 +80,6 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
         matrix_pitch=matrix_pitch,
         matrix=tables.scratch(chunk * matrix_pitch),
     )
-    slabs *= problem.groups
     steps = [*plan_bias(finish, tables), Step(_pack_routine(), tables.add(data), slabs * ceil_div(inputs, chunk))]
     nbytes = packed.start + slabs * blocks * packed.block_bytes
     return packing_of(problem, steps, nbytes, "scatter", design.planar, design.slab, packed, finish.sum_dtype), packed
