@@ -37,7 +37,7 @@ def is_plain(value: Any) -> bool:
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test that other tensors are like these in all but values, and that the same modes and tracers are on."""
+    """A quick test that other tensors are like these in all but values. It misses some tracers."""
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -44,6 +44,15 @@ def dtype_of(array: Any) -> np.dtype:
     return dtype if isinstance(dtype, np.dtype) else named(str(dtype).removeprefix("torch."))
 
 
+def shape_of(array: Any) -> tuple[int, ...]:
+    """A shape that a plan may depend on, unlike the one that `torch.jit.trace` gives."""
+    if host.is_tensor(array) and namespace(array).jit.is_tracing():
+        raise TypeError(
+            "This call depends on sizes in a way that cannot be traced by torch.jit.trace; use torch.export."
+        )
+    return array.shape
+
+
 def astype(array: Any, dtype: np.dtype) -> Any:
     if host.is_tensor(array):
         return array.to(getattr(sys.modules["torch"], dtype.name))
@@ -94,7 +103,7 @@ def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
 def _frozen(value: Any) -> Any:
     if type(value) in _HASHABLE:
         return value
-    value = plain(value)
+    value = plain(device.as_host_input(value, "an argument") if host.is_tensor(value) else value)  # never a traced one
     return (
         tuple(map(_frozen, value))
         if is_sequence(value) or (np.iterable(value) and not isinstance(value, str))

@@ -40,6 +40,8 @@ def _check(value: Any, name: str, honours_mask: bool, depth: int) -> None:
 
 
 def _carries(value: Any, attribute: str) -> bool:
+    if not hasattr(value, attribute):  # first, since torch.compile cannot look at a tensor's __dict__
+        return False
     # Tables and xarray also serve their columns and metadata as attributes, and pandas has a method called mask.
     if not hasattr(type(value), attribute) and attribute not in getattr(value, "__dict__", ()):
         return False

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convjit import xarray
-from convjit.api.kinds import astype, beside, dtype_of, give, namespace, take
+from convjit.api.kinds import astype, beside, dtype_of, give, namespace, shape_of, take
 from convjit.api.route import route
 from convjit.api.types import Array
 from convjit.arrays import device
@@ -87,7 +87,7 @@ def _combine(
             raise ValueError(f"in1 and in2 cannot be empty, as {(*first.shape,)} or {(*second.shape,)} is.")
         return astype(first.reshape(-1)[:0], np.dtype("float64"))
     second_type = dtype_of(second)
-    known = style, first.shape, second.shape, dtype_of(first), second_type
+    known = style, shape_of(first), shape_of(second), dtype_of(first), second_type
     overlap = plan_overlap(known, mode, method, axes, border, fill)
     if style.correlates and second_type.kind == "c":
         second = second.conj()

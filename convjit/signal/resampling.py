@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convjit import xarray
-from convjit.api.kinds import astype, dtype_of, give, remembered, take
+from convjit.api.kinds import astype, dtype_of, give, remembered, shape_of, take
 from convjit.api.route import route
 from convjit.api.types import Array
 from convjit.arrays import device
@@ -48,7 +48,7 @@ def upfirdn(
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"h must be 1-D with non-zero length, not of shape {weights.shape}.")
     axis = normalize_axis_index(axis if type(axis) is int else xarray.number_axes(axis, x), signal.ndim)
-    known = len(weights), signal.shape[axis], axis, weights.dtype, dtype_of(signal)
+    known = len(weights), shape_of(signal)[axis], axis, weights.dtype, dtype_of(signal)
     bank, options, x_type, dtype, outputs, extension = _plan(known, up, down, mode, cval)
     signal = astype(signal, x_type)
     if extension:

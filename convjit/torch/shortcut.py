@@ -24,7 +24,7 @@ def is_direct(operands: Operands) -> bool:
 def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operands], TensorCall]) -> TensorCall | None:
     """`parse(operands)` if the call is direct, or None. `settings` are all else that `parse` depends on."""
     x, w, bias, residual = operands
-    if type(x) not in torch_internals.PLAIN_TYPES or torch_internals.is_observed():
+    if type(x) not in torch_internals.PLAIN_TYPES or torch_internals.is_intercepted() or torch_internals.is_observed():
         return None
     given = (x,) if w is None else (x, w) if bias is None else (x, w, bias)
     if residual is not None:

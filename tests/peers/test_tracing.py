@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import convjit
 import convjit.torch as cj
+from convjit import ndimage, signal
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
@@ -40,6 +41,7 @@ CALLS = {
     "pad": lambda x, w: convjit.pad(x * w.sum(), [(1, 2), (0, 3)], padding_mode="symmetric", **FIRST),
     "filter": lambda x, w: convjit.filter2d(x, w[0, 0], flip=True, **CONSTANT, **FILTER),
     "separable": lambda x, w: convjit.separable_filter(x, [w[0, 0, 0], w[1, 1, 1, :2]], **CONSTANT, **FILTER),
+    "ndimage": lambda x, w: ndimage.maximum_filter(ndimage.uniform_filter(x * w.sum(), 2, axes=(2, 3)), 2, axes=3),
     "lists": lambda x, w: convjit.separable_filter(x * w.sum(), [[1, 2, 1], np.array([0.5, -1])], **FILTER),
 }
 SIZED = {
@@ -90,8 +92,22 @@ def test_a_trace_follows_its_inputs(tracer):
     def everything(x, w):
         return tuple(function(x, w) for function in (*CALLS.values(), *SIZED.values(), into_out))
 
-    traced, others = TRACERS[tracer](everything, *operands()), operands()
-    assert_close(tuple(traced(*others)), everything(*others))
+    others = operands()
+    expected = everything(*others)
+    assert_close(tuple(TRACERS[tracer](everything, *operands())(*others)), expected)
+
+
+@pytest.mark.parametrize("tracer", sorted(TRACERS.keys() - {"make_fx, fake"}))
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_call_that_has_run_before_is_still_traced(tracer, trains):
+    layer = cj.Conv2d(2, 2, 3, backend="numpy", dtype=torch.float64).requires_grad_(False)
+
+    def function(x, w):
+        return layer(x), convjit.conv2d(x, w, **FIRST)
+
+    example, others = ([tensor.requires_grad_(trains) for tensor in operands()] for _ in range(2))
+    expected = function(*others)
+    assert_close(tuple(TRACERS[tracer](function, *example)(*others)), expected)
 
 
 @pytest.mark.parametrize("name", [*SIZED, "out", "layer"])
@@ -120,14 +136,21 @@ def test_a_tensor_as_an_option_is_followed_or_refused(tracer):
     [
         (lambda x, w: convjit.Conv(w * 2, **FIRST)(x), "w cannot be read.*traced"),
         (lambda x, w: convjit.conv1d([*x[0, 0, 0]], w[0, 0, 0]), "x cannot be read.*traced"),
+        (lambda x, w: ndimage.gaussian_filter(x, w.abs().max()), "argument cannot be read.*traced"),
         (lambda x, w: convjit.conv2d(x, w, out=np.empty((2, 2, 3, 4)), **FIRST), "out must be a tensor"),
         (lambda x, w: convjit.conv2d(x, w, out=x.new_empty(2, 2, 3, 5), **FIRST), "out has shape"),
     ],
-    ids=["snapshot", "list of tensors", "NumPy out", "wrong out"],
+    ids=["snapshot", "list of tensors", "sigma", "NumPy out", "wrong out"],
 )
 def test_what_a_trace_would_miss_is_refused(tracer, function, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         TRACERS[tracer](function, *operands())(*operands())
+
+
+def test_jit_trace_is_refused_where_sizes_decide_the_program():
+    for function in lambda x: signal.convolve(x, x), lambda x: signal.upfirdn([1, 2], x):
+        with pytest.raises(TypeError, match="traced"):
+            torch.jit.trace(function, torch.ones(5))
 
 
 def test_a_compiled_function_may_work_on_numpy_arrays():

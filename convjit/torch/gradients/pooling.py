@@ -87,6 +87,10 @@ def _padded(call: TensorCall, x: Tensor, value: Any) -> Tensor:
 
 def _stages(sign: int, call: TensorCall, x: Tensor) -> list[Tensor]:
     """The maxima of `sign * x` over all axes, over all but the first, and so on down to the padded cells."""
+    if call.operands[1] is not None:
+        raise TypeError(
+            f"{call.recipe.operation.name} has no gradient with a footprint; detach its input, or give a size."
+        )
     cells, axes = _padded(call, x.detach(), call.sliding.padding_value), _window(call)
     # A NaN is the extreme, but equals nothing.
     stages = [(cells if sign > 0 else -cells).nan_to_num(torch.inf, torch.inf, -torch.inf)]
@@ -165,6 +169,6 @@ def _selecting(sign: int) -> Rule:
 
 
 register(_linear(lambda _call, grad, _x: grad, _linear_tangent), "pad")
-register(_linear(_unaverage, _average_tangent), "avg_poolNd")
-register(_selecting(1), "max_poolNd")
-register(_selecting(-1), "min_poolNd")
+register(_linear(_unaverage, _average_tangent), "avg_poolNd", "uniform_filter")
+register(_selecting(1), "max_poolNd", "maximum_filter")
+register(_selecting(-1), "min_poolNd", "minimum_filter")
