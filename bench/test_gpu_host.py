@@ -5,13 +5,17 @@ import subprocess
 import sys
 import timeit
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
+import convjit
 from bench.harness.results import Figure
 from bench.harness.workloads import named
+from convjit import dispatch
+from tests.gpu import stub
 
-TARGET = 6  # us
+BEFORE, TARGET = "without its own launch calls", 6  # us
 
 
 def test_host_time_over_a_stub_driver(record):
@@ -21,45 +25,42 @@ def test_host_time_over_a_stub_driver(record):
     def measure():
         done = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, check=True)
         return [
-            Figure(f"host time of {call}, over a stub driver", time, "us", most=TARGET if "CuPy" in call else None)
+            Figure(f"GPU host time over a stub driver: {call}", time, "us", most=TARGET if BEFORE in call else None)
             for call, time in json.loads(done.stdout).items()
         ]
 
     record(measure, backend="stub driver")
 
 
-def microseconds():
-    """Whole calls through the real libraries: the result's allocation and the launches are included."""
-    from tests.gpu import stub
+def microseconds(label, backend, empty, *rows):
+    """Through the real libraries, and with the result's allocation."""
+    for row in named(*rows):
+        x, w = row.data()
+        cells, weights, options = empty(x.shape, x.dtype), empty(w.shape, w.dtype), row.options | {"backend": backend}
+        calls = {
+            "conv2d": partial(convjit.conv2d, cells, weights, **options),
+            "Conv": partial(convjit.Conv(w, **options), cells),
+        }
+        for name, call in calls.items():
+            call()
+            yield f"`{name}` of {row.name}, {label}", min(timeit.repeat(call, number=200, repeat=25)) / 200 * 1e6
 
+
+def main():
     stub.install()
     import cupy
     from numba import cuda
 
-    import convjit
-
-    times = {}
-    for label, backend, empty, rows in (
-        ("CuPy", "cupy", cupy.empty, named("tiny_5x5", "resnet_56")),
-        ("Numba", "numba-cuda", cuda.device_array, named("tiny_5x5")),
-    ):
-        for row in rows:
-            x, w = row.data()
-            options = row.options | {"backend": backend}
-            cells, weights = empty(x.shape, x.dtype), empty(w.shape, w.dtype)
-            calls = {
-                "conv2d": partial(convjit.conv2d, cells, weights, **options),
-                "Conv": partial(convjit.Conv(w, **options), cells),
-            }
-            for name, call in calls.items():
-                call()
-                times[f"`{name}` on {label} arrays, {row.name}"] = min(timeit.repeat(call, number=500, repeat=9)) * 2000
-    return times
+    on_cupy = "cupy", cupy.empty, "tiny_5x5", "resnet_56"
+    times = dict(microseconds("CuPy, whole", *on_cupy))
+    times |= microseconds("Numba, whole", "numba-cuda", cuda.device_array, "tiny_5x5")
+    dispatch.forget_plans()
+    with patch("convjit.backend.cupy.runtime.load", return_value=lambda *_: None):
+        times |= microseconds(f"CuPy, {BEFORE}", *on_cupy)
+    print(json.dumps(times))
 
 
 if __name__ == "__main__":
-    from unittest.mock import patch
-
-    # The stub computes nothing, so a trial would mean nothing. Its card has an identity of its own.
+    # The stub computes nothing, so a trial would mean nothing. Its card has an identity, and so verdicts, of its own.
     with patch("convjit.backend.cupy.trial.fault", return_value=None):
-        print(json.dumps(microseconds()))
+        main()

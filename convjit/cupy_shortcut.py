@@ -11,12 +11,12 @@ from typing import Any
 from convjit import dispatch, shortcut
 from convjit.arrays import device, driver, libraries, streams
 from convjit.backend import Packs
-from convjit.problem import FIRST, OUT, Operation
+from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Operation
 
 _WIDEST_CELL = 16  # bytes
 
 # Each entry has a weak reference to its plan, and for a call with `out`, the bytes that each operand reaches.
-_plans: dict[Any, tuple[Callable[[], dispatch.Plan | None], list[tuple[int, int, int]]]] = {}
+_plans: dict[Any, tuple[Callable[[], Any], list[tuple[int, int, int]]]] = {}
 
 
 def attempt(
@@ -28,42 +28,41 @@ def attempt(
         spelling = options_key or marshal.dumps(options, shortcut.VALUES_ONLY)
     except ValueError:
         spelling = options_key = dispatch.options_key(options)
-    kind, gpu = type(x), x.data.device_id
-    facts, addresses = [operation, spelling], []
-    for array in operands:
-        if array is None:
-            facts.append(None)
-            addresses.append(0)
-        elif type(array) is kind and (memory := array.data).device_id == gpu:
-            addresses.append(pointer := memory.ptr)
-            facts += array.shape, array.strides, array.dtype, pointer % _WIDEST_CELL
-        elif packs and (copy := packs.get(streams.resident_key(len(addresses), gpu))):
-            addresses.append(copy.pointer)
-            facts += copy.shape, copy.strides, copy.dtype, 0
+    memory = x.data
+    gpu, addresses = memory.device_id, [memory.ptr, 0, 0, 0, 0]
+    key: tuple = operation, spelling, gpu, x.shape, x.strides, x.dtype, addresses[FIRST] % _WIDEST_CELL
+    for slot in SECOND, BIAS, RESIDUAL, OUT:
+        if (array := operands[slot]) is None:
+            continue
+        if type(array) is type(x) and (memory := array.data).device_id == gpu:
+            pointer = addresses[slot] = memory.ptr
+        elif packs and (array := packs.get(streams.resident_key(slot, gpu))):
+            pointer = addresses[slot] = array.pointer
         else:
             return None
-    found = _plans.get(key := (gpu, *facts))
-    if found and (plan := found[0]()) and (out is None or _is_apart(found[1], addresses)):
-        return driver.call_on(gpu, _run, plan, addresses, libraries.CUPY.stream(gpu), out, packs)
-
+        key += slot, array.shape, array.strides, array.dtype, pointer % _WIDEST_CELL
+    found = _plans.get(key)
+    if found and (plan := found[0]()) and (out is None or _is_apart(found[1], addresses)) and driver.is_current(gpu):
+        stream = libraries.CUPY.stream(gpu)
+        if out is None:
+            out, addresses[OUT] = libraries.CUPY.empty(plan.result, plan.nbytes, stream)
+        plan.run.queue(addresses, stream, packs)
+        return out
     result = dispatch.execute(operation, operands, options, packs)
-    if options_key or (spelling and shortcut.is_plain_value(options)):
-        arrays = [
-            None if array is None else libraries.view(array) or packs[streams.resident_key(slot, gpu)]  # type: ignore[index]
-            for slot, array in enumerate(operands)
-        ]
-        plan = driver.call_on(gpu, dispatch.find_plan, operation, options, arrays, gpu)
-        if hasattr(plan.run, "queue"):
-            reaches = [(slot, *device.span(a._replace(pointer=0))) for slot, a in enumerate(arrays) if a is not None]
-            _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None)), reaches
+    if not found and (options_key or (spelling and shortcut.is_plain_value(options))):
+        driver.call_on(gpu, _remember, key, operation, operands, options, packs, gpu)
     return result
 
 
-def _run(plan: Any, addresses: list[int], stream: libraries.Stream, out: Any, packs: Packs | None) -> Any:
-    if out is None:
-        out, addresses[OUT] = libraries.CUPY.empty(plan.result, plan.nbytes, stream)
-    plan.run.queue(addresses, stream, packs)
-    return out
+def _remember(key: tuple, operation: Operation, operands: Sequence[Any], options: Any, packs: Any, gpu: int) -> None:
+    arrays = [
+        None if array is None else libraries.view(array) or packs[streams.resident_key(slot, gpu)]
+        for slot, array in enumerate(operands)
+    ]
+    plan = dispatch.find_plan(operation, options, arrays, gpu)
+    if hasattr(plan.run, "queue"):
+        reaches = [(slot, *device.span(array._replace(pointer=0))) for slot, array in enumerate(arrays) if array]
+        _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None)), reaches
 
 
 def _is_apart(reaches: list[tuple[int, int, int]], addresses: list[int]) -> bool:

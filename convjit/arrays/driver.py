@@ -70,12 +70,16 @@ def device_of(pointer: int) -> int:
     return int(_checked(api().cuPointerGetAttribute(attribute, pointer))) if pointer else current_device()
 
 
+def is_current(device: int) -> bool:
+    return int(api().cuCtxGetCurrent()[1] or 0) == _context(device)
+
+
 def call_on(device: int, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` with `device` current, and leave the thread's device as it was."""
-    before, wanted = int(_checked(api().cuCtxGetCurrent())), _context(device)
-    if before == wanted:
+    if is_current(device):
         return function(*arguments)
-    _checked(api().cuCtxSetCurrent(wanted))
+    before = int(_checked(api().cuCtxGetCurrent()))
+    _checked(api().cuCtxSetCurrent(_context(device)))
     try:
         return function(*arguments)
     finally:

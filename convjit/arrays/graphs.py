@@ -35,7 +35,7 @@ _GRAPHS: dict[int, Graph] = {}  # by the number of their capture
 
 def recording(stream: int) -> Graph | None:
     """The graph that work on `stream` goes into, if there is one."""
-    if not driver.is_capturing(stream):
+    if not stream or not driver.is_capturing(stream):
         return None
     number, handle = driver.capture(stream)
     if number not in _GRAPHS:

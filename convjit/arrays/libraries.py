@@ -4,6 +4,7 @@ import sys
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Stream(NamedTuple):
     library: "Library"
     device: int
     handle: int
+
+    ptr = property(itemgetter(2))  # the handle again: it is all that CuPy asks of a stream at a launch
 
     def empty(self, spec: Spec, nbytes: int) -> "DeviceArray":
         owner, pointer = self.library.empty(spec, nbytes, self)
@@ -95,10 +98,13 @@ class _CuPy(Library):
 
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
         cupy = sys.modules["cupy"]
-        memory, pointer = stream.scratch(nbytes)
-        if type(memory) is pool.Lease:
-            memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, nbytes, memory, stream.device), 0)
-        return cupy.ndarray(spec.shape, spec.dtype, memory, spec.strides), pointer
+        if graph := graphs.recording(stream.handle):
+            lease = graph.pool.take(nbytes, stream.handle)
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(lease.pointer, nbytes, lease, stream.device), 0)
+        else:
+            memory = cupy.cuda.alloc(nbytes)
+        shape, strides, dtype = spec
+        return cupy.ndarray(shape, dtype, memory, strides), memory.ptr
 
 
 class _Numba(Library):
@@ -175,7 +181,7 @@ def view(array: Any) -> DeviceArray | None:
 def like(result: DeviceArray, x: Any) -> Any:
     """`result` as the same kind of array as x, as far as x's library says how to make one."""
     if result.stream.library is NUMBA and isinstance(x, type(result.owner)):
-        return result.owner.bind(x.stream)  # the object that keeps the stream alive
+        result.owner.stream = x.stream  # the object that keeps the stream alive
     if isinstance(x, type(result.owner)) or not hasattr(x, "__array_namespace__"):
         return result.owner
     return x.__array_namespace__().from_dlpack(result.owner) if hasattr(result.owner, "__dlpack__") else result.owner

@@ -2,28 +2,20 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from convjit.arrays import driver
+from convjit.arrays.libraries import Stream
 from convjit.backend.cupy import compiler
 from convjit.backend.gpu.program import Launch, Launcher, Tables
 from convjit.counts import round_up
 
 _OPERANDS, _TABLES = struct.Struct("6Q"), struct.Struct("4Q")
-
-
-class _Queue(NamedTuple):
-    """All that CuPy asks of a stream at a launch."""
-
-    ptr: int
-
-
-_queue = lru_cache(maxsize=64)(_Queue)  # quicker than making one
 
 
 def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
@@ -33,10 +25,10 @@ def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
     source, variant = sources(launch, record)
     function = load(launch.kernel, source, variant, driver.current_device())
     grid, block, shared_bytes = (launch.blocks,), (launch.threads,), launch.shared_bytes
+    pack, as_array = _OPERANDS.pack, np.frombuffer
 
-    def queue(pointers: Sequence[int], stream: int) -> None:
-        argument = np.frombuffer(_OPERANDS.pack(*pointers) + tail, structure)
-        function(grid, block, (argument,), shared_bytes, _queue(stream))
+    def queue(pointers: Sequence[int], stream: Stream) -> None:
+        function(grid, block, (as_array(pack(*pointers) + tail, structure),), shared_bytes, stream)
 
     return queue
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from convjit.arrays import driver
 from convjit.arrays.driver import Gpu
+from convjit.arrays.libraries import Stream
 from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import Constants, Fields
 from convjit.counts import ceil_div
@@ -50,8 +51,8 @@ class Tables(NamedTuple):
     record: int  # the launch's numbers, for a back end that does not pass them by value
 
 
-# Queues one launch, given the addresses of x, the weights, bias, residual, y and the scratch, and a stream's handle.
-Launcher = Callable[[Sequence[int], int], None]
+# Queues one launch, given the addresses of x, the weights, bias, residual, y and the scratch, and a stream.
+Launcher = Callable[[Sequence[int], Stream], None]
 
 # A back end's own part: it compiles a launch for the current device, given its record.
 Binder = Callable[[Launch, np.ndarray, Tables], Launcher]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add, itemgetter
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ class Step:
         problem = arguments.oriented(problem)
         self._problem, self._program, self._binder = problem, program, bind
         self._index = program.index_type(problem) if index is None else index
-        self._places = [(view.slot, view.offset) if view else (FIRST, 0) for view in arguments.views(problem)]
+        slots, offsets = zip(*(view[:2] if view else (FIRST, 0) for view in arguments.views(problem)), strict=True)
+        self._pick, self._offsets = itemgetter(*slots), offsets if any(offsets) else None
         self._bound: list[tuple[DeviceArray, list[Launcher]]] = []
         packing, keeps_packs = program.launches[0], program.packs and problem.reuses_weights
         self._recipe = repr((problem.w, packing.constants, packing.tiling)) if keeps_packs else None
@@ -42,23 +44,26 @@ class Step:
             with driver.outside_graphs():
                 self._bound.append(self._bind())
         launchers, scratch = self._bound[0][1], 0
-        pointers = [addresses[slot] + offset for slot, offset in self._places]
+        pointers = self._pick(addresses)
+        if self._offsets:
+            pointers = (*map(add, pointers, self._offsets),)
         if self._recipe and packs is not None and (packed := self._packed(pointers, stream, packs)):
             launchers, scratch = launchers[1:], packed.pointer
         elif self._program.scratch_bytes:
             _owner, scratch = stream.scratch(self._program.scratch_bytes)
-        pointers.append(scratch)
+        pointers += (scratch,)
         for launcher in launchers:
-            launcher(pointers, stream.handle)
+            launcher(pointers, stream)
 
-    def _packed(self, pointers: list[int], stream: Stream, packs: Packs) -> driver.Memory | None:
+    def _packed(self, pointers: Sequence[int], stream: Stream, packs: Packs) -> driver.Memory | None:
         """The weights as `packs` keeps them. A graph cannot wait for them, so if it comes first it packs its own."""
-        if (key := (self._recipe, stream.device)) not in packs and not driver.is_capturing(stream.handle):
+        packed = packs.get(key := (self._recipe, stream.device))
+        if packed is None and not driver.is_capturing(stream.handle):
             packed = pool.allocate(self._program.scratch_bytes)
-            self._bound[0][1][0]([*pointers, packed.pointer], stream.handle)
+            self._bound[0][1][0]([*pointers, packed.pointer], stream)
             driver.synchronize(stream.handle)  # later calls may come on any stream
-            packs.setdefault(key, packed)
-        return packs.get(key)
+            packed = packs.setdefault(key, packed)
+        return packed
 
     def _bind(self) -> tuple[DeviceArray, list[Launcher]]:
         problem, program, index = self._problem, self._program, self._index

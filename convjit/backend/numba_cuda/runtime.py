@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from convjit.arrays import driver
+from convjit.arrays.libraries import Stream
 from convjit.backend.gpu.arguments import MOST_THREADS
 from convjit.backend.gpu.program import Launch, Launcher, Tables
 
@@ -26,8 +27,8 @@ def bind(launch: Launch, record: np.ndarray, tables: Tables) -> Launcher:
     def configured(stream: int) -> Callable[..., None]:
         return configure(kernel, launch, stream)
 
-    def queue(pointers: Sequence[int], stream: int) -> None:
-        configured(stream)(tables.record, *pointers, tables.fill, tables.borders, tables.slopes)
+    def queue(pointers: Sequence[int], stream: Stream) -> None:
+        configured(stream.handle)(tables.record, *pointers, tables.fill, tables.borders, tables.slopes)
 
     return queue
 
@@ -60,8 +61,9 @@ def load(name: str, constants: tuple[tuple[str, Any], ...], _device: int) -> Any
     from numba import cuda
 
     named = dict(constants)
-    options = {"extensions": [_RecordAddress()], "launch_bounds": (MOST_THREADS, min(named["RESIDENT"], 2))}
-    return cuda.jit(signature(named), **options)(build(name, named))
+    types = signature(named)
+    options = {"extensions": [_RecordAddress(types[-1])], "launch_bounds": (MOST_THREADS, min(named["RESIDENT"], 2))}
+    return cuda.jit(types, **options)(build(name, named))
 
 
 def configure(kernel: Any, launch: Launch, stream: int) -> Callable[..., None]:
@@ -74,7 +76,8 @@ def configure(kernel: Any, launch: Launch, stream: int) -> Callable[..., None]:
 class _RecordAddress:
     """A record is passed by address, and ours are on the device already. Passing each field would cost 100 us."""
 
-    def prepare_args(self, kind: Any, value: Any, **_: Any) -> tuple[Any, Any]:
-        from numba.cuda import types
+    def __init__(self, any_pointer: Any) -> None:
+        self._pointer = any_pointer
 
-        return types.CPointer(kind) if isinstance(kind, types.Record) else kind, value
+    def prepare_args(self, _kind: Any, address: int, **_: Any) -> tuple[Any, int]:
+        return self._pointer, address
