@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import pytest
@@ -78,19 +77,10 @@ def record(benchmark, request):
     def record(measure: Callable[[], Outcome | list[Figure]], row: Any = "", **facts: Any) -> None:
         result = benchmark.pedantic(measure)
         entry = benchmark.extra_info
-        entry.update(row=str(row), family="", source="", backend="cpu")
-        if isinstance(row, workloads.Workload):
-            entry.update(row=row.name, family=row.family, source=row.source)
-        entry.update(facts)
+        entry.update(results.entry_of(result, row, **facts))
         if isinstance(result, Outcome):
-            seconds = {name: median(samples) for name, samples in result.samples.items()}
-            matches = {name: (m.ours, min(m.peers, key=seconds.get)) for name, m in result.matches.items() if m.peers}
-            errors = {m.ours: result.errors.get(m.ours, 0) for m in result.matches.values()}
-            entry.update(seconds=seconds, matches=matches, errors=errors)
             # pytest-benchmark has timed the whole race, but its statistics should be those of our first contender.
             benchmark.stats.stats.data = result.samples[next(iter(result.matches.values())).ours]
-        else:
-            entry.update(figures=result)
         request.config.stash.setdefault(ENTRIES, []).append(entry)
 
     return record

@@ -3,8 +3,9 @@
 import json
 import subprocess
 import sys
-import timeit
+import time
 from functools import partial
+from statistics import median
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,7 @@ from bench.harness.workloads import named
 from convjit import dispatch
 from tests.gpu import stub
 
-BEFORE, TARGET = "without its own launch calls", 6  # us
+BEFORE, TARGET = "up to the first launch", 6  # us
 
 
 def test_host_time_over_a_stub_driver(record):
@@ -25,11 +26,22 @@ def test_host_time_over_a_stub_driver(record):
     def measure():
         done = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, check=True)
         return [
-            Figure(f"GPU host time over a stub driver: {call}", time, "us", most=TARGET if BEFORE in call else None)
-            for call, time in json.loads(done.stdout).items()
+            Figure(f"GPU host time over a stub driver: {call}", value, "us", most=TARGET if BEFORE in call else None)
+            for call, value in json.loads(done.stdout).items()
         ]
 
     record(measure, backend="stub driver")
+
+
+LAUNCHES = []  # when CuPy would have been asked for each, where that is noted instead
+
+
+def one_call(call):
+    LAUNCHES.clear()
+    start = time.perf_counter()
+    call()
+    end = time.perf_counter()
+    return min(LAUNCHES, default=end) - start
 
 
 def microseconds(label, backend, empty, *rows):
@@ -42,8 +54,7 @@ def microseconds(label, backend, empty, *rows):
             "Conv": partial(convjit.Conv(w, **options), cells),
         }
         for name, call in calls.items():
-            call()
-            yield f"`{name}` of {row.name}, {label}", min(timeit.repeat(call, number=200, repeat=25)) / 200 * 1e6
+            yield f"`{name}` of {row.name}, {label}", median(one_call(call) for _ in range(5000)) * 1e6
 
 
 def main():
@@ -55,7 +66,7 @@ def main():
     times = dict(microseconds("CuPy, whole", *on_cupy))
     times |= microseconds("Numba, whole", "numba-cuda", cuda.device_array, "tiny_5x5")
     dispatch.forget_plans()
-    with patch("convjit.backend.cupy.runtime.load", return_value=lambda *_: None):
+    with patch("convjit.backend.cupy.runtime.load", return_value=lambda *_: LAUNCHES.append(time.perf_counter())):
         times |= microseconds(f"CuPy, {BEFORE}", *on_cupy)
     print(json.dumps(times))
 

@@ -1,11 +1,15 @@
 """Seeded Hypothesis settings, the `target` fixture and the suite's command-line options."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.targets import TARGETS
+
+# A borrowed GPU machine may have no Dask, and no way to install it.
+collect_ignore_glob = [] if find_spec("dask") else ["test_dask*.py"]
 
 # A forced kernel declines most problems, and a first call compiles, so neither rejections nor time are faults.
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

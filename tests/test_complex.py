@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 
-import dask.array as da
 import numpy as np
 import pytest
 
@@ -75,6 +74,7 @@ def test_any_call(target, operation, effort):
 
 @pytest.mark.parametrize("operation", ["conv", "separable_filter", "pad"])
 def test_dask_arrays(operation):
+    da = pytest.importorskip("dask.array")
     for case, arguments in cases(operation, 5, TINY):
         lazy = case.function(**arguments | {"x": da.from_array(arguments["x"], 2)}, backend="numpy")
         assert_same(lazy.compute(), case.function(**arguments, backend="numpy"))

@@ -5,7 +5,6 @@ import tracemalloc
 from dataclasses import replace
 from math import prod
 
-import dask.array as da
 import numpy as np
 import pytest
 
@@ -91,6 +90,7 @@ def test_many_boxes(shape):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_dask_arrays(operation):
+    da = pytest.importorskip("dask.array")
     for seed in range(6):
         rng = random.Random(seed)
         case = make_case(rng.choice, operation, replace(TINY, dtypes=("float32", "int16"), mixed_types=False))

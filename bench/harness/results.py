@@ -1,10 +1,12 @@
 """What a benchmark leaves in pytest-benchmark's `extra_info`, and how that adds up to a verdict."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple, TypeVar
 
+from bench.harness.race import Outcome
 from bench.harness.targets import CONTESTS, SHARES
+from bench.harness.workloads import Workload
 
 Entry = Mapping[str, Any]  # one benchmark's `extra_info`
 T = TypeVar("T")
@@ -61,6 +63,18 @@ class Standing(NamedTuple):
     @property
     def missed(self) -> bool:
         return self.mean < (self.mean_target or 0) or self.worst.ratio < (self.worst_target or 0)
+
+
+def entry_of(result: Outcome | list[Figure], row: Any, **facts: Any) -> Entry:
+    entry = {"row": str(row), "family": "", "source": "", "backend": "cpu"}
+    if isinstance(row, Workload):
+        entry.update(row=row.name, family=row.family, source=row.source)
+    if not isinstance(result, Outcome):
+        return entry | facts | {"figures": result}
+    seconds = {name: median(samples) for name, samples in result.samples.items()}
+    matches = {name: (m.ours, min(m.peers, key=seconds.get)) for name, m in result.matches.items() if m.peers}
+    errors = {m.ours: result.errors.get(m.ours, 0) for m in result.matches.values()}
+    return entry | facts | {"seconds": seconds, "matches": matches, "errors": errors}
 
 
 def scores(entries: Iterable[Entry]) -> Iterator[Score]:

@@ -1,13 +1,18 @@
 """What this machine has."""
 
+import re
+import sys
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import convjit
 from convjit.arrays import driver
 from convjit.backend import GPU_NAMES
 from tests.gpu import transfer
+from tests.gpu.emulator import emulated_gpu
 
 
 @cache
@@ -33,6 +38,17 @@ def kinds(backend):
     return [transfer.CuPy(), *[transfer.Torch()] * bool(has_torch)]
 
 
-if __name__ == "__main__":  # `nox -s gpu` must not pass on the emulator
-    missing = [status.detail for name, status in convjit.backends().items() if name in GPU_NAMES and not status]
-    raise SystemExit("\n".join(missing) or 0)
+def main():
+    """Says what can run, and fails unless a GPU back end can."""
+    print(
+        *sorted(f"{p.name} {p.version}" for p in distributions() if re.search("cu|numba|numpy|torch", p.name)), sep=", "
+    )
+    statuses = convjit.backends()
+    for name in GPU_NAMES:
+        print(f"{name}: {statuses[name].detail}")
+    raise SystemExit(not any(statuses[name] for name in GPU_NAMES))
+
+
+if __name__ == "__main__":
+    with emulated_gpu() if "--emulated" in sys.argv else nullcontext():
+        main()

@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 
 import convjit
+from convjit import dispatch
+from convjit.arrays import driver
+from convjit.backend.cupy import TENSOR_ENGINES, trial, verdicts
+from convjit.backend.gpu import program
 from tests.gpu import hardware
 from tests.gpu.transfer import to_host
+from tests.gpu.variants import TENSOR_LAYERS
+from tests.targets import Target
 
 pytestmark = pytest.mark.skipif(not hardware.has_gpu(), reason="needs an NVIDIA GPU")
 X, W = (np.random.default_rng(0).integers(-4, 5, shape).astype("f") for shape in ((4, 20, 20, 48), (3, 3, 48, 64)))
@@ -46,7 +52,9 @@ def test_an_array_with_only_a_protocol_is_read_in_place(backend, expected, torch
     foreign = type(
         "Foreign", (), {name: staticmethod(v) if callable(v := getattr(tensor, name)) else v for name in protocol}
     )
-    np.testing.assert_array_equal(to_host(convjit.conv2d(foreign(), W, **OPTIONS, backend=backend)), expected)
+    with ThreadPoolExecutor(1) as thread:  # which has no context yet
+        result = thread.submit(convjit.conv2d, foreign(), W, **OPTIONS, backend=backend).result()
+    np.testing.assert_array_equal(to_host(result), expected)
 
 
 def test_dask_chunks_stay_on_the_gpu(expected):
@@ -83,6 +91,37 @@ def test_a_graph_replays_warm_calls(backend, expected, torch):
     x *= 3
     graph.replay()
     np.testing.assert_array_equal(result.cpu(), 6 * expected)
+
+
+@pytest.mark.skipif("cupy" not in hardware.backends(), reason="needs CuPy")
+@pytest.mark.parametrize("name", [None, *(pytest.param(name, id=f"tensor_cores-{name}") for name in TENSOR_ENGINES)])
+def test_a_cupy_graph_of_first_calls_writes_no_other_array(name, expected, tmp_path, monkeypatch):
+    """With an empty cache, so that a tensor-core kernel has its trial during the capture."""
+    import cupy
+
+    monkeypatch.setenv("CONVJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(verdicts, "_KNOWN", {})
+    with Target("cupy", name).active(), cupy.cuda.Stream(non_blocking=True) as stream:
+        x, w = cupy.asarray(X), cupy.asarray(W)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        result = convjit.conv2d(convjit.pad(x, 0), w, **OPTIONS)
+        graph = stream.end_capture()
+        dispatch.forget_plans()
+        bystanders = [cupy.full(nbytes, 5, "uint8") for nbytes in (X.nbytes, W.nbytes, 2 * W.nbytes)]
+        x *= 2
+        graph.launch(stream)
+        np.testing.assert_array_equal(result.get(), 2 * expected)
+        assert all((array == 5).all() for array in bystanders)
+
+
+@pytest.mark.skipif("cupy" not in hardware.backends(), reason="needs CuPy")
+@pytest.mark.parametrize("name", TENSOR_ENGINES)
+@pytest.mark.parametrize("number", range(len(TENSOR_LAYERS)))
+def test_tensor_cores_pass_their_trial(name, number):
+    engine, layer = TENSOR_ENGINES[name], TENSOR_LAYERS[number]
+    if isinstance(made := program.design(engine.design, layer), str):
+        pytest.skip(made)
+    assert driver.call_on(0, trial.fault, engine, layer, made) is None
 
 
 def test_the_call_after_running_out_of_memory_works(backend, expected, torch):
