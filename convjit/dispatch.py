@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from convjit import backend
+from convjit import backend, hosting
 from convjit.arrays import device, driver, host, libraries, results, streams
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Kernel, Packs, Runner, sequence
@@ -33,7 +33,7 @@ class Plan:
     def checks_operands(self) -> bool:
         return hasattr(self.run, "checking")
 
-    @cached_property
+    @hosting.cached_attribute
     def run_checked(self) -> Callable[[Sequence[Any], Packs | None], int]:
         """`run`, unless the operands are not those of the plan, and then a status other than 0."""
         return self.run.checking([*self.inputs, self.result]).__call__  # type: ignore[attr-defined]

@@ -4,13 +4,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
 
 # The most threads that this thread's CPU calls may use, for a host that fills the cores or has a setting of its own.
 thread_limit = ContextVar("thread_limit", default=sys.maxsize)
@@ -55,6 +57,16 @@ def imported(name: str) -> ModuleType:
     """A module that a call needs for the first time."""
     with undisturbed():
         return import_module(name)
+
+
+class cached_attribute(Generic[Value]):
+    """`functools.cached_property` without the lock that it has in Python 3.11, which a fork could leave taken."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, _owner: type) -> Value:
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def _before_fork() -> None:

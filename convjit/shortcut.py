@@ -24,17 +24,22 @@ def attempt(
 ) -> np.ndarray | None:
     """The result, or None if the call has to go the long way. x must be a NumPy array."""
     x, second, bias, residual, out = operands
+    dtype = options.get("dtype")
+    has_type = dtype is not None and isinstance(dtype, type | np.dtype)  # which marshal does not take
     try:
-        spelling = options_key or marshal.dumps(options, VALUES_ONLY)
+        spelling = options_key or marshal.dumps({**options, "dtype": None} if has_type else options, VALUES_ONLY)
     except ValueError:
         spelling = options_key = dispatch.options_key(options)
-    second_shape = second.shape if type(second) is np.ndarray else None
-    key = operation, spelling, x.shape, x.strides, x.dtype, second_shape, bias is None, residual is None, out is None
+    key = (
+        operation, spelling, has_type and dtype, x.shape, x.strides, x.dtype,
+        type(second) is np.ndarray and second.shape, bias is None, residual is None, out is None,
+    )  # fmt: skip
     if (found := _plans.get(key)) and (plan := found()):
         result = plan.new_result() if out is None else out
         if not plan.run_checked((x, second, bias, residual, result), packs):
             return result
-    if all(map(_is_plain_array, operands)) and (options_key or (spelling and is_plain_value(options))):
+    is_exact = options_key or (spelling and is_plain_value({**options, "dtype": None} if has_type else options))
+    if is_exact and all(map(_is_plain_array, operands)):
         plan = dispatch.find_plan(operation, options, operands)
         if plan.checks_operands:
             _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None))

@@ -1,30 +1,14 @@
 """Forward convolution."""
 
-from collections.abc import Sequence
 from typing import Unpack
 
 from convjit.api.route import route
-from convjit.api.types import Activation, Array, ConvOptions, Modes, PaddingArgument, PerAxis
+from convjit.api.types import Array, ConvOptions
 from convjit.problem import OPERATIONS
 
 
 def conv2d(
-    x: Array,
-    w: Array,
-    bias: Array = None,
-    *,
-    stride: PerAxis = 1,
-    padding: PaddingArgument = "VALID",
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    padding_mode: Modes = "zeros",
-    padding_value: float | Sequence[float] = 0,
-    layout: str = "channels_last",
-    activation: Activation = None,
-    residual: Array = None,
-    precision: str = "high",
-    out: Array = None,
-    backend: str = "auto",
+    x: Array, w: Array, bias: Array = None, *, residual: Array = None, out: Array = None, **options: Unpack[ConvOptions]
 ) -> Array:
     """Cross-correlate images with filters: ``activation(conv(pad(x), w) + bias + residual)``, with no padded copy.
 
@@ -36,28 +20,28 @@ def conv2d(
         HWIO, or OIHW with ``layout="channels_first"``. I is the input channels of one group.
     bias : array, optional
         One number per output channel.
-    stride, dilation : int or one per axis
-    padding : str, int, or one entry per axis
+    stride, dilation : int or one per axis, default 1
+    padding : str, int, or one entry per axis, default "VALID"
         "VALID", "SAME", "SAME_UPPER", "SAME_LOWER", "FULL", "CAUSAL", a number of cells (negative crops), or for each
         axis any of those or ``(before, after)``.
-    groups : int
+    groups : int, default 1
         How many independent groups the channels are split into.
-    padding_mode : str or one per axis
+    padding_mode : str or one per axis, default "zeros"
         "zeros", "constant", "reflect", "symmetric", "replicate" ("edge") or "circular" ("wrap").
-    padding_value : number or one per channel
+    padding_value : number or one per channel, default 0
         What "constant" pads with.
-    layout : str
+    layout : str, default "channels_last"
         "channels_last" or "channels_first".
     activation : str or tuple, optional
         "relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh", "hardswish" or "hardsigmoid"; or
         ``("leaky_relu", slope)``, or ``("prelu", slopes)`` with one for each output channel.
     residual : array, optional
         Added before the activation; it has the result's shape.
-    precision : str
+    precision : str, default "high"
         "highest" (direct sums only), "high" (as accurate, with fewer multiplications) or "fast".
     out : array, optional
         Where to write. It may be a view, or `residual` itself.
-    backend : str
+    backend : str, default "auto"
         "auto" (where x lives), "cpu", "cuda", "cupy", "numba-cuda" or "numpy".
 
     Returns
@@ -70,18 +54,6 @@ def conv2d(
     >>> conv2d([[1.0, 2, 3, 4]], [[1, 1, 1]], padding="SAME", padding_mode="reflect")
     array([[ 5.,  6.,  9., 10.]])
     """
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "padding_value": padding_value,
-        "layout": layout,
-        "activation": activation,
-        "precision": precision,
-        "backend": backend,
-    }
     return route(OPERATIONS["conv2d"], (x, w, bias, residual, out), options)
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class TensorCall:
         self._is_addressable = all(o is None or (o[3].type == "cpu" and o[2] != torch.bool) for o in operands)
         self._plan: Callable[[], dispatch.Plan | None] = lambda: None
 
-    @cached_property
+    @hosting.cached_attribute
     def gradient_strides(self) -> Sequence[Any]:
         """For the first two operands."""
         return [operand and strides_like(operand.shape, operand.strides) for operand in self.operands[:2]]

@@ -1,28 +1,27 @@
 """Joins planned passes into one plan, which Python runs with a single call."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from convjit import hosting
 from convjit.backend import Packs
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime import threads
+from convjit.backend.cpu.runtime.entry import python_entry
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.operands import check_routine, expect
-from convjit.backend.cpu.runtime.run import NO_MEMORY, SPARE_WORKSPACE, Plan, run_routine
+from convjit.backend.cpu.runtime.run import SPARE_WORKSPACE, Plan
 from convjit.backend.cpu.runtime.schedule import Place, Scheduled, Step, work_routine
 from convjit.counts import round_up
 from convjit.problem import Spec
 
 # Prefetchers run ahead of a stream to the end of its page, and would pull one thread's scratch into another's cache.
 _SCRATCH_GAP = 8192
-_CALL_RUN = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Packing(NamedTuple):
@@ -58,22 +57,19 @@ class Linked:
         self._keepable = {each.packing.key: each for each in passes if each.packing.key and each.packing.steps}
         self._kept_key = repr([*self._keepable])
         self.is_threaded = threads.useful_threads(sum(each.cycles for each in passes)) > 1
-        self._run = _CALL_RUN(run_routine())
+        self._run = python_entry()
 
     def __call__(self, operands: Sequence[Any], packs: Packs | None) -> Any:
         most_threads = threads.available() if self.is_threaded else 1
         if packs is None:
-            status = self._run(self._packing_plan, tuple(operands), 0, most_threads)
-        else:
-            kept = packs.get(self._kept_key) or self.keep_weights(operands, packs)
-            status = self._run(self._packed_plan, tuple(operands), kept[0], most_threads)
-        return status and _unless_no_memory(status)
+            return self._run(self._packing_plan, tuple(operands), 0, most_threads)
+        kept = packs.get(self._kept_key) or self.keep_weights(operands, packs)
+        return self._run(self._packed_plan, tuple(operands), kept[0], most_threads)
 
     def run_at(self, addresses: tuple[int | None, ...], most_threads: int) -> None:
         """A call on the addresses of operands that are not NumPy's."""
         most_threads = min(most_threads, threads.available()) if self.is_threaded and most_threads > 1 else 1
-        if status := self._run(self._packing_plan, addresses, 0, most_threads):
-            _unless_no_memory(status)
+        self._run(self._packing_plan, addresses, 0, most_threads)
 
     def checking(self, specs: Sequence[Spec | None]) -> "Linked":
         return Linked(self._passes, self._temporaries, specs)
@@ -92,23 +88,17 @@ class Linked:
             plan = _lay_out(alone, [], [*fresh], tables, packs_kept=True)
             addresses = tables.list([memory.ctypes.data for memory in fresh.values()]).address
             most_threads = threads.available() if threads.useful_threads(plan.cycles) > 1 else 1
-            _unless_no_memory(self._run(tables.add(plan), tuple(operands), addresses, most_threads))
+            self._run(tables.add(plan), tuple(operands), addresses, most_threads)
         kept = np.array([packs.setdefault(key, fresh.get(key)).ctypes.data for key in self._keepable], np.int64)
         return packs.setdefault(self._kept_key, (kept.ctypes.data, kept))
 
-    @cached_property
+    @hosting.cached_attribute
     def _packing_plan(self) -> int:
         return self._tables.add(self.plan(keeps_weights=False))
 
-    @cached_property
+    @hosting.cached_attribute
     def _packed_plan(self) -> int:
         return self._tables.add(self.plan(keeps_weights=True))
-
-
-def _unless_no_memory(status: int) -> int:
-    if status == NO_MEMORY:
-        raise MemoryError("No memory for the call's workspace.")
-    return status
 
 
 def _aligned(nbytes: int) -> np.ndarray:

@@ -38,7 +38,7 @@ _frozen_in: list[Any] = []  # steps that compiled functions hold as constants
 class _Enter(Protocol):
     """x and `out` each list an array's address, shape and strides."""
 
-    def __call__(self, step: Any, x: int, out: int, in_prange: int) -> int: ...
+    def __call__(self, step: Any, x: int, out: int, in_prange: int, /) -> int: ...
 
 
 class _Step(NamedTuple):

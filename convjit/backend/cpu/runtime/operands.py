@@ -46,7 +46,7 @@ class Expected(NamedTuple):
 
 
 class Check(Protocol):
-    def __call__(self, expected: int, operands: int) -> int: ...
+    def __call__(self, expected: int, operands: int, /) -> int: ...
 
 
 def expect(specs: Sequence[Spec | None], tables: Tables) -> int:

@@ -59,7 +59,7 @@ class Plan(NamedTuple):
 class Run(Protocol):
     """`operands` is a tuple of arrays, addresses and Nones, and `kept` lists the weights that are packed already."""
 
-    def __call__(self, plan: Plan, operands: int, kept: int, most_threads: int) -> int: ...
+    def __call__(self, plan: Plan, operands: int, kept: int, most_threads: int, /) -> int: ...
 
 
 class _Spare(NamedTuple):

@@ -43,7 +43,7 @@ class Context(NamedTuple):
 
 
 class Job(Protocol):
-    def __call__(self, data: Any, context: Context, number: int) -> None: ...
+    def __call__(self, data: Any, context: Context, number: int, /) -> None: ...
 
 
 class Step(NamedTuple):

@@ -45,7 +45,7 @@ _timespec = stack_bytes(2 * WORD)
 class Work(Protocol):
     """Any one thread must be able to do all of it."""
 
-    def __call__(self, data: Any, thread: int) -> Any: ...
+    def __call__(self, data: Any, thread: int, /) -> Any: ...
 
 
 class Launch(NamedTuple):
@@ -62,11 +62,11 @@ class Launch(NamedTuple):
 
 
 class _Driver(Protocol):
-    def __call__(self, team: Any, launch: Launch) -> None: ...
+    def __call__(self, team: Any, launch: Launch, /) -> None: ...
 
 
 class _Member(Protocol):
-    def __call__(self, launch: Launch, thread: int) -> None: ...
+    def __call__(self, launch: Launch, thread: int, /) -> None: ...
 
 
 class _Getter(Protocol):
@@ -74,7 +74,7 @@ class _Getter(Protocol):
 
 
 class _Setter(Protocol):
-    def __call__(self, count: int) -> None: ...
+    def __call__(self, count: int, /) -> None: ...
 
 
 class _Thread(NamedTuple):
@@ -86,7 +86,7 @@ class _Thread(NamedTuple):
 
 
 class _ThreadMain(Protocol):
-    def __call__(self, thread: _Thread) -> None: ...
+    def __call__(self, thread: _Thread, /) -> None: ...
 
 
 class Team(NamedTuple):
