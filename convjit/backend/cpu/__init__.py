@@ -61,7 +61,9 @@ def prefers_scatter(problem: Problem) -> bool:
     if lowering.transposes.count_phases(problem) > tuning.MOST_PHASES:
         return True
     passes = map(simplify, lowering.lower(problem, -1, lambda _: False))
-    return scatter.cost(whole) < sum(map(_phase_cycles, passes))
+    small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
+    slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
+    return scatter.cost(whole) < slowdown * sum(map(_phase_cycles, passes))
 
 
 def _phase_cycles(phase: Problem) -> float:

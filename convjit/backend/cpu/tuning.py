@@ -192,14 +192,16 @@ STENCIL_ROW_CYCLES = 8
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
 PASS_CYCLES = 6000  # to start one of the passes that it would take instead
-GAP_BYTES_PER_CYCLE = 32  # between the cells that such a pass writes
+GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
+GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
 MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
 LEAST_SLAB_COLUMNS = 256
 SLAB_VECTORS = 4
 SCATTER_JOB_PIXELS = 64, 4096  # of dy: the least and the most
 SCATTER_TILES_PER_BATCH = 12
 SCATTER_WINDOWS_ACROSS = 8
-SCATTER_VECTOR_CYCLES = 2
+SCATTER_VECTOR_CYCLES = 2.5
+PARTIAL_VECTOR_CYCLES = 8
 SCATTER_ROW_CYCLES = 8  # to start a run on a row of pixels
 STALL_CYCLES = 16  # for a load that overlaps a store just made
 

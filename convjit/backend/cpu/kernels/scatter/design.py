@@ -89,7 +89,8 @@ def _run_lanes(run: int, pixel_pitch: int, most: int) -> tuple[int, float]:
 
     def cycles(width: int) -> float:
         stalls = (pixel_pitch % width or run % width) and pixel_pitch < round_up(run, width)
-        return ceil_div(run, width) * tuning.SCATTER_VECTOR_CYCLES + (tuning.STALL_CYCLES if stalls else 0)
+        whole, part = run // width * tuning.SCATTER_VECTOR_CYCLES, tuning.PARTIAL_VECTOR_CYCLES if run % width else 0
+        return whole + part + (tuning.STALL_CYCLES if stalls else 0)
 
     best = min((1 << power for power in range(most.bit_length())), key=cycles)
     return best, cycles(best)
