@@ -123,13 +123,16 @@ def _as_tensors(operands: Sequence[Any], names: Sequence[str]) -> list[Any]:
             tensors.check_dense(operand, names[slot])
         elif operand is not None and not isinstance(operand, Proxy):
             device = next((other.device for other in operands if isinstance(other, Tensor)), None)
-            convert = torch.compiler.disable(_as_tensor) if torch.compiler.is_dynamo_compiling() else _as_tensor
-            result[slot] = convert(operand, names[slot], device)
+            result[slot] = _as_tensor(operand, names[slot], device)
     return result
 
 
 def _as_tensor(array: Any, name: str, device: torch.device | None) -> Tensor:
     """A copy that a tracer takes as a constant."""
+    if torch.compiler.is_dynamo_compiling():
+        if type(array) is np.ndarray:
+            return torch.from_numpy(array).to(device=device, copy=True)
+        return torch.compiler.disable(_as_tensor)(array, name, device)
     if hasattr(array, "__cuda_array_interface__"):
         return torch.as_tensor(array, device=device)
     array = host.as_input(array, name)

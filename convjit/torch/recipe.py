@@ -51,7 +51,7 @@ def encode(name: str, options: Mapping[str, Any], rank: int | None = None, folde
 
 @lru_cache(maxsize=512)
 def decode(text: str) -> Recipe:
-    name, rank, options, *folded = json.loads(text)
+    name, rank, options, *folded = json.loads(text, object_hook=_with_complex)
     operation = OPERATIONS[name] if rank is None else replace(OPERATIONS[name], rank=rank)
     return Recipe(text, operation, operation.complete(options), *folded)
 
@@ -107,6 +107,8 @@ def _as_json(value: Any) -> Any:
         return [*value] if value.ndim else value.item()  # which a tracer refuses, where it would miss `tolist`
     if isinstance(value, torch.SymInt | torch.SymFloat):
         return int(value) if isinstance(value, torch.SymInt) else float(value)
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
     if isinstance(value, torch.fx.Proxy):
         raise TypeError("torch.fx cannot trace an option that depends on the input; use torch.fx.wrap or torch.export.")
     if isinstance(value, type | np.dtype | torch.dtype):
@@ -115,6 +117,10 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     # Anything else is no valid option, and validation will quote it.
     return list(value) if is_sequence(value) else float(value) if isinstance(value, Real) else repr(value)
+
+
+def _with_complex(part: dict[str, Any]) -> Any:
+    return complex(*part["complex"]) if part.keys() == {"complex"} else part
 
 
 _ENCODER = json.JSONEncoder(default=_as_json, check_circular=False)

@@ -67,7 +67,7 @@ def _rule(call: TensorCall) -> Rule:
         raise TypeError(f"{name} has no gradient; detach its operands.")
     if call.sliding.omits:
         raise TypeError(f"{name} has no gradient with nan_policy='omit'; detach its operands.")
-    if not dtype.is_floating_point:
+    if not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"A result of dtype {dtype} cannot have a gradient; detach the operands, or use floats.")
     return RULES[name]
 
@@ -95,11 +95,16 @@ class _Convjit(torch.autograd.Function):
             return (None,) * 6
         call, needs, (first, second, result) = ctx.call, ctx.needs_input_grad, ctx.saved_tensors
         grad = _through_activation(call, grad, result)
-        grads = [*_rule(call).backward(call, grad, first, second, needs)]
+        if is_complex := grad.is_complex():  # rules are linear, and PyTorch's gradient is their conjugate's
+            grad = grad.conj_physical()
+        grads = [*_rule(call).backward(call, grad, first, second, needs), grad if needs[3] else None]
+        for slot in range(4) if is_complex else ():
+            if needs[slot]:
+                grads[slot] = grads[slot].conj_physical() if call.operands[slot].dtype.is_complex else grads[slot].real
         for slot, strides in enumerate(call.gradient_strides):
             if needs[slot] and grads[slot].stride() != strides:
                 grads[slot] = grads[slot].new_empty_strided(grads[slot].shape, strides).copy_(grads[slot])
-        return *grads, grad if needs[3] else None, None, None
+        return *grads, None, None
 
     @staticmethod
     def jvp(

@@ -122,7 +122,9 @@ def test_options_may_be_arguments_of_a_compiled_function():
 def test_a_compiled_function_may_use_out_and_conv():
     x, w = torch.randn(2, 6, 6, 4), torch.randn(3, 3, 4, 5)
     layer, out = convjit.Conv(w), torch.empty(2, 4, 4, 5)
-    result = torch.compile(lambda x: convjit.conv2d(x * 2, w, out=out) - layer(x), backend="aot_eager")(x)
+    result = torch.compile(lambda x: convjit.conv2d(x * 2, w, out=out) - layer(x), backend="aot_eager", fullgraph=True)(
+        x
+    )
     assert_close(result, layer(x))
     assert_close(out, 2 * layer(x))
 

@@ -1,5 +1,7 @@
 """Tensors get right gradients through every public function."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -121,6 +123,26 @@ def test_other_spellings_and_kinds_of_operand(function, shapes):
     assert gradcheck(function, [*map(leaf, shapes)], fast_mode=True)
 
 
+@pytest.mark.parametrize("real", [None, 0, 1])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, **options: convjit.conv1d(x, w, w[0, 0], residual=x, padding=1, **options),
+        lambda x, w, **options: convjit.conv_transpose1d(x, w, w[0, 0], stride=2, **options),
+        lambda x, w, **options: convjit.conv_grad_weight(x, w[None, :, 0], (4, 2, 2), padding=1, **options),
+        lambda x, w, **options: convjit.separable_filter(x, [w[0, 0], w[:, 1, 1]], axes=(2, 1), **options),
+        lambda x, w, **options: convjit.avg_pool1d(convjit.pad(x * w.sum(), [1], **options), 2, backend="numpy"),
+    ],
+    ids=["conv", "transpose", "grad_weight", "separable", "pad and average"],
+)
+def test_complex_operands_have_gradients(function, real):
+    types = [torch.float64 if slot == real else torch.complex128 for slot in range(2)]
+    operands = leaf(1, 4, 2, dtype=types[0]), leaf(3, 2, 2, dtype=types[1])
+    function = partial(function, padding_mode="constant", padding_value=2, backend="numpy")
+    assert gradcheck(function, operands, fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(function, operands, fast_mode=True)
+
+
 def test_each_operand_gets_a_gradient_of_its_own_type():
     x, w, bias = torch.randint(256, (5, 5, 2), dtype=torch.uint8), leaf(3, 3, 2, 4, dtype=torch.float32), leaf(4)
     _, w_grad, bias_grad = with_gradients(lambda w, bias: convjit.conv2d(x, w, bias), w, bias)
@@ -191,6 +213,10 @@ def test_a_gradient_that_cannot_be_given_is_an_error():
         convjit.conv1d(x, w, out=torch.empty(3, dtype=x.dtype))
     with pytest.raises(ValueError, match="out cannot be used"):
         convjit.conv1d(x.detach(), w.detach(), out=leaf(3))
+    with pytest.raises(TypeError, match="no gradient with nan_policy='omit'"):
+        convjit.filter1d(x, [1, 2], nan_policy="omit")
+    with pytest.raises(TypeError, match="no gradient with a footprint"):
+        convjit.ndimage.maximum_filter(x, footprint=[1, 0, 1]).sum().backward()
     with pytest.raises(TypeError, match="uint8 cannot have a gradient"):
         convjit.filter1d(x, w, dtype="uint8")
     with pytest.raises(TypeError, match="padding_value cannot be given a gradient"):

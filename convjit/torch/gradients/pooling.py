@@ -66,7 +66,7 @@ def _average_tangent(call: TensorCall, *arguments: Any) -> list[Tensor]:
 
 def _counts(axes: Sequence[Axis], like: Tensor) -> Tensor:
     """The cells that count in each window."""
-    counts = torch.ones((), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    counts = torch.ones((), dtype=torch.promote_types(like.dtype.to_real(), torch.float32), device=like.device)
     for axis in axes:
         starts = torch.arange(axis.outputs, device=like.device) * axis.stride - axis.before
         positions = starts[:, None] + torch.arange(axis.kernel, device=like.device) * axis.dilation
