@@ -58,7 +58,8 @@ def peers(session):
 @nox.session
 def bench(session):
     """Race the back ends and peers that this machine has."""
-    install(session, "bench", extras=gpu_extras())
+    extras = gpu_extras()
+    install(session, "bench", *[] if extras else ["emulation"], extras=extras)
     session.run("pytest", "bench", *session.posargs)
 
 

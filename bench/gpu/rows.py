@@ -52,7 +52,7 @@ def _race(record, row, backend, contest, precision="high", dtype=None):
     operands, options = [upload(a, backend, dtype) for a in (x, w)], {"backend": backend, "precision": precision}
     ours = calls(row, *operands, download, **options)
     peers = pytorch.convolutions(row, x, w, device=timing.DEVICE, dtype=getattr(torch, dtype or row.dtype))
-    if AVAILABLE["cupy"] and dtype is None:
+    if AVAILABLE["cupy"] and dtype is None and row.is_filter:
         peers |= import_module("bench.peers.cupy_filters").convolutions(row, x, w)
     matches = {f"{contest} {call}": Match(call, peers) for call in ours}
     tolerance = GPU_TOLERANCES.get(precision) or GPU_TOLERANCES[dtype or row.dtype]

@@ -19,9 +19,7 @@ _MODES = {
 
 
 def convolutions(row: Workload, x: np.ndarray, w: np.ndarray) -> dict[str, Contender]:
-    """On the rows that they can do."""
-    if not row.is_filter:
-        return {}
+    """For a row that `is_filter`."""
     pads = [(0, 0), *row.pads, (0, 0)]
     kept = [axis for axis, size in enumerate(x.shape) if size > 1]  # unit axes would cost them index arithmetic
     kernel = w[None, ..., 0, :1].reshape([(1, *row.kernel, 1)[axis] for axis in kept])

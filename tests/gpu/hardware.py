@@ -40,9 +40,8 @@ def kinds(backend):
 
 def main():
     """Says what can run, and fails unless a GPU back end can."""
-    print(
-        *sorted(f"{p.name} {p.version}" for p in distributions() if re.search("cu|numba|numpy|torch", p.name)), sep=", "
-    )
+    packages = {f"{each.name} {each.version}" for each in distributions()}
+    print(*sorted(filter(re.compile("cu|numba|numpy|torch").search, packages)), sep=", ")
     statuses = convjit.backends()
     for name in GPU_NAMES:
         print(f"{name}: {statuses[name].detail}")

@@ -36,6 +36,8 @@ def assert_compiles_well(launch, record, gpu):
     assert spills == 0, (launch.constants, report)
     assert stack == 0 or launch.constants["LONG_SUM"], (launch.constants, report)
     assert "Performance Loss" not in report, report  # wgmma would run one instruction at a time
+    if launch.kernel == "wgmma":  # with fewer, a warpgroup would wait for ever for its share
+        assert "Used 168 registers" in report, report
 
 
 @pytest.mark.usefixtures("_nvrtc")

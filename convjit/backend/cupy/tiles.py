@@ -60,7 +60,7 @@ class Tiling:
         self.output_tiles = ceil_div(problem.group_outputs, tile.outputs)
         self.loads_in_flight = tile.cells_in_flight // max(self.piece, 4)
         x = problem.x
-        self.copies_x = x.dtype == tile.stored and x.strides[4] == x.dtype.itemsize
+        self.copies_x = x.dtype == tile.stored and along_channels(x) and x.strides[4] == x.dtype.itemsize
         pitches = [pitch for pitch, extent in zip(x.strides[:4], x.shape, strict=False) if extent > 1]
         self.copies_x &= gcd(problem.group_inputs * x.dtype.itemsize, *pitches) % PIECE_BYTES == 0
 

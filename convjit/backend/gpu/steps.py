@@ -36,7 +36,8 @@ class Step:
         slots, offsets = zip(*(view[:2] if view else (FIRST, 0) for view in arguments.views(problem)), strict=True)
         self._pick, self._offsets = itemgetter(*slots), offsets if any(offsets) else None
         self._bound: list[tuple[DeviceArray, list[Launcher]]] = []
-        packing, keeps_packs = program.launches[0], program.packs and problem.reuses_weights
+        packing = program.launches[0]
+        keeps_packs = program.packs and problem.reuses_weights and slots[1] >= 0  # a temporary's contents change
         self._recipe = repr((problem.w, packing.constants, packing.tiling)) if keeps_packs else None
 
     def __call__(self, addresses: Sequence[int], stream: Stream, packs: Packs | None) -> None:
