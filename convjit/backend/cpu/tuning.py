@@ -120,6 +120,9 @@ FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must s
 LEVEL_TAPS = 4
 PILE_ROWS = 8
 MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
+LARGEST_SQUARE = 5 if VECTOR_BYTES == LINE else 0  # with fewer registers, its tile would not fit
+LONGEST_SQUARE_ROW = 1 << 16  # elements
+SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 MOST_SHIFTED_TAPS = 16
 WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors straddle lines too seldom to repay it
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.microkernels.folds.direct import Division
+from convjit.backend.cpu.microkernels.folds.means import Division
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.counts import ceil_div

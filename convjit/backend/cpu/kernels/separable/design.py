@@ -23,6 +23,7 @@ class Design(NamedTuple):
     y: Descent
     recipe: Recipe
     totals_first: bool  # a totals fold reads the input, and leaves no window along x
+    is_square: bool  # a square fold does all the work
     is_staged: bool  # the input's rows have gaps, so the first fold reads a copy
     pixels: int  # of a strip along x
 
@@ -84,6 +85,7 @@ class Design(NamedTuple):
         grid, folds = self.grid, 2 + self.is_deep + len(self.recipe.levels)
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
         row += folds * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / self.y.cut.extent
+        row *= tuning.SQUARE_SHARE if self.is_square else 1
         return row * self.strips * prod(each.axis.outputs for each in grid[:4])
 
     @property
@@ -116,8 +118,21 @@ def design(problem: Problem) -> Design:
     if totals_first:
         recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
-    least = Design(grid, types, z, y, recipe, totals_first, staged, axis.outputs)
-    return _with_more_rows(least._replace(pixels=_strip_pixels(least)))
+    square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, lanes(types.total))
+    least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs)
+    return _with_more_rows(least if square else least._replace(pixels=_strip_pixels(least)))
+
+
+def _suits_square_fold(problem: Problem, grid: Grid, width: int) -> bool:
+    axis, channels = grid.x.axis, grid.channels.axis.size
+    is_small = axis.span == axis.kernel == grid.y.axis.kernel <= min(tuning.LARGEST_SQUARE, width // channels)
+    slides = axis.stride == 1 and all(0 <= cells < axis.kernel for cells in (axis.before, axis.after))
+    # Its border must copy nearby cells, or change nothing.
+    is_zero = axis.mode in ("zeros", "constant") and not (problem.reduction.selects or any(problem.padding_value))
+    can_pad = is_zero or not axis.is_padded or axis.mode in ("reflect", "symmetric", "replicate", "ignore")
+    is_long = 2 * (width + axis.kernel * channels) <= axis.size * channels <= tuning.LONGEST_SQUARE_ROW
+    writes_rows = grid.holds_rows(grid.x.y_pitch, grid.channels.y_pitch, problem.y.dtype.itemsize)
+    return is_small and slides and can_pad and is_long and writes_rows
 
 
 def _strip_pixels(least: Design) -> int:

@@ -13,7 +13,7 @@ from convjit.backend.cpu.kernels.separable.read import Reader, list_runs, plan_r
 from convjit.backend.cpu.microkernels.folds.common import Factors, Fold
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
-from convjit.backend.cpu.runtime.memory import Tables, quotient
+from convjit.backend.cpu.runtime.memory import List, Tables, quotient
 from convjit.backend.cpu.runtime.records import Record, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
 from convjit.backend.cpu.runtime.threads import useful_threads
@@ -71,6 +71,8 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
     scatter, result_pitch = _plan_scatter(design, result, tables)
 
     def plan_row(pixels: int) -> Row:
+        if design.is_square:  # it pads the input's own cells, and leaves nothing to do
+            return Row(pixels, axis.size, List(0, 0), RowFold(Fold(None), 0, 0, 0, 0))
         rows = across.Rows(channels, pitch, design.group, design.indent, result_pitch)
         row = across.plan_row(problem, design.recipe, design.row_axis, weights[2], rows, pixels, tables)
         return row._replace(cells=axis.cells_under(pixels))
@@ -93,7 +95,7 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
         row=row,
         last_row=row if last_pixels == design.pixels else plan_row(last_pixels),
         stride=axis.stride,
-        before=axis.before,
+        before=0 if design.is_square else axis.before,
         channel_images=grid.channel_images.axis.size,
         input=place(problem.x),
         input_strides=Strides(*(dimension.x_pitch for dimension in dimensions)),
@@ -185,18 +187,18 @@ def _job_routine() -> Job:
                 )
                 reader.read(reader, scratch, z, runs, source + index * strides.y, index, channel, target, 0)
             factors.column_counts, plane_counts = counts_from(plan.x_counts, first), counts_from(plan.z_counts, z.first)
+            row_counts = counts_from(plan.y_counts, y.first)
             for plane in range(z.length):
+                factors.plane_count = plane_counts + plane * plan.z.subgrids * plan.z_counts.pitch
+                factors.row_counts, target = row_counts, result + plane * plan.z.subgrids * written.z
                 if deep:
                     start, length = planes + plane * reader.fold.target_pitch, row.cells * reader.channels
                     second.run(second, factors, plan.second_table, start, rows, 1, y.length, length)
                 else:
-                    index, has_fill = (
-                        look_up(plan.crossed, z.position + plane * plan.crossed.spacing),
-                        plane * plan.keeps_fill,
-                    )
-                    reader.read(reader, scratch, y, runs, source + index * strides.z, index, channel, rows, has_fill)
-                factors.plane_count = plane_counts + plane * plan.z.subgrids * plan.z_counts.pitch
-                factors.row_counts = counts_from(plan.y_counts, y.first)
-                _fold_across(plan, row, factors, scratch, y.length, result + plane * plan.z.subgrids * written.z)
+                    index = look_up(plan.crossed, z.position + plane * plan.crossed.spacing)
+                    start, lines = source + index * strides.z, rows if row.last.length else target
+                    reader.read(reader, scratch, y, runs, start, index, channel, lines, plane * plan.keeps_fill)
+                if row.last.length:
+                    _fold_across(plan, row, factors, scratch, y.length, target)
 
     return separable_job

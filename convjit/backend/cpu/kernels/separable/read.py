@@ -11,9 +11,10 @@ from convjit.backend.cpu.kernels.separable.design import Design
 from convjit.backend.cpu.kernels.separable.types import arithmetic
 from convjit.backend.cpu.microkernels.folds.border import Padder, border_routine
 from convjit.backend.cpu.microkernels.folds.common import Factors, Fold
+from convjit.backend.cpu.microkernels.folds.square import Square, square_routine
 from convjit.backend.cpu.microkernels.folds.totals import totals_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.machine import skewed
+from convjit.backend.cpu.runtime.machine import lanes, skewed
 from convjit.backend.cpu.runtime.memory import Tables, put
 from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
 from convjit.backend.cpu.tiling.boxes import Strip
@@ -72,6 +73,10 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
     cells, size = axis.cells_under(design.pixels), dtype.itemsize
     if design.totals_first:
         fold = Fold(totals_routine(arithmetic(problem, dtype, total)), axis.kernel, axis.stride, design.pitch)
+    elif design.is_square:
+        kind, square = arithmetic(problem, dtype, total, weights is not None), Square.of(axis, channels, lanes(total))
+        run = square_routine(kind, problem.y.dtype, design.types.division, square)
+        fold = Fold(run, target_pitch=grid.y.y_pitch * cut.subgrids)
     else:
         pitch = skewed(design.y.cut.halo * design.pitch) if design.is_deep else design.pitch
         fold = design.first.plan(problem, weights, dtype, pitch)
@@ -94,7 +99,7 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
         fill=tables.keep(fill),
         fill_row=fill[0, 0].nbytes,
         channel_fill=fill[0].nbytes * (len(fill) > 1),
-        pad=border_routine(total.itemsize, channels == 1) if axis.is_padded else None,
+        pad=border_routine(total.itemsize, channels == 1) if axis.is_padded and not design.is_square else None,
         stage=mover(Side(dtype, (channels * size, size)), Side(dtype, pitches), channels) if design.is_staged else None,
         staged_pitch=staged_pitch,
         staged=tables.scratch(cut.halo * staged_pitch),

@@ -6,7 +6,7 @@ import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic
-from convjit.backend.cpu.microkernels.folds.direct import Division
+from convjit.backend.cpu.microkernels.folds.means import Division
 from convjit.problem import Problem, Reduction
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT32, integer_range, is_float, magnitude
 

@@ -1,9 +1,9 @@
-"""Folds: the microkernels that reduce a window along one axis. Its length is data, so no new window compiles anything.
+"""Folds: the microkernels that reduce a window along one axis.
 
-direct   every output reads all its taps
-sliding  a register tile of weighted sums, in which neighbouring outputs share what they load
-parts    the same along a row
-piles    a long window down the rows, a few rows at a time
-scan     van Herk's suffixes and prefixes, in constant time for each cell
-totals   one number from each long run of adjacent cells
+- `direct`: every output reads all its taps.
+- `sliding`: down the rows, where neighbouring outputs share what they load.
+- `parts`: a long filter along a row, whose taps share what they load.
+- `scan`: van Herk's suffixes and prefixes, in constant time for each cell.
+- `piles` and `totals`: long windows that overlap little, down the rows and along one.
+- `square`: both axes of a small window at once. Only this one is compiled for its window's length.
 """

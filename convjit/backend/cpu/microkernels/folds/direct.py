@@ -1,6 +1,6 @@
 """The direct fold: every output reads all its taps. As a row's last fold, it also divides, converts and skips."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -18,9 +18,10 @@ from convjit.backend.cpu.microkernels.folds.common import (
     fold_function,
     write,
 )
+from convjit.backend.cpu.microkernels.folds.means import Division, divider
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.records import WORD
-from convjit.backend.cpu.simd import Register, Value, convert, load, loop, shuffle, splat, when, word
+from convjit.backend.cpu.simd import Register, Value, convert, loop, shuffle, when, word
 from convjit.problem import Reduction
 
 
@@ -30,13 +31,6 @@ class Shuffles(NamedTuple):
     gap: int = 0  # if not 0, the few taps lie this many elements apart, and are shifted out of the same vectors
     stride: int = 1  # a line takes only some of the source's pixels,
     channels: int = 1  # which have this many elements
-
-
-class Division(NamedTuple):
-    """How sums become means."""
-
-    dtype: np.dtype
-    by_reciprocals: bool  # the lists of counts hold those
 
 
 @routine
@@ -84,21 +78,8 @@ def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division 
                 arithmetic.take(totals, cells)
         return [total.value for total in totals]
 
-    def divider(factors: Any, row: Value) -> Callable[[Value, Value, Value | None], Value]:
-        if division is None:
-            return lambda value, _element, _count: value
-        quotient = division.dtype
-        row_count = load(factors.row_counts + row * factors.row_count_pitch, quotient)
-        scale = splat(load(factors.plane_count, quotient) * row_count, width)
-
-        def divide(value: Value, element: Value, count: Value | None) -> Value:
-            by = load(factors.column_counts + element * quotient.itemsize, quotient, width, count) * scale
-            return convert(value, quotient) * by if division.by_reciprocals else convert(value, quotient) / by
-
-        return divide
-
     def emit(fold: Any, factors: Any, lines: Lines) -> None:
-        divide = divider(factors, lines.row)
+        divide = divider(division, factors, lines.row, width)
 
         def tile(output: Value, first: Value, vectors: int, count: Value | None) -> None:
             entries = lines.table + output * fold.stride * WORD
