@@ -66,6 +66,14 @@ def test_long_windows(operation, effort):
         check(Target("cpu"), case)
 
 
+@pytest.mark.parametrize("taps", [2, 3, 5])
+@pytest.mark.parametrize("operation", SEPARABLE)
+def test_small_square_windows(operation, taps, effort):
+    space = replace(SHORT, ranks=(2,), widths=(48, 63, 65, 139), kernels=(taps,), strides=(1,), dilations=(1,))
+    for case in affordable(operation, replace(space, orders=("C", "crop")), 6 * effort):
+        check(Target("cpu", "separable"), case)
+
+
 @pytest.mark.parametrize("space", [SHORT, LONG], ids=["short", "long"])
 @pytest.mark.parametrize("operation", SEPARABLE)
 def test_passes_for_each_axis_and_for_blocks_give_the_whole(operation, space, effort):

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from convjit import xarray
-from convjit.api.recall import are_plain, memory_of
+from convjit.api.recall import recall
 from convjit.api.route import route, torch_adapter
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
@@ -109,10 +109,8 @@ def separable_filter(
     array([0., 0., 0.])
     """
     # A small image takes less time than a look at the kernels, so what they come to is remembered.
-    memory = memory_of(kernels) if type(x) is np.ndarray else None
-    name, kernel, facts = memory[0] if memory else _study(kernels)
-    if memory == [] and are_plain(kernels):
-        memory.append((name, kernel, facts))
+    is_quick = type(x) is np.ndarray and type(kernels) in (list, tuple)
+    name, kernel, facts = recall(_study, kernels) if is_quick else _study(kernels)
     return _route(name, x, kernel, out, {**options, **facts})
 
 

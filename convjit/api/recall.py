@@ -1,37 +1,32 @@
 """Remembers what was worked out from short lists of kernels, by their values."""
 
 import marshal
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from convjit.shortcut import VALUES_ONLY
+from convjit.shortcut import VALUES_ONLY, is_plain_value
 
 _MOST_BYTES = 4096
+_MOST_ENTRIES = 256
+
+_known: dict[tuple[Any, ...], Any] = {}
 
 
-def memory_of(kernels: Any) -> list[Any] | None:
-    """A list that all equal kernels get, or None if these cannot have one. Add to it only if they `are_plain`."""
-    if type(kernels) is not list and type(kernels) is not tuple:
-        return None
+def recall(study: Callable[[Any], Any], kernels: Any) -> Any:
+    """`study(kernels)`, which must not keep hold of them."""
     try:
-        values = marshal.dumps(kernels, VALUES_ONLY)
+        key: tuple[Any, ...] = study, marshal.dumps(kernels, VALUES_ONLY)
     except ValueError:
-        return None
-    if len(values) > _MOST_BYTES:
-        return None
-    return _memory(values, *[(each.dtype, each.shape) if type(each) is np.ndarray else type(each) for each in kernels])
-
-
-def are_plain(kernels: Any) -> bool:
-    """Whether their bytes say all about them. Those of a NumPy number in a list do not tell its type."""
-    return all(
-        type(each) is np.ndarray or (type(each) in (list, tuple) and {*map(type, each)} <= {int, float})
-        for each in kernels
-    )
-
-
-@lru_cache(maxsize=256)
-def _memory(*_key: Any) -> list[Any]:
-    return []
+        return study(kernels)
+    for each in kernels:  # an array is written as bare bytes
+        key += (each.dtype, each.shape) if type(each) is np.ndarray else (type(each),)
+    if found := _known.get(key):
+        return found
+    found = study(kernels)
+    if len(key[1]) <= _MOST_BYTES and all(type(each) is np.ndarray or is_plain_value(each) for each in kernels):
+        if len(_known) >= _MOST_ENTRIES:
+            _known.clear()
+        _known[key] = found
+    return found

@@ -1,5 +1,6 @@
 """New arrays for results in host memory."""
 
+import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -32,7 +33,8 @@ def empty(spec: Spec, nbytes: int) -> np.ndarray:
         memory = _recycled(nbytes + _CACHE_LINE) if nbytes in _RECYCLED else np.empty(nbytes + _CACHE_LINE, np.uint8)
     except MemoryError:
         raise MemoryError(f"No memory for the result: shape {spec.shape}, {spec.dtype}, {nbytes:,} bytes.") from None
-    return np.ndarray(spec.shape, spec.dtype, memory, -memory.ctypes.data % _CACHE_LINE, spec.strides)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # four times as fast as `memory.ctypes.data`
+    return np.ndarray(spec.shape, spec.dtype, memory, -address % _CACHE_LINE, spec.strides)
 
 
 def _recycled(nbytes: int) -> np.ndarray:
