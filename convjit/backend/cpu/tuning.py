@@ -150,6 +150,13 @@ FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
 STAGED_VECTOR_CYCLES = 8
 
+# The matvec kernel
+MOST_MATVEC_PIXELS = 8  # with more, packing always repays itself
+MATVEC_VECTORS = 8
+MATVEC_CYCLES = {True: 2.8, False: 1.1}  # for a vector of weights that is read again, by whether it holds outputs
+MATVEC_END_CYCLES = 4  # to carry a vector of sums, or to store it
+MATVEC_ROWS_AHEAD = 8
+
 # The FFT kernel
 FEWEST_FFT_TAPS = 64  # with fewer it never wins, so no tile is looked for
 FFT_CHOICES = 32  # lengths that are tried, and cuts of each axis

@@ -27,11 +27,11 @@ from convjit.backend.cpu.simd import (
     maximum,
     multiply_add,
     select,
-    shuffle,
     splat,
     store,
     unrolled,
 )
+from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.backend.cpu.tiling.jobs import streaming_jobs
 from convjit.counts import ceil_div, round_up
 from convjit.problem.dtypes import FLOAT64, INT64
@@ -97,12 +97,9 @@ def _add_cells(total: Register, squares: Register, cells: Value, spreads: bool) 
         squares.value = multiply_add(cells, cells, squares.value)
 
 
-def _across_lanes(registers: Sequence[Register]) -> Value:
+def _total(registers: Sequence[Register]) -> Value:
     """The sum of all their lanes, in every lane."""
-    total, distance = reduce(add, (register.value for register in registers)), _WIDTH
-    while distance := distance // 2:
-        total += shuffle([total], [lane ^ distance for lane in range(_WIDTH)])
-    return total
+    return splat(across_lanes(reduce(add, (register.value for register in registers))), _WIDTH)
 
 
 def _as_floats(count: Value) -> Value:
@@ -137,8 +134,8 @@ def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool) -> Job:
             cells = _read(x + member * size, dtype, members - member)
             _add_cells(totals[0], squares[0], select(beyond, 0, cells - origin), spreads)
         share = origin.like(1) / _as_floats(members)
-        mean = _across_lanes(totals) * share
-        variance = _across_lanes(squares) * share - mean * mean if spreads else None
+        mean = _total(totals) * share
+        variance = _total(squares) * share - mean * mean if spreads else None
         _write(y, to_scale, result, members.like(1), epsilon, origin + mean, variance)
 
     def groups_job(plan: _Moments, context: Context, job: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from convjit.backend.cpu.simd.value import Value, select
+from convjit.backend.cpu.simd.value import Value, select, shuffle
 from convjit.problem import Reduction
 
 
@@ -22,3 +22,11 @@ _OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 def join(reduction: Reduction, total: Value, cell: Value) -> Value:
     return _OPERATIONS[reduction.operation](total, cell)
+
+
+def across_lanes(vector: Value, reduction: Reduction = Reduction.MULTIPLY) -> Value:
+    """The lanes joined in pairs, down to a vector of one."""
+    half = vector.lanes or 1
+    while half := half // 2:
+        vector = join(reduction, shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
+    return vector

@@ -3,8 +3,8 @@
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.transform import LANES
-from convjit.backend.cpu.simd import Value, constant, shuffle, splat, unrolled
-from convjit.backend.cpu.simd.value import builder
+from convjit.backend.cpu.simd import Value, splat, unrolled
+from convjit.backend.cpu.simd.value import builder, llvm_type
 from convjit.problem.dtypes import FLOAT64, INT64
 
 
@@ -13,7 +13,6 @@ def bits_of(number: float) -> int:
 
 
 INFINITY, ONE, TINY = bits_of(np.inf), bits_of(1.0), bits_of(2.0**-1022)
-DISTANCES = [1 << power for power in range(LANES.bit_length() - 1)]
 DOUBLING = bits_of(2.0) - ONE  # what doubling a number adds to its bits
 
 
@@ -26,7 +25,8 @@ def as_vector(bits: Value) -> Value:
 
 
 def as_bits(number: Value) -> Value:
-    return number.cast("bitcast", INT64)
+    """Of a number, or of a vector of one."""
+    return Value(builder.get().bitcast(number.code, llvm_type(INT64, None)), INT64)
 
 
 def rounded(vector: Value, quantum: Value) -> Value:
@@ -44,18 +44,3 @@ def product(first: Value, second: Value) -> Value:
 @unrolled
 def total(first: Value, second: Value) -> Value:
     return as_bits(as_float(first) + as_float(second))
-
-
-def partners(vector: Value, distance: int) -> Value:
-    """The lanes swapped in pairs, `distance` apart. Every lane has met every other after all of `DISTANCES`."""
-    return shuffle([vector], [lane ^ distance for lane in range(LANES)])
-
-
-def first_lane(vector: Value) -> Value:
-    return Value(builder.get().extract_element(vector.code, constant(0, INT64).code), vector.dtype)
-
-
-def lanes_total(vector: Value) -> Value:
-    for distance in DISTANCES:
-        vector += partners(vector, distance)
-    return first_lane(vector)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.floats import as_bits, as_vector, lanes_total, rounded
+from convjit.backend.cpu.kernels.fft.floats import as_bits, as_vector, rounded
 from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
@@ -23,6 +23,7 @@ from convjit.backend.cpu.simd import (
     unrolled,
     when,
 )
+from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.problem.dtypes import FLOAT64
 
 # The parts of a sequence. A cell is loud if its size is at least the ceiling, or it is NaN, and otherwise quiet.
@@ -71,7 +72,7 @@ def spread_routine(dtype: np.dtype) -> Spread:
                         derived = derive(convert(cell, FLOAT64))
                         energy.value = multiply_add(derived, derived, energy.value)
                         store(data + first * (POINT_BYTES // LANES) + side * VECTOR_BYTES, derived)
-        return as_bits(lanes_total(energies[0].value + energies[1].value).apply("sqrt"))
+        return as_bits(across_lanes(energies[0].value + energies[1].value).apply("sqrt"))
 
     def spread(data: int, pairs: int, cells: int, half: int, count: int, part: int, ceiling: int, quantum: int) -> int:
         return spread_part(data, pairs, cells, half, count, part, ceiling, quantum)

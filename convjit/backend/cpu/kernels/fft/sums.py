@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.floats import DISTANCES, as_float, first_lane, lanes_total, partners
+from convjit.backend.cpu.kernels.fft.floats import as_float
 from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, QuickSums, Tile, Types, Work
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
@@ -22,10 +22,13 @@ from convjit.backend.cpu.simd import (
     loop,
     minimum,
     multiply_add,
+    shuffle,
+    splat,
     store,
     unrolled,
     word,
 )
+from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.problem.dtypes import FLOAT64, INT64
 
 _TOGETHER, _RUN = tuning.QUICK_SUMS_TOGETHER, tuning.QUICK_RUN_VECTORS * LANES
@@ -75,11 +78,14 @@ class _Sum:
         share = total - before
         self.low.value += (before - (total - share)) + (term - share)
 
-    def across_lanes(self) -> tuple[Value, Value]:
-        for distance in DISTANCES:
-            self.low.value += partners(self.low.value, distance)
-            self.add(partners(self.high.value, distance))
-        return first_lane(self.high.value), first_lane(self.low.value)
+    def parts(self) -> tuple[Value, Value]:
+        """High and low, of all lanes together."""
+        distance = LANES
+        while distance := distance // 2:
+            partners = [lane ^ distance for lane in range(LANES)]
+            self.low.value += shuffle([self.low.value], partners)
+            self.add(shuffle([self.high.value], partners))
+        return shuffle([self.high.value], [0]), shuffle([self.low.value], [0])
 
 
 def _load(types: Types, start: Value, position: Value) -> Value:
@@ -98,7 +104,7 @@ def careful_sum_routine(types: Types) -> CarefulSum:
         total = _Sum()
         for position in _positions(rows, row_count, row_taps):
             total.add(_load(types, cells, position) * _load(types, taps, position))
-        high, low = total.across_lanes()
+        high, low = total.parts()
         store(target, types.narrowed(high + low))
 
     @unrolled
@@ -107,7 +113,7 @@ def careful_sum_routine(types: Types) -> CarefulSum:
         for position in _positions(rows, row_count, row_taps):
             cell, tap = (load(start + position * types.sums.itemsize, types.sums, LANES) for start in (cells, taps))
             total.value += cell * tap
-        store(target, lanes_total(total.value))
+        store(target, across_lanes(total.value))
 
     sum_window = sum_floats if types.are_floats else sum_integers
 
@@ -141,10 +147,10 @@ def quick_sums_routine(types: Types) -> QuickSums:
                     total.add(run.value)
         undecided = constant(0, INT64)
         for number, (total, energy) in enumerate(zip(totals, energies, strict=True)):
-            (high, low), error = total.across_lanes(), lanes_total(energy.value).apply("sqrt") * as_float(bound)
+            (high, low), error = total.parts(), across_lanes(energy.value).apply("sqrt") * splat(as_float(bound), 1)
             least, most = types.narrowed(high + (low - error)), types.narrowed(high + (low + error))
             store(word(outputs, 2 * number + 1), least)
-            undecided |= (~least.equals(most)).cast("zext", INT64) << number
+            undecided |= (~least.equals(most)).any() << number
         return undecided
 
     def quick_sums(tile: Tile, work: Work, outputs: int) -> int:

@@ -17,13 +17,13 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     multiply_add,
-    shuffle,
     splat,
     store,
     unrolled,
     when,
     word,
 )
+from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.backend.cpu.simd.summation import Totals
 
 
@@ -71,12 +71,6 @@ def tile_routine(tile: GradientTile, total_dtype: np.dtype, compensated: bool) -
                 yield load(x + offset, dtype, width, count)
             else:
                 yield from (load_grouped(x + offset, dtype, group, number, width) for number in range(group[0]))
-
-    def across_lanes(vector: Value) -> Value:
-        half = width
-        while half := half // 2:
-            vector = shuffle([vector], range(half)) + shuffle([vector], range(half, 2 * half))
-        return vector
 
     @unrolled
     def add_term(

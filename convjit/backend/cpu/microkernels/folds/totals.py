@@ -9,8 +9,8 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic, Folder, Lines, fold_function
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import LINE
-from convjit.backend.cpu.simd import Register, Value, constant, loop, prefetch, select, shuffle, splat, store, word
-from convjit.backend.cpu.simd.reductions import join
+from convjit.backend.cpu.simd import Register, constant, loop, prefetch, select, splat, store, word
+from convjit.backend.cpu.simd.reductions import across_lanes, join
 
 _LANE_NUMBER = np.dtype("int8")
 
@@ -18,14 +18,8 @@ _LANE_NUMBER = np.dtype("int8")
 @routine
 def totals_routine(arithmetic: Arithmetic) -> Folder:
     """Here `taps` and `stride` count elements of a line, and each output has one entry in the table."""
-    width, size, both = arithmetic.width, arithmetic.source.itemsize, partial(join, arithmetic.reduction)
+    size, both = arithmetic.source.itemsize, partial(join, arithmetic.reduction)
     paired = arithmetic.paired
-
-    def across_lanes(vector: Value) -> Value:
-        half = width
-        while half := half // 2:
-            vector = both(shuffle([vector], range(half)), shuffle([vector], range(half, 2 * half)))
-        return vector
 
     def emit(fold: Any, _factors: Any, lines: Lines) -> None:
         wide, whole = (fold.taps // piece * piece for piece in (tuning.PILE_ROWS * paired.width, paired.width))
@@ -46,7 +40,7 @@ def totals_routine(arithmetic: Arithmetic) -> Folder:
                     )
                 for first in loop(wide, whole, paired.width):
                     arithmetic.take(totals, arithmetic.read(start + first * size, len(totals), None))
-                total = across_lanes(reduce(both, [each.value for each in totals]))
+                total = across_lanes(reduce(both, [each.value for each in totals]), arithmetic.reduction)
                 store(target + window * arithmetic.total.itemsize, total)
 
     return fold_function(emit)

@@ -1,0 +1,207 @@
+"""The matvec core: one pixel at a time, against weights that are read where they lie.
+
+Packing takes longer than the sums of a few pixels, as in a classifier's last layer. The lanes hold whichever channels
+are adjacent in the weights: the outputs, or else the inputs.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels import direct
+from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import List, Tables, get
+from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
+from convjit.backend.cpu.runtime.threads import useful_threads
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    load,
+    loop,
+    minimum,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    unrolled,
+    word,
+)
+from convjit.backend.cpu.simd.reductions import across_lanes
+from convjit.backend.cpu.simd.summation import Totals
+from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
+from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
+from convjit.backend.cpu.transfer.finish import finish_cycles
+from convjit.backend.cpu.transfer.pack import bias_bytes, block_offset, packing_of, plan_bias
+from convjit.backend.cpu.transfer.stage import Staging
+from convjit.counts import ceil_div
+from convjit.problem import Problem
+from convjit.problem.dtypes import longest_chain
+
+
+class _Matrix(NamedTuple):
+    """The weights of one block."""
+
+    taps: List  # for each, its entry's offset in the table of sources, and its weights'
+    inputs: int
+    outputs: int
+    pitch: int  # between the channels that are not in the lanes
+
+
+class _Multiply(Protocol):
+    def __call__(self, matrix: _Matrix, weights: int, entries: int, input_offset: int, target: int) -> None: ...
+
+
+class _Matvec(NamedTuple):
+    multiply: _Multiply
+    matrix: _Matrix
+    weights: Place
+    blocks: int
+    block_offsets: int
+    item_size: int
+    entry_pitches: Entries
+
+
+def declines(problem: Problem) -> str | None:
+    if reason := direct.declines(problem):
+        return reason
+    assert problem.w is not None
+    w = problem.w
+    if not w.dtype == problem.operand_dtype == problem.sum_dtype or w.dtype.kind != "f":
+        return "it reads weights in place, so they must be floats of the sums' type"
+    return None if w.dtype.itemsize in w.strides[4:] else "it needs weights whose inputs or outputs are adjacent"
+
+
+def _tile(problem: Problem) -> tuple[bool, int, int]:
+    """Whether the outputs are in the lanes, the vectors of sums, and the outputs that those hold."""
+    assert problem.w is not None
+    size = problem.sum_dtype.itemsize
+    by_outputs = problem.w.strides[5] == size and (problem.group_outputs > 1 or problem.w.strides[4] != size)
+    each = lanes(problem.sum_dtype) if by_outputs else 1
+    vectors = min(ceil_div(problem.group_outputs, each), tuning.MATVEC_VECTORS)
+    return by_outputs, vectors, vectors * each
+
+
+def cost(problem: Problem) -> float:
+    return _cycles(problem) if problem.pixels <= tuning.MOST_MATVEC_PIXELS else np.inf
+
+
+def _cycles(problem: Problem) -> float:
+    by_outputs, vectors, outputs = _tile(problem)
+    blocks = problem.groups * ceil_div(problem.group_outputs, outputs)
+    steps = problem.taps * ceil_div(problem.group_inputs, 1 if by_outputs else lanes(problem.sum_dtype))
+    first_read = blocks * steps * vectors * VECTOR_BYTES / tuning.PACKED_BYTES_PER_CYCLE
+    ends = vectors * (problem.taps + 1) * tuning.MATVEC_END_CYCLES
+    sums = blocks * (steps * max(vectors, tuning.MATVEC_VECTORS / 2) * tuning.MATVEC_CYCLES[by_outputs] + ends)
+    edges = Staging(False, problem.sum_dtype).cycles(problem, 1) + finish_cycles(problem, False, 0)
+    return first_read + (problem.pixels - 1) * sums + blocks * ends + problem.pixels * edges
+
+
+def plan(problem: Problem) -> Pass:
+    assert problem.w is not None
+    w, tables, (by_outputs, vectors, outputs) = problem.w, Tables(), _tile(problem)
+    blocks, cycles = blocks_in_groups(problem, outputs), _cycles(problem)
+    pixels = tuning.MOST_MATVEC_PIXELS
+    cuts = fit_box([*map(Cut.along, problem.axes)], pixels, tuning.L2_ROOM / WORD, widest=pixels)
+    # Threads share out the weights, and each reads a block once for all pixels.
+    tiling = plan_jobs(problem.batch, cuts, blocks, cycles, pixels, pixels, min(useful_threads(cycles), len(blocks)))
+    kz, ky, kx = np.indices(w.shape[:3]).reshape(3, -1)
+    entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
+    taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
+    data = _Matvec(
+        multiply=_multiply_routine(problem.sum_dtype, by_outputs, vectors),
+        matrix=_Matrix(taps, problem.group_inputs, blocks[0].outputs, w.strides[4 if by_outputs else 5]),
+        weights=place(w),
+        blocks=tables.list(blocks).address,
+        block_offsets=tables.list([block_offset(w, block) for block in blocks]).address,
+        item_size=problem.sum_dtype.itemsize,
+        entry_pitches=Entries.of(tiling.cuts),
+    )
+    packing = packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
+    core, staging = Core(_core_routine(), tables.add(data)), Staging(planar=False, dtype=problem.sum_dtype)
+    return plan_forward(problem, staging, tiling, core, packing, tables, cycles)
+
+
+@routine
+def _multiply_routine(dtype: np.dtype, by_outputs: bool, vectors: int) -> _Multiply:
+    width, size = lanes(dtype), dtype.itemsize
+    step = 1 if by_outputs else width
+    run = longest_chain(dtype) // 2 * step  # the other half of the chain is left to the carries and the lanes
+
+    @unrolled
+    def sum_taps(
+        taps: Value, count: Value, inputs: Value, outputs: Value, pitch: Value,
+        weights: Value, entries: Value, input_offset: Value, target: Value,
+    ) -> None:  # fmt: skip
+        sums = [Register(constant(0, dtype, width)) for _ in range(vectors)]
+        totals = Totals(sums, compensated=True)
+        last_lanes = {vectors - 1: outputs - (vectors - 1) * width}
+
+        def factors(cells: Value, rows: Value, first: Value) -> tuple[Value, list[Value]]:
+            if by_outputs:
+                starts = [rows + first * pitch + number * VECTOR_BYTES for number in range(vectors)]
+                for start in starts:  # the hardware does not follow so long a pitch
+                    prefetch(start + pitch * tuning.MATVEC_ROWS_AHEAD)
+                row = [load(start, dtype, width, last_lanes.get(number)) for number, start in enumerate(starts)]
+                return splat(load(cells + first * size, dtype), width), row
+            starts = [cells, *(rows + pitch * number for number in range(vectors))]
+            cell, *column = (load(start + first * size, dtype, width, inputs - first) for start in starts)
+            return cell, column
+
+        totals.clear()
+        for tap in loop(0, count):
+            cells, rows = word(entries + word(taps, 2 * tap)) + input_offset, weights + word(taps, 2 * tap + 1)
+            for start in loop(0, inputs, run):
+                for first in loop(start, minimum(start + run, inputs), step):
+                    cell, row = factors(cells, rows, first)
+                    for total, weight in zip(sums, row, strict=True):
+                        total.value = multiply_add(cell, weight, total.value)
+                totals.carry()
+        totals.settle()
+        for number, total in enumerate(sums):
+            if by_outputs:
+                store(target + number * VECTOR_BYTES, total.value, last_lanes.get(number))
+            else:
+                store(target + number * size, across_lanes(total.value))
+
+    def multiply(matrix: _Matrix, weights: int, entries: int, input_offset: int, target: int) -> None:
+        taps = matrix.taps
+        sum_taps(
+            taps.address, taps.length, matrix.inputs, matrix.outputs, matrix.pitch,
+            weights, entries, input_offset, target,
+        )  # fmt: skip
+
+    return multiply
+
+
+@routine
+def _core_routine() -> Compute:
+    def matvec(plan: _Matvec, context: Context, boxes: int, count: int, band: Band) -> None:
+        pitches = plan.entry_pitches
+        for number in range(band.first_block, band.stop_block):
+            block, weights = (
+                item(Block, plan.blocks, number),
+                locate(context, plan.weights) + get(plan.block_offsets, number),
+            )
+            input_offset = (block.first_input - band.channels.first_input) * plan.item_size
+            output_offset = (block.first_output - band.channels.first_output) * plan.item_size
+            for box_number in range(count):
+                box = item(Box, boxes, box_number)
+                for z in range(box.z.length):
+                    for y in range(box.y.length):
+                        for x in range(box.x.length):
+                            entries = box.sources + z * pitches.z + y * pitches.y + x * pitches.x
+                            target = box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x
+                            plan.multiply(plan.matrix, weights, entries, input_offset, target + output_offset)
+
+    return matvec
+
+
+KERNEL = Kernel("matvec", declines, cost, plan)
