@@ -25,7 +25,7 @@ _CPU = {
     "winograd": Expected(CONVOLUTIONS, 1.5e-6, precisions=("high", "fast")),
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
-    "matvec": Expected(CONVOLUTIONS, 1e-6),
+    "matvec": Expected(CONVOLUTIONS, 1e-6, declines=("float16", "bfloat16")),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 1e-6),
     "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),

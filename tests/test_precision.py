@@ -81,7 +81,7 @@ def test_a_large_average_keeps_the_bound(target):
 
 def spoil(arguments, name):
     """The arguments, with a NaN and both infinities in one array."""
-    array = arguments[name].copy()
+    array = arguments[name].copy("K")
     array.flat[np.random.default_rng(1).integers(array.size, size=3)] = np.nan, np.inf, -np.inf
     return arguments | {name: array}
 

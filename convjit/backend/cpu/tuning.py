@@ -87,6 +87,7 @@ OUTPUT_TRANSFORM_CYCLES = 1.5  # for a vector at one point, against 1 for an inp
 MOST_GROUP_INPUTS = 8
 LONGEST_DEPTHWISE_POOL = 3
 NARROWEST_VECTOR = 4  # lanes
+TAPS_THAT_REPAY_WIDTH = 16
 MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
 DEPTHWISE_TAP_CYCLES = 0.55

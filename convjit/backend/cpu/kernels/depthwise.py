@@ -64,9 +64,13 @@ def declines(problem: Problem) -> str | None:
 
 
 def _width(problem: Problem) -> int:
-    """Narrower vectors, if that lets fewer channels than a whole one holds be used in place."""
-    width = lanes(problem.sum_dtype)
-    while width > max(problem.y.shape[4], tuning.NARROWEST_VECTOR):
+    """Narrower vectors, if that lets fewer channels than a whole one holds be used in place.
+
+    With many taps, one part-filled vector of copied channels is faster than two narrower ones.
+    """
+    width, channels = lanes(problem.sum_dtype), problem.y.shape[4]
+    widest = 2 * channels - 1 if problem.taps >= tuning.TAPS_THAT_REPAY_WIDTH else channels
+    while width > max(widest, tuning.NARROWEST_VECTOR):
         width //= 2
     return width
 
