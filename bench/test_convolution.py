@@ -24,6 +24,17 @@ AVX2_ALONE = {
     "OPENCV_IPP": "avx2",
 }
 
+# Channel counts and lengths that fit no tile. Signals go channels first, as PyTorch has them.
+ODD_SHAPES = [
+    Workload("dilated_8192", "", 1, (8192,), 32, 32, (11,), dilation=5),
+    Workload("pointwise_48_20", "", 1, (240, 320), 48, 20, (1, 1)),
+    Workload("pointwise_3_16", "", 1, (240, 320), 3, 16, (1, 1)),
+    Workload("classifier", "", 1, (1, 1), 2048, 1000, (1, 1)),
+    Workload("depthwise_12", "", 1, (112, 112), 12, 12, (3, 3), groups=12),
+    Workload("depthwise_12_5x5", "", 8, (56, 56), 12, 12, (5, 5), groups=12),
+    Workload("groups_of_8", "", 1, (28, 28), 128, 128, (3, 3), groups=16),
+]
+
 # Each is the forward convolution whose adjoint is raced.
 TRANSPOSED = [
     Workload("unet_up", "", 1, (128, 128), 64, 128, (2, 2), stride=2, padding=0),
@@ -70,6 +81,16 @@ def test_channels_first(record, row):
     eager = {"torch": pytorch.convolutions(row, x, w)["torch"]} | opencv.convolutions(row, x, w, planar=True)
     measure = partial(race_both_calls, "channels-first", row, x, w, ours, eager, barred="nhwc")
     record(measure, row, kernel=kernel_name(row, *operands, layout="channels_first"))
+
+
+@pytest.mark.parametrize("row", ODD_SHAPES, ids=str)
+def test_odd_shape(record, row):
+    x, w = row.data()
+    first = channels_first(x), aligned(to_oihw(w)), to_last
+    ours = calls(row, *first, layout="channels_first") if row.rank == 1 else calls(row, x, w)
+    peers = eager_peers(row, x, w)
+    peers = {"torch": peers["torch"]} if row.rank == 1 else peers
+    record(partial(duel, "odd shape", ours["conv2d"], peers, row.expected(x, w)), row)
 
 
 @pytest.fixture(scope="module")

@@ -81,7 +81,7 @@ def test_a_large_average_keeps_the_bound(target):
 
 def spoil(arguments, name):
     """The arguments, with a NaN and both infinities in one array."""
-    array = arguments[name].copy("K")
+    array = arguments[name].copy()
     array.flat[np.random.default_rng(1).integers(array.size, size=3)] = np.nan, np.inf, -np.inf
     return arguments | {name: array}
 
@@ -91,8 +91,10 @@ def test_nan_and_inf_land_where_the_reference_has_them(target, operation, effort
     for case in samples(target, operation, 6 * effort, **CAREFUL):
         for name in case.operands:
             arguments = spoil(case.arguments(), name)
-            # An infinite factor makes a separable filter a whole one.
-            runner = replace(target, kernel=None) if operation == "separable_filter" and name != "x" else target
+            # An infinite factor makes a separable filter a whole one, and a copy of the weights has other strides.
+            runner = (
+                target if name == "x" or target.accepts(case.function, **arguments) else replace(target, kernel=None)
+            )
             assert_matches_reference(runner.run(case.function, **arguments), case, arguments)
 
 

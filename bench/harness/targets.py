@@ -38,6 +38,7 @@ CONTESTS = {
     },
     "cpu highest Conv": Contest('`Conv(w)(x)`: "highest"'),
     "cpu fast Conv": Contest('`Conv(w)(x)`: "fast"', families={"dense": 2.0}),
+    "odd shape": Contest("odd dense shapes, against PyTorch", worst=0.9),
     "large kernel": Contest("large kernels and long filters", 2.0, 0.9),
     "fft": Contest('large kernels and long filters, "fast"', 2.0, 0.9),
     "transpose": Contest("transposed convolution"),
