@@ -123,7 +123,7 @@ def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
         return "separable_filter", joined, {"skip_zeros": True, "gain": None, "lengths": lengths}
     values, lengths = join_factors(kernels, device.as_host_input)
     joined = adapter.rejoin(values, kernels) if adapter else values
-    facts = {"skip_zeros": True, "gain": None}
+    facts: dict[str, Any] = {"skip_zeros": True, "gain": None}
     if is_float(values.dtype) and np.count_nonzero(np.isfinite(values)) < values.size:
         with np.errstate(all="ignore"):
             if not np.isnan(values).any():  # an infinite tap must meet each pixel, and not a sum of them

@@ -13,11 +13,12 @@ import numpy as np
 
 from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS, Axis
-from convjit.lowering.cellwise import copy, fill
+from convjit.lowering.cellwise import copy, fill, temporary
 from convjit.problem import Problem, Reduction, Spec, View
 from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float
 
 _SHORTEST_BLOCK = 4
+_SEARCH = 100  # lengths of block that are tried, on either side of the root of the window
 
 
 def separate(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
@@ -42,10 +43,9 @@ def separate(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool
 
 
 def _temporary(like: View, axes: tuple[Axis, ...], dtype: np.dtype, slots: Iterator[int]) -> View:
-    """For the outputs of `axes`, in the memory order of `like`."""
+    """For the outputs of `axes`, laid out as `like`."""
     shape = (like.shape[0], *(axis.outputs for axis in axes), like.shape[4])
-    order = sorted(range(5), key=lambda number: -abs(like.strides[number]))
-    return View.of(next(slots), Spec.dense(shape, dtype, order), range(5))
+    return temporary(next(slots), shape, dtype, like)
 
 
 def _plain(view: View) -> tuple[Axis, ...]:
@@ -149,7 +149,7 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Prob
         taps = sum(each.outputs * each.kernel for each in blocks_of(length))
         return taps * (1.5 if axis.kernel % length else 1) + abs(length - root) / root
 
-    length = min(range(max(root // 2, _SHORTEST_BLOCK), 2 * root), key=work)
+    length = min(range(max(root // 2, root - _SEARCH, _SHORTEST_BLOCK), root + min(root, _SEARCH)), key=work)
     inner, outer = blocks_of(length)
     if inner.outputs * length > axis.outputs * axis.kernel:
         return []
@@ -161,9 +161,8 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Prob
     pairs = _temporary(problem.x, _with(problem.axes, number, axis.over(2 * axis.outputs)), dtype, slots)
     firsts, seconds = (pairs.take(number + 1, start, axis.outputs, 2) for start in (0, 1))
     last_taps = axis._replace(kernel=rest, before=axis.before - (axis.kernel - rest) * axis.dilation)
-    joined = _from(
-        problem, pairs, _with(_plain(pairs), number, Axis(2 * axis.outputs, 2, 2, 1, 0, 0, "zeros", axis.outputs))
-    )
+    in_twos = Axis(2 * axis.outputs, 2, 2, 1, 0, 0, "zeros", axis.outputs)
+    joined = _from(problem, pairs, _with(_plain(pairs), number, in_twos))
     return [
         first,
         replace(second, y=firsts),

@@ -115,41 +115,41 @@ PLANAR_PACKING_SLOWDOWN = 8
 GROUPS_THAT_IDLE = 64  # rows are often short where channels are many, and then much of a tile is idle
 CHANNEL_PAIRS_THAT_IDLE = 1024
 
-# The separable kernel. Its costs are in loads that straddle two cache lines, which take a little over a cycle.
+# The separable kernel
 FOLD_VECTORS = 4
 FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must stay within the bound together
 LEVEL_TAPS = 4
-PILE_ROWS = 8
-MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
-LARGEST_SQUARE = 5 if VECTOR_BYTES == LINE else 0  # with fewer registers, its tile would not fit
-LONGEST_SQUARE_ROW = 1 << 16  # elements
-SQUARE_SHARE = 0.8  # of the time of a fold for each axis
+PILE_ROWS = 8  # or vectors of one row; a power of two
+LONGEST_SLIDING_POOL = 7  # rows; beyond this a scan is cheaper
+LONGEST_FUSED_FILTER = 400  # taps; a longer factor gets a pass of its own, which the FFT may take
 MOST_SHIFTED_TAPS = 16
 WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors straddle lines too seldom to repay it
+MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
+LARGEST_SQUARE = 5 if VECTOR_BYTES == LINE else 0  # it shifts too, and needs 32 registers
+LONGEST_SQUARE_ROW = 1 << 16  # elements
+TOTALS_PREFETCH_BYTES = 4096
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
 STRIP_BYTES = 8 << 10  # of a row, unless its window needs more
-ROW_GROUP_BYTES = 8 << 10  # of the rows that go through all their folds together
-FOLD_BOX_BYTES = 64 << 10  # short rows come in boxes this large, which share the work of finding them
-MOST_FOLD_BOX_BYTES = 4 * L2_BYTES  # beyond this, a temporary between the axes is cheaper
-MOST_SLIDING_ROWS = 32  # of a box; its cells then come from the first-level cache for all but its first outputs
 WINDOWS_PER_STRIP = 4
+ROW_GROUP_BYTES = 8 << 10  # of the rows that go through all their folds together
+MOST_SLIDING_ROWS = 32  # of a box; its cells then come from the first-level cache for all but its first outputs
 WINDOWS_PER_DEEP_BOX = 2
+FOLD_BOX_BYTES = 64 << 10  # short rows come in boxes this large, which share the work of finding them
+MOST_FOLD_BOX_BYTES = 4 << 20  # beyond this, a temporary between the axes is cheaper
+TOTALS_BOX_CYCLES = 10_000
 FOLD_JOB_CYCLES = 100_000
 SHARES_OF_ONE_WINDOW = 8  # a long window that is alone on its axis is cut up, unless there are this many boxes
-LONGEST_SLIDING_POOL = 7  # rows; beyond this a scan is cheaper
-TOTALS_PREFETCH_BYTES = 4096
-LONGEST_FUSED_FILTER = 400  # taps; a longer factor gets a pass of its own, which the FFT may take
-TOTALS_BOX_CYCLES = 10_000
-SHIFTED_TAP_CYCLES = 0.5
-TOTAL_VECTOR_CYCLES = 0.5
+SHIFTED_TAP_CYCLES = 0.5  # these six are for a vector, against 1 for a tap that is loaded
 SLIDING_TAP_CYCLES = 0.6
 PART_TAP_CYCLES = 0.5
-SCAN_CYCLES = 3  # for a vector of outputs, besides reading each cell twice
+TOTAL_VECTOR_CYCLES = 0.5
+SCAN_CYCLES = 3  # besides reading each cell twice
 ROW_SCAN_CYCLES = 4
+STAGED_VECTOR_CYCLES = 8
 TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
-STAGED_VECTOR_CYCLES = 8
+SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 
 # The matvec kernel
 MOST_MATVEC_PIXELS = 8  # with more, packing always repays itself

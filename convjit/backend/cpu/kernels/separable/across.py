@@ -7,7 +7,7 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.separable.recipes import Recipe, shifts_for
 from convjit.backend.cpu.kernels.separable.types import Types, arithmetic
-from convjit.backend.cpu.microkernels.folds.common import Fold
+from convjit.backend.cpu.microkernels.folds.common import NO_FOLD, Fold
 from convjit.backend.cpu.microkernels.folds.direct import Shuffles, direct_routine
 from convjit.backend.cpu.microkernels.folds.parts import PARTS, parts_routine
 from convjit.backend.cpu.microkernels.folds.scan import scan_routine
@@ -64,18 +64,16 @@ def plan_row(
     """`weights` is where the axis's are packed, if it has any."""
     (total, division), channels, target = Types.of(problem), rows.channels, problem.y.dtype
     size = total.itemsize
-    plain, kind = (
-        arithmetic(problem, total, total),
-        arithmetic(problem, total, total, (weights is not None) * axis.kernel),
-    )
+    plain = arithmetic(problem, total, total)
+    own = plain if weights is None else arithmetic(problem, total, total, axis.kernel)
     cells = remaining = axis.cells_under(pixels)
     levels = []
     for number, (method, taps, spacing) in enumerate(recipe.levels):
         remaining -= (taps - 1) * spacing
-        fold = Fold(None, taps, start_row=rows.pitch, target_row=rows.pitch, weights=weights or 0)
+        fold = NO_FOLD._replace(taps=taps, start_row=rows.pitch, target_row=rows.pitch, weights=weights or 0)
         line, outputs, length, entries = spacing * channels, 1, remaining * channels, taps
         if method == "direct":
-            fold = fold._replace(run=direct_routine(kind, total, None, shifts_for(taps, line)))
+            fold = fold._replace(run=direct_routine(own, total, None, shifts_for(taps, line)))
         elif method == "totals":
             fold, length, entries = fold._replace(run=totals_routine(plain), stride=axis.stride), cells, 1
         elif method == "scan":
@@ -90,9 +88,9 @@ def plan_row(
         levels.append(RowFold(fold, table, rows.start(number + 1), outputs, length))
 
     offsets = [np.array(taps, int) * channels * size + rows.start(line) for line, taps in recipe.last]
-    table = tables.list(np.concatenate(offsets))
-    routine = direct_routine(plain if levels else kind, target, division, recipe.shuffles or Shuffles())
-    steps = channels * target.itemsize, recipe.stride * channels * size
-    fold = Fold(routine, table.length, 0, *steps, rows.pitch, rows.result_pitch, weights or 0)
+    table, count = tables.list(np.concatenate(offsets))
+    routine = direct_routine(plain if levels else own, target, division, recipe.shuffles or Shuffles())
+    pitches = channels * target.itemsize, recipe.stride * channels * size
+    fold = Fold(routine, count, 0, *pitches, rows.pitch, rows.result_pitch, weights or 0)
     shape = (1, pixels * channels) if recipe.shuffles else (pixels, channels)
-    return Row(pixels, cells, tables.list(levels), RowFold(fold, table.address, 0, *shape))
+    return Row(pixels, cells, tables.list(levels), RowFold(fold, table, 0, *shape))

@@ -86,7 +86,9 @@ class Design(NamedTuple):
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
         row += folds * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / self.y.cut.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
-        return row * self.strips * prod(each.axis.outputs for each in grid[:4])
+        return (
+            row * self.strips * prod(each.axis.outputs for each in (grid.images, grid.channel_images, grid.z, grid.y))
+        )
 
     @property
     def is_efficient(self) -> bool:
@@ -110,15 +112,14 @@ class Design(NamedTuple):
 def design(problem: Problem) -> Design:
     grid, types = Grid.of(problem), Types.of(problem)
     axis, deep = grid.x.axis, grid.z.reduces
-    recipe = choose_recipe(
-        None if grid.x.factor else problem.reduction, axis, grid.channels.axis.size, lanes(types.total)
-    )
+    reduction, width = None if grid.x.factor else problem.reduction, lanes(types.total)
+    recipe = choose_recipe(reduction, axis, grid.channels.axis.size, width)
     staged = not grid.holds_rows(grid.x.x_pitch, grid.channels.x_pitch, problem.x.dtype.itemsize)
     totals_first = recipe.takes_totals and not (axis.is_padded or staged or grid.y.reduces or deep)
     if totals_first:
         recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
-    square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, lanes(types.total))
+    square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, width)
     least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs)
     return _with_more_rows(least if square else least._replace(pixels=_strip_pixels(least)))
 
@@ -142,10 +143,8 @@ def _strip_pixels(least: Design) -> int:
     cells = min(tuning.L2_ROOM // least.rows_held, tuning.STRIP_BYTES) // least.pixel_bytes
     # A filter does no work along x for the cells of its halo.
     halo_share = down * axis.stride / (down * axis.stride + across) if least.grid.x.factor else 1
-    windows = tuning.WINDOWS_PER_STRIP * halo_share
-    windows = min(
-        windows, max(tuning.MOST_FOLD_BOX_BYTES / (2 * least.rows_held * least.pixel_bytes * axis.span) - 1, 1)
-    )
+    windows_that_fit = tuning.MOST_FOLD_BOX_BYTES / (2 * least.rows_held * least.pixel_bytes * axis.span) - 1
+    windows = min(tuning.WINDOWS_PER_STRIP * halo_share, max(windows_that_fit, 1))
     pixels = max((cells - axis.span) / axis.stride + 1, windows * (axis.span - axis.stride) / axis.stride)
     column_cycles = (down * axis.stride + across) * least.y.cut.extent * least.z.cut.extent
     strips = max(round(axis.outputs / max(min(pixels, tuning.MOST_CYCLES_PER_JOB / column_cycles), 1)), 1)

@@ -10,7 +10,7 @@ from convjit.backend.cpu.kernels.separable.across import Row, RowFold
 from convjit.backend.cpu.kernels.separable.counts import Counts, counts_from, plan_counts
 from convjit.backend.cpu.kernels.separable.design import Design
 from convjit.backend.cpu.kernels.separable.read import Reader, list_runs, plan_reader
-from convjit.backend.cpu.microkernels.folds.common import Factors, Fold
+from convjit.backend.cpu.microkernels.folds.common import NO_FOLD, Factors, Fold
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
@@ -72,7 +72,7 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
 
     def plan_row(pixels: int) -> Row:
         if design.is_square:  # it pads the input's own cells, and leaves nothing to do
-            return Row(pixels, axis.size, List(0, 0), RowFold(Fold(None), 0, 0, 0, 0))
+            return Row(pixels, axis.size, List(0, 0), RowFold(NO_FOLD, 0, 0, 0, 0))
         rows = across.Rows(channels, pitch, design.group, design.indent, result_pitch)
         row = across.plan_row(problem, design.recipe, design.row_axis, weights[2], rows, pixels, tables)
         return row._replace(cells=axis.cells_under(pixels))
@@ -80,8 +80,14 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
     row, last_pixels = plan_row(design.pixels), axis.outputs - (design.strips - 1) * design.pixels
     reader = plan_reader(problem, design, weights[0 if design.is_deep else 1], tables)
     crossed, crossed_cut = (grid.y, y) if design.is_deep else (grid.z, z)
-    spans = (grid.z, z.extent * z.subgrids, 1), (grid.y, y.extent * y.subgrids, 1), (grid.x, design.pixels, channels)
-    counts = [plan_counts(d.axis, *span, division, tables) if division else Counts() for d, *span in spans]
+    spans = (
+        (grid.z.axis, z.extent * z.subgrids, 1),
+        (grid.y.axis, y.extent * y.subgrids, 1),
+        (axis, design.pixels, channels),
+    )
+    counts = [
+        plan_counts(axis, reach, repeats, division, tables) if division else Counts() for axis, reach, repeats in spans
+    ]
     levels_bytes = design.recipe.lines * design.group * pitch + VECTOR_BYTES
     rows_bytes = y.extent * pitch + across.overhang(design.recipe, channels, total)
     dimensions = grid.images, grid.z, grid.y, grid.x, grid.channel_images
@@ -104,7 +110,7 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
         reader=reader,
         crossed=plan_border(crossed.axis, crossed_cut.spacing, crossed_cut.halo, tables),
         keeps_fill=grid.z.is_plain and (y.extent <= design.group or not design.recipe.levels),
-        second=design.y.plan(problem, weights[1], total, pitch) if design.is_deep else Fold(None),
+        second=design.y.plan(problem, weights[1], total, pitch) if design.is_deep else NO_FOLD,
         second_table=tables.list(np.arange(y.halo * design.is_deep) * pitch).address,
         group=design.group,
         pitch=pitch,
@@ -140,9 +146,9 @@ def _fold_across(plan: _Separable, row: Row, factors: Record, scratch: int, coun
             level = item(RowFold, row.levels.address, number)
             target = start + level.target
             level.fold.run(level.fold, factors, level.table, start, target, rows, level.outputs, level.length)
-        target = scratch + scatter.rows if scatter.item_size else result
+        target = scratch + scatter.rows if scatter.move else result
         last.fold.run(last.fold, factors, last.table, start, target, rows, last.outputs, last.length)
-        if scatter.item_size:
+        if scatter.move:
             scatter.move(
                 result, result_pitch, plan.result_strides.x, scatter.channel_pitch,
                 target, last.fold.target_row, channels * scatter.item_size, scatter.item_size,
@@ -159,12 +165,8 @@ def _job_routine() -> Job:
         z, y = item(Strip, scratch + plan.strips_found, 0), item(Strip, scratch + plan.strips_found, 1)
         factors: Record = record(Factors, scratch + reader.factors)
         factors.weights, factors.row_count_pitch = context.shared, plan.y.subgrids * plan.y_counts.pitch
-        strides, written, rows, planes = (
-            plan.input_strides,
-            plan.result_strides,
-            scratch + plan.rows,
-            scratch + plan.planes,
-        )
+        strides, written = plan.input_strides, plan.result_strides
+        rows, planes = scratch + plan.rows, scratch + plan.planes
         listed, runs = -1, 0
         for box in range(quotient(job * plan.boxes, plan.jobs), quotient((job + 1) * plan.boxes, plan.jobs)):
             rest = find_strip(plan.z, find_strip(plan.y, box, y), z)
@@ -181,10 +183,8 @@ def _job_routine() -> Job:
             result = locate(context, plan.result) + image * written.image + channel * written.channel
             result += z.first * written.z + y.first * written.y + first * written.x
             for cell in range(y.cells if deep else 0):
-                index, target = (
-                    look_up(plan.crossed, y.position + cell * plan.crossed.spacing),
-                    planes + cell * plan.pitch,
-                )
+                index = look_up(plan.crossed, y.position + cell * plan.crossed.spacing)
+                target = planes + cell * plan.pitch
                 reader.read(reader, scratch, z, runs, source + index * strides.y, index, channel, target, 0)
             factors.column_counts, plane_counts = counts_from(plan.x_counts, first), counts_from(plan.z_counts, z.first)
             row_counts = counts_from(plan.y_counts, y.first)
@@ -198,7 +198,7 @@ def _job_routine() -> Job:
                     index = look_up(plan.crossed, z.position + plane * plan.crossed.spacing)
                     start, lines = source + index * strides.z, rows if row.last.length else target
                     reader.read(reader, scratch, y, runs, start, index, channel, lines, plane * plan.keeps_fill)
-                if row.last.length:
+                if row.last.length:  # unless a square fold has written the result
                     _fold_across(plan, row, factors, scratch, y.length, target)
 
     return separable_job

@@ -162,7 +162,7 @@ def _read_routine() -> Read:
                     line, lowest = start + index * reader.pitch + column * reader.x_pitch, min(index, column, marker)
                     if lowest < 0:
                         line = fill + ~lowest * reader.fill_row
-                    elif reader.staged_pitch:
+                    elif reader.stage:
                         copy = scratch + reader.staged + cell * reader.staged_pitch
                         reader.stage(
                             copy, 0, channels * size, size,
@@ -175,7 +175,7 @@ def _read_routine() -> Read:
                 done += pixels
         for number in range(runs):
             run = item(Run, scratch + reader.runs, number)
-            if run.is_copy and not run.is_fill * has_fill:
+            if reader.pad and run.is_copy and not run.is_fill * has_fill:
                 cells, source = target + run.cell * reader.pixel_bytes, target + run.source * reader.pixel_bytes
                 reader.pad(cells, source, run.change, run.length, channels, strip.length, fold.target_pitch)
 

@@ -41,8 +41,7 @@ class Types(NamedTuple):
 
 def arithmetic(problem: Problem, source: np.dtype, total: np.dtype, weights: int = 0) -> Arithmetic:
     """For a fold with so many weights. A filter's folds that have none only pass cells on."""
-    if weights:
-        return Arithmetic(
-            problem.reduction, source, total, problem.skip_zeros, is_float(total) and weights > tuning.FOLD_CHAIN
-        )
-    return Arithmetic(problem.reduction if problem.reduction.selects else Reduction.AVERAGE, source, total)
+    if not weights:
+        return Arithmetic(problem.reduction if problem.reduction.selects else Reduction.AVERAGE, source, total)
+    in_blocks = is_float(total) and weights > tuning.FOLD_CHAIN
+    return Arithmetic(problem.reduction, source, total, problem.skip_zeros, in_blocks)

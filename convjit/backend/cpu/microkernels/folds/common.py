@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Fold(NamedTuple):
     on by `o * start_pitch`. All of it is repeated for some rows, each `start_row` and `target_row` bytes further on.
     """
 
-    run: Folder | None
+    run: Folder
     taps: int = 0
     stride: int = 1
     target_pitch: int = 0
@@ -61,6 +61,9 @@ class Fold(NamedTuple):
     start_row: int = 0
     target_row: int = 0
     weights: int = 0  # bytes from `Factors.weights`
+
+
+NO_FOLD = Fold(cast(Folder, None))
 
 
 class Lines(NamedTuple):

@@ -37,6 +37,8 @@ class Shuffles(NamedTuple):
 def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division | None, shuffles: Shuffles) -> Folder:
     (gap, stride, channels), size = shuffles, arithmetic.source.itemsize
     width, is_weighted = arithmetic.width, arithmetic.reduction is Reduction.MULTIPLY
+    first_tap = 0 if is_weighted else 1  # a pool starts out with its first cells
+    tile_vectors = max(tuning.FOLD_VECTORS // (stride * channels), 1)
 
     def read(line: Value, vectors: int, count: Value | None) -> list[Value]:
         if stride == 1:
@@ -48,33 +50,30 @@ def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division 
             chosen.append(shuffle(cells[low : high + 1], [pick - low * width for pick in picks]))
         return chosen
 
-    def shifted_taps(taps: Value, line: Value, vectors: int) -> Iterator[tuple[Any, list[Value]]]:
+    def shifted(taps: Value, line: Value, vectors: int) -> Iterator[tuple[Value, list[Value]]]:
         vector = cache(lambda number: read(line + number * width * size, 1, None)[0])
         with ExitStack() as while_taps_remain:
-            for tap in range(tuning.MOST_SHIFTED_TAPS):
+            for tap in range(first_tap, tuning.MOST_SHIFTED_TAPS):
                 while_taps_remain.enter_context(when(taps > tap))
                 skipped, lane = divmod(tap * gap, width)
                 pairs = ([vector(n), vector(n + (lane > 0))] for n in range(skipped, skipped + vectors))
-                yield tap, [shuffle(pair, range(lane, lane + width)) for pair in pairs]
+                yield taps.like(tap), [shuffle(pair, range(lane, lane + width)) for pair in pairs]
 
-    def reduce(
-        fold: Any, weights: Value, entries: Value, start: Value, vectors: int, count: Value | None
+    def fold_taps(
+        taps: Value, weights: Value, table: Value, start: Value, vectors: int, count: Value | None
     ) -> list[Value]:
-        first = word(entries) + start
-        totals = [
-            Register(each)
-            for each in ([arithmetic.identity()] * vectors if is_weighted else read(first, vectors, count))
-        ]
+        initial = [arithmetic.identity()] * vectors if is_weighted else read(word(table) + start, vectors, count)
+        totals = [Register(vector) for vector in initial]
 
-        def listed_taps() -> Iterator[tuple[Any, list[Value]]]:
-            for begin, stop in blocks(arithmetic, totals, fold.taps):
-                for tap in loop(begin if is_weighted else 1, stop):
-                    yield tap, read(word(entries, tap) + start, vectors, count)
+        def listed() -> Iterator[tuple[Value, list[Value]]]:
+            for first, stop in blocks(arithmetic, totals, taps):
+                for tap in loop(first + first_tap, stop):
+                    yield tap, read(word(table, tap) + start, vectors, count)
 
-        for tap, cells in shifted_taps(fold.taps, first, vectors) if gap and count is None else listed_taps():
+        for tap, cells in shifted(taps, word(table) + start, vectors) if gap and count is None else listed():
             if is_weighted:
                 add_products(arithmetic, totals, weights + tap * arithmetic.total.itemsize, cells)
-            elif not isinstance(tap, int) or tap:
+            else:
                 arithmetic.take(totals, cells)
         return [total.value for total in totals]
 
@@ -84,18 +83,13 @@ def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division 
         def tile(output: Value, first: Value, vectors: int, count: Value | None) -> None:
             entries = lines.table + output * fold.stride * WORD
             start = lines.start + output * fold.start_pitch + first * (stride * size)
-            totals = reduce(fold, factors.weights + fold.weights, entries, start, vectors * channels, count)
+            totals = fold_taps(fold.taps, factors.weights + fold.weights, entries, start, vectors * channels, count)
             element = output * lines.length + first
             means = [divide(each, element + n * width, count and count - n * width) for n, each in enumerate(totals)]
             results = [convert(each, target) for each in means]
             write(lines.target + output * fold.target_pitch + first * target.itemsize, results, count)
 
         for output in loop(0, lines.outputs):
-            cover(
-                lines.length,
-                width * channels,
-                max(tuning.FOLD_VECTORS // (stride * channels), 1),
-                partial(tile, output),
-            )
+            cover(lines.length, width * channels, tile_vectors, partial(tile, output))
 
     return fold_function(emit)
