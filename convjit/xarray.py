@@ -53,4 +53,6 @@ def label(result: Any, x: Any) -> Any:
         return xarray.Variable(x.dims, result, x.attrs)
     resized = {dim for dim, size in zip(x.dims, result.shape, strict=True) if size != x.sizes[dim]}
     kept = x.drop_vars([name for name, coordinate in x.coords.items() if resized & set(coordinate.dims)])
-    return xarray.DataArray(result, kept.coords, x.dims, x.name, x.attrs)
+    labelled = xarray.DataArray(result, kept.coords, x.dims, attrs=x.attrs)
+    labelled.name = x.name  # None too, where the constructor would take that of a Dask array
+    return labelled

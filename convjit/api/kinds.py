@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import lru_cache, wraps
+from types import FunctionType, NoneType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,11 +13,12 @@ from convjit.api.route import is_lazy
 from convjit.arrays import device, host, libraries
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import named
-from convjit.problem.options import is_sequence, plain
+from convjit.problem.options import plain
 
 Result = TypeVar("Result")
 
-_HASHABLE = frozenset((type(None), bool, int, float, complex, str))
+_CONSTANTS = (NoneType, bool, int, float, complex, str, FunctionType, np.dtype)
+_KEPT = 256
 
 
 def take(array: Any, name: str, honours_mask: bool = False) -> Any:
@@ -67,16 +69,13 @@ def namespace(array: Any) -> Any:
 
 
 def beside(array: Any, other: Any) -> Any:
-    """`array` as a tensor if `other` is one, on a GPU if `other` is, and in host memory if `other` is a NumPy array."""
-    if type(array) is type(other) or is_lazy(array) or is_lazy(other):
+    """`array` where `other` lives, and of its kind, so that a result can be computed from it in the other's place."""
+    if type(array) is type(other) or is_lazy(array) or is_lazy(other) or getattr(array, "requires_grad", False):
         return array
-    if host.is_tensor(other):
-        return namespace(other).as_tensor(
-            array if libraries.view(array) else device.as_host_input(array, "array").copy(), device=other.device
-        )
-    if (seen := libraries.view(other)) is None:
-        return array if getattr(array, "requires_grad", False) else device.as_host_input(array, "array")
-    return array if libraries.view(array) else device.upload_as_own(host.as_input(array, "array"), seen.stream)
+    cells, seen = device.as_host_input(array, "array"), libraries.view(other)
+    if seen is None:
+        return host.like(cells, other)
+    return device.upload_as_own(cells, seen.stream)
 
 
 def is_masked(array: Any) -> bool:
@@ -88,24 +87,34 @@ def is_masked(array: Any) -> bool:
 
 def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
     """Keep what `derive` makes of arguments such as sizes and modes. It gets lists and arrays as tuples."""
-    cached = lru_cache(maxsize=256, typed=True)(derive)
+    for_frozen = lru_cache(_KEPT, typed=True)(derive)
+
+    @lru_cache(_KEPT, typed=True)
+    def for_constants(*arguments: Any) -> Result:
+        # torch.compile looks past a cache, and would go on into the planning.
+        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            return compiler.disable(lookup)(*arguments)
+        if not all(map(_is_constant, arguments)):
+            raise TypeError("A tensor can be hashed, but it can also change.")
+        return for_frozen(*map(_frozen, arguments))
 
     @wraps(derive)
-    def lookup(known: tuple[Any, ...], *arguments: Any) -> Result:
-        """`known` are the first arguments, which can be hashed as they are."""
-        if _HASHABLE.issuperset(map(type, arguments)):
-            return cached(*known, *arguments)
-        return cached(*known, *map(_frozen, arguments))
+    def lookup(*arguments: Any) -> Result:
+        try:
+            return for_constants(*arguments)
+        except TypeError:
+            pass  # and if `derive` raised it, it will again
+        return for_frozen(*map(_frozen, arguments))
 
     return lookup
 
 
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, (*_CONSTANTS, np.generic))
+
+
 def _frozen(value: Any) -> Any:
-    if type(value) in _HASHABLE:
+    if type(value) in _CONSTANTS or isinstance(value, np.dtype) or hasattr(value, "_fields"):
         return value
     value = plain(device.as_host_input(value, "an argument") if host.is_tensor(value) else value)  # never a traced one
-    return (
-        tuple(map(_frozen, value))
-        if is_sequence(value) or (np.iterable(value) and not isinstance(value, str))
-        else value
-    )
+    return tuple(map(_frozen, value)) if np.iterable(value) and not isinstance(value, str | bytes) else value

@@ -267,12 +267,12 @@ def gaussian_gradient_magnitude(
 
 def _weights(weights: Array, conjugate: bool) -> Array:
     """Weights in floating point, as SciPy takes them whatever their type."""
+    if type(weights) is np.ndarray and weights.dtype is FLOAT64:
+        return weights
     weights = take(weights, "weights")
     dtype = dtype_of(weights)
-    if dtype in (FLOAT64, FLOAT32):
-        return weights
     if dtype.kind != "c":
-        return astype(weights, FLOAT64)
+        return weights if dtype == FLOAT32 else astype(weights, FLOAT64)
     weights = astype(weights, np.dtype("complex128"))
     return weights.conj() if conjugate else weights
 
@@ -280,8 +280,8 @@ def _weights(weights: Array, conjugate: bool) -> Array:
 def _correlate(
     input: Array, weights: Array, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, flip: bool
 ) -> Array:
-    sparse = type(weights) is not np.ndarray or bool(np.count_nonzero(weights) < weights.size)
-    return apply(designs.weighted, input, output, cval, axes, weights.shape, mode, origin, flip, sparse, kernel=weights)
+    zeros = weights.size - int(np.count_nonzero(weights)) if type(weights) is np.ndarray else None
+    return apply(designs.weighted, input, output, cval, axes, weights.shape, mode, origin, flip, zeros, kernel=weights)
 
 
 def _select(
@@ -295,7 +295,7 @@ def _select(
         if not count:
             raise ValueError("All-zero footprint is not supported.")
         if count < cells.size:
-            kernel = cells.view(np.uint8)
+            kernel = cells.astype(FLOAT64)
             return apply(designs.footprint, input, output, cval, axes, reduction, size, mode, origin, kernel=kernel)
     elif size is None:
         raise RuntimeError("no footprint provided: give a size or a footprint.")

@@ -32,14 +32,16 @@ class Design(NamedTuple):
     reduction: Reduction = Reduction.MULTIPLY
     kernel_index: tuple[Any, ...] | None = None  # what picks the lines' axes from a kernel that the caller gives
     flip: bool = False
-    skip_zeros: bool = False
+    zero_taps: int | None = 0  # which are skipped; None where they cannot be counted
     magnitude: bool = False  # the root of the sum of the terms' squares instead
     differentiates: bool = False  # so it has no mean for a mask to be left out of
 
 
-def weighted(ndim: int, axes: Any, shape: tuple[int, ...], mode: Any, origin: Any, flip: bool, sparse: bool) -> Design:
+def weighted(
+    ndim: int, axes: Any, shape: tuple[int, ...], mode: Any, origin: Any, flip: bool, zeros: int | None
+) -> Design:
     lines, index = _under_kernel("weights", ndim, axes, shape, mode, origin, flip)
-    return Design([lines], kernel_index=index, flip=flip, skip_zeros=sparse)
+    return Design([lines], kernel_index=index, flip=flip, zero_taps=zeros)
 
 
 def weighted1d(ndim: int, axis: Any, shape: tuple[int, ...], mode: Any, origin: Any, flip: bool) -> Design:
@@ -69,7 +71,7 @@ def box1d(ndim: int, axis: Any, reduction: str, size: Any, mode: Any, origin: An
 
 def footprint(ndim: int, axes: Any, reduction: str, shape: tuple[int, ...], mode: Any, origin: Any) -> Design:
     lines, index = _under_kernel("footprint", ndim, axes, shape, mode, origin, flip=False)
-    return Design([lines], Reduction(reduction), index, skip_zeros=True)
+    return Design([lines], Reduction(reduction), index, zero_taps=None)
 
 
 def gaussian(
@@ -92,7 +94,7 @@ def gaussian1d(ndim: int, axis: Any, sigma: Any, order: Any, mode: Any, truncate
 
 def gaussian_laplace(ndim: int, axes: Any, sigma: Any, mode: Any, truncate: float, radius: Any) -> Design:
     axes = parse_axes(axes, ndim)
-    sigmas = dict(zip(axes, per_axis("sigma", sigma, len(axes)), strict=True))
+    sigmas = _by_axis("sigma", sigma, axes, ndim)
     return _gaussian_derivatives(
         ndim, axes, 2, tuple(sigmas.get(axis, 0) for axis in range(ndim)), mode, truncate, radius
     )
@@ -146,6 +148,11 @@ def _each_axis(count: int, **arguments: Any) -> list[tuple[Any, ...]]:
     return [per_axis(name, value, count) for name, value in arguments.items()]
 
 
+def _by_axis(name: str, value: Any, axes: Sequence[int], ndim: int) -> dict[int, Any]:
+    """For the arguments that SciPy reads in the order of `axes` only if that leaves an axis out."""
+    return dict(zip(axes if len(axes) < ndim else range(ndim), per_axis(name, value, len(axes)), strict=True))
+
+
 def _under_kernel(
     name: str, ndim: int, axes: Any, shape: tuple[int, ...], mode: Any, origin: Any, flip: bool
 ) -> tuple[list[Line], tuple[Any, ...]]:
@@ -155,8 +162,8 @@ def _under_kernel(
         raise RuntimeError(
             f"{name}.ndim ({len(shape)}) must match len(axes) ({len(axes)}), with no axis empty; its shape is {shape}."
         )
-    # In SciPy a kernel's axes lie along the sorted ones. Origins follow `axes`, unless that names them all.
-    origins = dict(zip(axes if len(axes) < ndim else range(ndim), per_axis("origin", origin, len(axes)), strict=True))
+    # In SciPy a kernel's axes lie along the sorted ones.
+    origins = _by_axis("origin", origin, axes, ndim)
     lines = [
         Line(axis, parse_origin(origins[axis], size, flip), parse_mode(mode))
         for axis, size in zip(sorted(axes), shape, strict=True)

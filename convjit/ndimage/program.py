@@ -35,19 +35,20 @@ class Program(NamedTuple):
     result_type: np.dtype
     takes_masks: bool
     joins_apart: bool  # the root of the terms' squares is left to the arrays' own arithmetic, as kernels' is only real
+    only_step: Step | None  # if that is all there is to do, which decides the speed of small calls
 
 
 @remembered
 def compile_design(
-    make: Callable[..., Design], ndim: int, x: np.dtype, result: np.dtype, cval: Any, *arguments: Any
+    make: Callable[..., Design], ndim: int, given: np.dtype, wanted: np.dtype, cval: Any, *arguments: Any
 ) -> Program:
-    """The program for `make(ndim, *arguments)`, from an input of type x to a result of type `result`."""
+    """The program for `make(ndim, *arguments)`, from an input of type `given` to a result of type `wanted`."""
+    x, result = _stand_in(given), _stand_in(wanted)
     _check_cval(cval, x)
     design = make(ndim, *arguments)
     selects = design.reduction.selects
     if selects and "c" in (x.kind, result.kind):
         raise TypeError("Complex type not supported: complex numbers have no minimum or maximum.")
-    x, result = _stand_in(x), _stand_in(result)
     if result.kind == "b" and not (selects and x.kind == "b"):
         result = np.dtype("int8")
     pads = any(line.mode == "constant" and line.size > 1 for term in design.terms for line in term)
@@ -66,10 +67,12 @@ def compile_design(
         terms = [[_copy(x, between), *term] for term in terms]
     joins_apart = design.magnitude and x.kind == "c"
     if not joins_apart:
-        _join(terms, design.magnitude, between)
+        _join(terms, design.magnitude)
     terms[-1][-1].options["dtype"] = None if result.kind == "b" else result.name
     terms = [[step._replace(options_key=options_key(step.options)) for step in term] for term in terms]
-    return Program(terms, design.kernel_index, x, result, takes_masks, joins_apart)
+    is_one_step = len(terms) == len(terms[0]) == 1 and not joins_apart and not design.kernel_index
+    only_step = terms[0][0] if is_one_step and ndim and (x, result) == (given, wanted) else None
+    return Program(terms, design.kernel_index, x, result, takes_masks, joins_apart, only_step)
 
 
 def _stand_in(dtype: np.dtype) -> np.dtype:
@@ -107,7 +110,7 @@ def _steps(design: Design, lines: Sequence[Line], cval: complex, dtype: np.dtype
     keeps_cval = not cval or not design.differentiates
     size = _MOST_AXES if keeps_cval else 1
     for group in (lines[first : first + size] for first in range(0, len(lines), size)):
-        options = _options(group, cval, dtype) | {"skip_zeros": design.skip_zeros}
+        options = _options(group, cval, dtype) | _sparse(design.zero_taps)
         given = design.kernel_index is not None
         if design.reduction is not Reduction.MULTIPLY:
             window = {"window": tuple(line.size for line in group)}
@@ -128,6 +131,10 @@ def _options(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> dict[str,
         "dtype": None if dtype.kind == "b" else dtype.name,
         "skip_zeros": False,
     }
+
+
+def _sparse(zero_taps: int | None) -> dict[str, Any]:
+    return {"skip_zeros": zero_taps != 0, "zero_taps": zero_taps or 0}
 
 
 def _filter(lines: Sequence[Any], cval: complex, dtype: np.dtype) -> Step:
@@ -169,20 +176,17 @@ def _cross(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Step:
     kernel = np.zeros((3,) * len(lines))
     for place, line in enumerate(lines):
         np.moveaxis(kernel, place, -1)[(1,) * (len(lines) - 1)] += line.taps
-    return Step(OPERATIONS[f"filter{len(lines)}d"], kernel, _options(lines, cval, dtype) | {"skip_zeros": True})
+    return Step(
+        OPERATIONS[f"filter{len(lines)}d"],
+        kernel,
+        _options(lines, cval, dtype) | _sparse(kernel.size - int(np.count_nonzero(kernel))),
+    )
 
 
-def _join(terms: list[list[Step]], magnitude: bool, dtype: np.dtype) -> None:
+def _join(terms: list[list[Step]], magnitude: bool) -> None:
     """Have each term add itself, or its square, to those before it."""
-
-    def finished(step: Step, activation: str | None, adds: bool) -> Step:
-        return Step(OPERATIONS["derivative"], step.kernel, step.options | {"activation": activation}, adds=adds)
-
     for number, term in enumerate(terms):
-        is_last = number == len(terms) - 1
-        if magnitude:
-            term[-1] = finished(term[-1], "square", adds=False)
-            if number or is_last:
-                term.append(finished(_filter([_ONE_CELL], 0, dtype), "sqrt" if is_last else None, adds=number > 0))
-        elif number:
-            term[-1] = finished(term[-1], None, adds=True)
+        if number or magnitude:
+            root = "sqrt" if magnitude and term is terms[-1] else None
+            options = term[-1].options | {"squares": magnitude, "activation": root}
+            term[-1] = Step(OPERATIONS["derivative"], term[-1].kernel, options, adds=number > 0)

@@ -8,9 +8,11 @@ import numpy as np
 from convjit import xarray
 from convjit.api.kinds import astype, dtype_of, give, is_masked, namespace, take
 from convjit.api.route import is_lazy, route
+from convjit.arrays import device, host, libraries
 from convjit.ndimage.arguments import names_a_type, parse_output_type
 from convjit.ndimage.designs import Design
 from convjit.ndimage.program import Program, compile_design
+from convjit.problem.dtypes import FLOAT64
 
 _LARGEST_UINT64 = float(2**64 - 2**11)  # that float64 holds
 
@@ -19,6 +21,11 @@ def apply(
     design: Callable[..., Design], input: Any, output: Any, cval: Any, axes: Any, *arguments: Any, kernel: Any = None
 ) -> Any:
     """Filter `input` with `design(input.ndim, axes, *arguments)`, and with the caller's kernel if it takes one."""
+    if output is None and type(input) is np.ndarray and (kernel is None or kernel.dtype is FLOAT64):
+        dtype = input.dtype
+        if (step := compile_design(design, input.ndim, dtype, dtype, cval, axes, *arguments).only_step) and input.size:
+            operands = input, kernel if step.takes_kernel else step.kernel, None, None, None
+            return route(step.operation, operands, step.options, None, step.options_key)
     x, out = input, None
     if type(x) is not np.ndarray:
         x, axes = take(input, "input", honours_mask=True), xarray.number_axes(axes, input)
@@ -34,27 +41,27 @@ def apply(
         dtype = dtype_of(out)
     if is_complex and dtype.kind != "c":
         raise RuntimeError(f"output must have complex dtype, as the input or the weights do, not {dtype}.")
-    program = compile_design((design, x.ndim, x_type, dtype), cval, axes, *arguments)
+    program = compile_design(design, len(x.shape), x_type, dtype, cval, axes, *arguments)
     if type(x) is not np.ndarray and not program.takes_masks and is_masked(x):
         raise TypeError(
             "input is a masked array, whose mask would be lost: masked cells can be left out of a minimum, a maximum, "
             "or a weighted mean along up to three axes. Fill them first."
         )
+    if x_type != program.input_type:
+        x = astype(x, program.input_type)
     if 0 in x.shape:
         result = astype(x, dtype)[...]
+    elif (
+        out is not None
+        and dtype == program.result_type
+        and x.shape
+        and not program.joins_apart
+        and _is_apart(out, x, kernel)
+    ):
+        _run(program, x, kernel, out)
+        return output
     else:
-        in_place = type(out) is type(x) is np.ndarray and dtype == program.result_type and x.ndim > 0
-        in_place = (
-            in_place and not program.joins_apart and not np.may_share_memory(x, out) and not _overlaps(kernel, out)
-        )
-        result = _run(
-            program,
-            x if x_type == program.input_type else astype(x, program.input_type),
-            kernel,
-            out if in_place else None,
-        )
-        if in_place:
-            return output
+        result = _run(program, x, kernel, None)
         if dtype != program.result_type:
             result = _convert(result, dtype)
     if out is None:
@@ -63,8 +70,17 @@ def apply(
     return output
 
 
-def _overlaps(kernel: Any, out: Any) -> bool:
-    return type(kernel) is np.ndarray and np.may_share_memory(kernel, out)
+def _is_apart(out: Any, x: Any, kernel: Any) -> bool:
+    """Whether the last step can write `out` itself. SciPy lets it be the input."""
+    if type(out) is type(x) is np.ndarray:
+        return not (np.may_share_memory(x, out) or (type(kernel) is np.ndarray and np.may_share_memory(kernel, out)))
+    if host.is_tensor(out) or not (libraries.view(x) and libraries.view(out)):
+        return False
+    try:
+        device.check_overlap([*map(libraries.view, (x, kernel, None, None, out))], ("input", "weights"))
+    except ValueError:
+        return False
+    return True
 
 
 def _take_output(output: Any, input: Any, x: Any) -> Any:
@@ -81,7 +97,7 @@ def _take_output(output: Any, input: Any, x: Any) -> Any:
 
 
 def _run(program: Program, x: Any, kernel: Any, out: Any) -> Any:
-    if not x.ndim:
+    if not x.shape:
         return _run(program, x[None], kernel, None)[0, ...]
     if program.kernel_index:
         kernel = kernel[program.kernel_index]
@@ -90,7 +106,10 @@ def _run(program: Program, x: Any, kernel: Any, out: Any) -> Any:
         y = x
         for step in term:
             weights = kernel if step.takes_kernel else step.kernel
-            operands = y, weights, None, total if step.adds else None, out if step is last else None
+            target = out if step is last else None
+            if target is None and step.adds and type(total) is np.ndarray and total.dtype == step.options["dtype"]:
+                target = total  # fresh memory would cost more than the filter
+            operands = y, weights, None, total if step.adds else None, target
             y = route(step.operation, operands, step.options, None, step.options_key)
         total = y * y + (0 if total is None else total) if program.joins_apart else y
     return namespace(total).sqrt(total) if program.joins_apart else total

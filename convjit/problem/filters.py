@@ -1,12 +1,14 @@
 """Filters: one kernel along chosen axes of an array of any rank, as a depthwise problem."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from convjit.geometry import UNIT_AXIS
 from convjit.problem.arrangement import Arrangement, dimensions_of
 from convjit.problem.dtypes import (
     FLOAT64,
@@ -103,6 +105,25 @@ def filter_(reduction: Reduction, rank: int | None, operands: Sequence[Any], opt
         )
 
     return Call(result, tuple(map(problem, arranged.offsets())), sliding)
+
+
+def derivative(rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    """A filter that is one term of a sum. With `squares`, its result is squared before the residual is added."""
+    call = filter_(Reduction.MULTIPLY, rank, operands, options)
+    if not options["squares"]:
+        return call
+    problems = []
+    for problem in call.problems:
+        y = problem.y
+        order = sorted(range(5), key=lambda number: -abs(y.strides[number]))
+        squares = View.of(-1, Spec.dense(y.shape, problem.sum_dtype, order), range(5))
+        cells = tuple(UNIT_AXIS.over(axis.outputs) for axis in problem.axes)
+        total = Problem(
+            squares, y, cells, problem.groups, problem.sum_dtype, problem.sum_dtype, reduction=Reduction.MAXIMUM
+        )
+        problems.append(replace(problem, y=squares, residual=None, activation="square"))
+        problems.append(replace(total, residual=problem.residual, activation=problem.activation))
+    return call._replace(problems=(*problems,))
 
 
 def result_like(x: Spec, sizes: Mapping[int, int], dtype: np.dtype, out: Spec | None) -> Spec:

@@ -145,7 +145,14 @@ OPERATIONS = {
         _box("uniform_filter", Reduction.AVERAGE),
         _box("maximum_filter", Reduction.MAXIMUM),
         _box("minimum_filter", Reduction.MINIMUM),
-        Operation("derivative", None, ("x", "kernels"), _FILTER, _WEIGHTED, (*_TAPS, "lengths", "activation")),
+        Operation(
+            "derivative",
+            None,
+            ("x", "kernels"),
+            _FILTER,
+            filters.derivative,
+            (*_TAPS, "lengths", "squares", "activation"),
+        ),
         Operation("fftconvolve", None, ("in1", "in2"), _FILTER, _WEIGHTED, (*_TAPS, "kernel_axes")),
         Operation("upfirdn", 1, ("x", "h"), _FILTER, polyphase.polyphase, (*_TAPS, "bands")),
     )

@@ -13,7 +13,7 @@ from convjit.arrays import device
 from convjit.signal.overlap import Style, plan_overlap
 
 _CONVOLVE, _CORRELATE, _SPECTRAL = Style(), Style(correlates=True), Style(spectral=True)
-_CORRELATE2D = Style(correlates=True, late_centre=True)
+_CORRELATE2D = Style(correlates=True, as_correlate2d=True)
 _BORDERS = {
     **dict.fromkeys(("fill", "pad"), "constant"),
     **dict.fromkeys(("wrap", "circular"), "circular"),
@@ -53,7 +53,7 @@ def correlate2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fil
 
 def _combine_images(style: Style, in1: Array, in2: Array, mode: str, boundary: Any, fillvalue: Any) -> Array:
     first, second = take(in1, "in1"), take(in2, "in2")
-    if not first.ndim == second.ndim == 2:
+    if not len(first.shape) == len(second.shape) == 2:
         raise ValueError(f"in1 and in2 must both be 2-D arrays, not {(*first.shape,)} and {(*second.shape,)}.")
     border = _BORDERS.get(boundary.lower()) if isinstance(boundary, str) else None
     if border is None:
@@ -79,23 +79,27 @@ def _parse_fill(fillvalue: Any, dtype: np.dtype) -> Any:
 def _combine(
     style: Style, in1: Array, in2: Array, mode: str, method: str, axes: Any = None, border: str = "zeros", fill: Any = 0
 ) -> Array:
+    if type(in1) is type(in2) is np.ndarray and in1.size and in2.size and in1.ndim == in2.ndim:
+        overlap = plan_overlap(style, in1.shape, in2.shape, in1.dtype, in2.dtype, mode, method, axes, border, fill)
+        if overlap.is_direct:
+            return route(overlap.operation, (in1, in2, None, None, None), overlap.options, None, overlap.options_key)
     first, second = take(in1, "in1"), take(in2, "in2")
-    if first.ndim != second.ndim:
-        raise ValueError(f"in1 and in2 should have the same dimensionality, not {first.ndim} and {second.ndim} axes.")
+    ndim = len(first.shape)
+    if ndim != len(second.shape):
+        raise ValueError(f"in1 and in2 should have the same dimensionality, not {ndim} and {len(second.shape)} axes.")
     if 0 in first.shape or 0 in second.shape:
         if not style.spectral:
             raise ValueError(f"in1 and in2 cannot be empty, as {(*first.shape,)} or {(*second.shape,)} is.")
-        return astype(first.reshape(-1)[:0], np.dtype("float64"))
-    second_type = dtype_of(second)
-    known = style, shape_of(first), shape_of(second), dtype_of(first), second_type
-    overlap = plan_overlap(known, mode, method, axes, border, fill)
-    if style.correlates and second_type.kind == "c":
-        second = second.conj()
+        return beside(np.empty(0), first)
+    types = dtype_of(first), dtype_of(second)
+    overlap = plan_overlap(style, shape_of(first), shape_of(second), *types, mode, method, axes, border, fill)
+    if overlap.conjugates is not None:
+        first, second = (first, second.conj()) if overlap.conjugates else (first.conj(), second)
     x, kernel = first, second
     if overlap.swaps:
         x, kernel = second, first
         if style.correlates:
-            x = namespace(x).flip(x, tuple(range(x.ndim)))
+            x = namespace(x).flip(x, tuple(range(ndim)))
         x = beside(x, kernel)
     if overlap.crop is not None:
         x = x[overlap.crop]
@@ -105,6 +109,6 @@ def _combine(
         kernel = kernel[overlap.kernel_index]
     operands = astype(x, overlap.x_type), astype(kernel, overlap.kernel_type), None, None, None
     result = route(overlap.operation, operands, overlap.options, None, overlap.options_key)
-    if result.ndim > first.ndim:
-        result = result[(slice(None),) * first.ndim + (0,)]
+    if len(result.shape) > ndim:
+        result = result[(slice(None),) * ndim + (0,)]
     return give(result if overlap.computed_type == overlap.result_type else astype(result, overlap.result_type), in1)

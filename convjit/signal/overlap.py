@@ -22,7 +22,7 @@ class Style(NamedTuple):
 
     correlates: bool = False
     spectral: bool = False  # as fftconvolve: floating results, and an axis of one cell is broadcast even in "valid"
-    late_centre: bool = False  # an even kernel's "same" starts one cell later
+    as_correlate2d: bool = False  # an even kernel's "same" starts a cell later; "valid" conjugates the smaller array
 
 
 class Overlap(NamedTuple):
@@ -30,6 +30,7 @@ class Overlap(NamedTuple):
     options: dict[str, Any]
     options_key: bytes | None
     swaps: bool  # in1 is the kernel
+    conjugates: int | None  # 0 for in1, 1 for in2
     crop: tuple[slice, ...] | None  # of x, along the axes that are not filtered
     spread: Shape | None  # what x is then broadcast to
     kernel_index: tuple[Any, ...] | None
@@ -37,6 +38,7 @@ class Overlap(NamedTuple):
     kernel_type: np.dtype
     computed_type: np.dtype
     result_type: np.dtype
+    is_direct: bool = False  # none of the above has anything to do, which decides the speed of small calls
 
 
 @remembered
@@ -66,7 +68,7 @@ def plan_overlap(
     for axis, (size, taps) in enumerate(zip(x, kernel, strict=True)):
         full = size + taps - 1 if axis in summed else max(size, taps)
         length = {"full": full, "same": first[axis], "valid": size - taps + 1 if axis in summed else full}[mode]
-        start = (full - length + (style.late_centre and mode == "same")) // 2
+        start = (full - length + (style.as_correlate2d and mode == "same")) // 2
         kept.append(range(start, start + length))
     filtered = [axis for axis in summed if kernel[axis] > 1]
     paired = [axis for axis in others if kernel[axis] > 1 and len(kept[axis]) > 1]
@@ -85,8 +87,10 @@ def plan_overlap(
         crop, index, spread, padding = [*crop, None], [*index, None], (*spread, 1), [(0, 0)]
 
     result = _result_type(first_type, second_type, style.spectral and bool(summed))
-    x_type, kernel_type = map(_stand_in, (second_type, first_type) if swaps else (first_type, second_type))
-    computed = np.dtype("int8") if result.kind == "b" else _stand_in(result)
+    types = (second_type, first_type) if swaps else (first_type, second_type)
+    x_type, kernel_type = (_stand_in(dtype, result) for dtype in types)
+    computed = np.dtype("int8") if result.kind == "b" else _stand_in(result, result)
+    conjugated = 0 if style.as_correlate2d and swaps and mode == "valid" else 1
     along = filtered or [len(x)]
     options = {
         "axes": tuple(along),
@@ -94,17 +98,18 @@ def plan_overlap(
         "padding_mode": border,
         "padding_value": fill,
         "flip": swaps or not style.correlates,
-        "dtype": computed.name,
-        "precision": _PRECISIONS[method],
+        "dtype": None if result == np.uint64 else computed.name,  # int64 wraps to the bits of the right uint64
+        "precision": "high" if computed.kind in "iu" else _PRECISIONS[method],
         "skip_zeros": False,
     }
     if paired:
         options["kernel_axes"] = tuple(sorted(along + paired))
-    return Overlap(
+    overlap = Overlap(
         OPERATIONS["fftconvolve" if paired else f"filter{len(along)}d"],
         options,
         options_key(options),
         swaps,
+        conjugated if style.correlates and (first_type, second_type)[conjugated].kind == "c" else None,
         None if spread == x else (*crop,),
         spread if any(x[axis] == 1 for axis in paired) else None,
         None if len(filtered) == len(x) > 0 else (*index,),
@@ -113,6 +118,9 @@ def plan_overlap(
         computed,
         result,
     )
+    keeps_types = (overlap.x_type, overlap.kernel_type, computed) == (first_type, second_type, result)
+    rearranges = swaps or any(step is not None for step in (overlap.conjugates, overlap.crop, overlap.kernel_index))
+    return overlap._replace(is_direct=keeps_types and not rearranges)
 
 
 def _parse_word(name: str, word: Any, choices: Any, advice: str) -> str:
@@ -164,9 +172,11 @@ def _as_transformed(dtype: np.dtype) -> np.dtype:
     return FLOAT64 if dtype.kind in "biu" else np.promote_types(dtype, FLOAT32)
 
 
-def _stand_in(dtype: np.dtype) -> np.dtype:
+def _stand_in(dtype: np.dtype, result: np.dtype) -> np.dtype:
     """The nearest type that the kernels have."""
     if dtype.kind not in "biufc" and not is_float(dtype):
         raise TypeError(f"in1 and in2 must hold numbers of a NumPy type, not {dtype}.")
-    widest = {"u": INT64, "f": FLOAT64, "c": np.dtype("complex128")}.get(dtype.kind, dtype)
+    widest = {"u": INT64 if result.kind == "u" else FLOAT64, "f": FLOAT64, "c": np.dtype("complex128")}.get(
+        dtype.kind, dtype
+    )
     return widest if dtype.itemsize >= widest.itemsize else dtype

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convjit import xarray
-from convjit.api.kinds import astype, dtype_of, give, remembered, shape_of, take
+from convjit.api.kinds import astype, beside, dtype_of, give, remembered, shape_of, take
 from convjit.api.route import route
 from convjit.api.types import Array
 from convjit.arrays import device
 from convjit.counts import ceil_div, round_up
+from convjit.dispatch import options_key
 from convjit.problem import OPERATIONS
-from convjit.problem.dtypes import FLOAT32, FLOAT64
+from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import LARGEST_OPTION
 from convjit.problem.polyphase import Band
 from convjit.signal.extension import EXTENSIONS, extend
@@ -38,28 +39,44 @@ class _Bank(NamedTuple):
     reach: int  # the taps of one phase
 
 
+class _Plan(NamedTuple):
+    taps: np.ndarray
+    is_banded: bool  # phases with different windows share a pass, and have zeros for each other's cells
+    options: dict[str, Any]
+    options_key: bytes | None
+    x_type: np.dtype
+    result_type: np.dtype
+    extension: tuple[str, int, int] | None
+    outputs: int
+    kept: tuple[slice, ...] | None  # unless the last frame is whole
+
+
 def upfirdn(
     h: Array, x: Array, up: int = 1, down: int = 1, axis: int | str = -1, mode: str = "constant", cval: complex = 0
 ) -> Array:
     """Upsample x by `up`, apply the FIR filter h, and keep every `down`-th sample."""
     if getattr(h, "requires_grad", False):
         raise TypeError("upfirdn gives h no gradient; detach it, or use conv_transpose1d.")
-    weights, signal = device.as_host_input(take(h, "h"), "h"), take(x, "x")
+    weights, signal = h if type(h) is np.ndarray else device.as_host_input(take(h, "h"), "h"), take(x, "x")
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"h must be 1-D with non-zero length, not of shape {weights.shape}.")
-    axis = normalize_axis_index(axis if type(axis) is int else xarray.number_axes(axis, x), signal.ndim)
-    known = len(weights), shape_of(signal)[axis], axis, weights.dtype, dtype_of(signal)
-    bank, options, x_type, dtype, outputs, extension = _plan(known, up, down, mode, cval)
-    signal = astype(signal, x_type)
-    if extension:
-        signal = extend(signal, axis, *extension)
-    matrix = np.zeros(len(weights) + 1, dtype)
-    matrix[:-1] = weights
+    axis = normalize_axis_index(axis if type(axis) is int else xarray.number_axes(axis, x), len(signal.shape))
+    x_type = dtype_of(signal)
+    plan = _plan(len(weights), shape_of(signal)[axis], axis, weights.dtype, x_type, up, down, mode, cval)
+    if not signal.shape[axis]:
+        shape = (*signal.shape[:axis], max(plan.outputs, 0), *signal.shape[axis + 1 :])
+        return give(beside(np.zeros(shape, plan.result_type), signal), x)
+    if x_type != plan.x_type:
+        signal = astype(signal, plan.x_type)
+    if plan.extension:
+        signal = extend(signal, axis, *plan.extension)
+    taps, options, key = np.zeros(len(weights) + 1, plan.result_type), plan.options, plan.options_key
+    taps[:-1] = weights
     # The zeros around each phase's taps must not spread a NaN, and skipping them costs more than looking for one.
-    if bank.stride > 1 and bank.taps.shape[2] > 1 and not (type(signal) is np.ndarray and _is_finite(signal)):
-        options = options | {"skip_zeros": True}
-    result = route(OPERATIONS["upfirdn"], (signal, matrix[bank.taps], None, None, None), options)
-    return give(result if result.shape[axis] == outputs else result[(slice(None),) * axis + (slice(outputs),)], x)
+    if plan.is_banded and not (type(signal) is np.ndarray and _is_finite(signal)):
+        options, key = options | {"skip_zeros": True}, None
+    result = route(OPERATIONS["upfirdn"], (signal, taps.take(plan.taps), None, None, None), options, None, key)
+    return give(result if plan.kept is None else result[plan.kept], x)
 
 
 def _is_finite(signal: np.ndarray) -> bool:
@@ -69,16 +86,19 @@ def _is_finite(signal: np.ndarray) -> bool:
 @remembered
 def _plan(
     length: int, size: int, axis: int, h_type: np.dtype, x_type: np.dtype, up: Any, down: Any, mode: Any, cval: Any
-) -> tuple[Any, ...]:
+) -> _Plan:
     up, down = int(up), int(down)
     if not 1 <= min(up, down) <= max(up, down) <= LARGEST_OPTION:
         raise ValueError(f"Both up and down must be >= 1, and at most {LARGEST_OPTION:,}, not {up} and {down}.")
     if not isinstance(mode, str) or (mode := mode.lower()) not in (*_MODES, *EXTENSIONS):
         raise ValueError(f"Unknown mode: {mode!r} is not one of {', '.join(map(repr, (*_MODES, *EXTENSIONS)))}.")
     dtype = np.result_type(h_type, x_type, FLOAT32)
+    if (cval and mode == "constant") or mode in EXTENSIONS or x_type == np.uint64:
+        x_type = dtype
     outputs, bank = ((size - 1) * up + length - 1) // down + 1, _cut(length, up, down)
     last = Band(*bank.bands[-1])
-    frames = ceil_div(outputs, last.first_phase + last.phases)
+    phases = last.first_phase + last.phases
+    frames = ceil_div(outputs, phases)
     padding = bank.reach - 1, (frames - 1) * bank.stride + last.first_tap + last.taps - (bank.reach - 1) - size
     cval, extension = cval if mode == "constant" else 0, None
     if mode in EXTENSIONS:
@@ -93,14 +113,9 @@ def _plan(
         "dtype": dtype.name,
         "skip_zeros": False,
     }
-    return (
-        bank,
-        options,
-        dtype if cval or extension else FLOAT64 if x_type == np.uint64 else x_type,
-        dtype,
-        outputs,
-        extension,
-    )
+    kept = (*[slice(None)] * axis, slice(outputs)) if outputs % phases else None
+    is_banded = bank.stride > 1 and bank.taps.shape[2] > 1
+    return _Plan(bank.taps, is_banded, options, options_key(options), x_type, dtype, extension, outputs, kept)
 
 
 def _cut(length: int, up: int, down: int) -> _Bank:

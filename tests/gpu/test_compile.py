@@ -16,7 +16,11 @@ from convjit.problem.activations import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing
+<<<<<<< HEAD
 from tests.gpu.variants import FILTERS, LAYERS, POOLS, WHOLE_TRANSPOSE, conv, launches
+=======
+from tests.gpu.variants import FILTERS, INNER_ACTIVATIONS, LAYERS, OMITTING, POOLS, conv, launches
+>>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
 
 OTHER_GPUS = [H100._replace(capability=sm, shared_bytes=kib * 1024) for sm, kib in ((75, 64), (80, 163), (120, 99))]
 
@@ -92,7 +96,12 @@ def compile_python_kernels():
             *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
             *POOLS[:2],
             FILTERS[-1],
+<<<<<<< HEAD
             WHOLE_TRANSPOSE,
+=======
+            *OMITTING,
+            *INNER_ACTIVATIONS,
+>>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
             conv(1024, 1, dtype="int64", batch=2**20),
         ],
         "stencil": [
@@ -115,7 +124,8 @@ def compile_python_kernels():
             # Device functions ask the GPU what to compile for.
             with patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0))):
                 ptx, _ = cuda.compile_ptx(kernel, signature, cc=(9, 0))
-            if constants["Sum"] == "float32" and name != "narrow-gradient":
+            omits = constants.get("OMITS_NAN") or constants.get("HAS_MASK")
+            if constants["Sum"] == "float32" and name != "narrow-gradient" and not omits:
                 assert ".f64" not in ptx, f"a float32 kernel computes in float64: {constants}"
                 assert "st.local" not in ptx, f"the sums are not in registers: {constants}"
 

@@ -60,6 +60,6 @@ inline Word __float_as_uint(float value) { return __builtin_bit_cast(Word, value
 #define OVERLOADS(name)                                            \
   inline float name(float v) { return __builtin_##name##f(v); } \
   inline double name(double v) { return __builtin_##name(v); }
-OVERLOADS(rint) OVERLOADS(exp) OVERLOADS(expm1) OVERLOADS(erfc) OVERLOADS(tanh)
+OVERLOADS(rint) OVERLOADS(exp) OVERLOADS(expm1) OVERLOADS(erfc) OVERLOADS(tanh) OVERLOADS(sqrt)
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #endif
