@@ -88,6 +88,15 @@ def test_many_boxes(shape):
     np.testing.assert_allclose(*results, rtol=2e-6)
 
 
+def test_a_job_that_outlasts_a_launch():
+    """It pauses for Ctrl-C's sake, and goes on where it was."""
+    rng = np.random.default_rng(0)
+    x, taps = rng.random((700, 700)), rng.random(151)
+    x[rng.random(x.shape) < 0.5] = NAN
+    expected = convjit.separable_filter(x, [taps, taps], **OMIT)
+    np.testing.assert_allclose(convjit.filter2d(x, np.outer(taps, taps), **OMIT), expected, rtol=1e-12)
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_dask_arrays(operation):
     da = pytest.importorskip("dask.array")

@@ -26,7 +26,9 @@ def take(array: Any, name: str, honours_mask: bool = False) -> Any:
     if type(array) is np.ndarray:
         return array
     array = xarray.unlabel(array, name)
-    if not (isinstance(array, np.ma.MaskedArray) or is_lazy(array) or host.is_tensor(array) or libraries.view(array)):
+    if host.is_tensor(array):  # which its adapter checks
+        return array
+    if not (isinstance(array, np.ma.MaskedArray) or is_lazy(array) or libraries.view(array)):
         return host.as_numpy(array, name)
     check_bare(array, name, honours_mask)
     return array

@@ -30,7 +30,7 @@ def split(problem: Problem, spare: int) -> list[Problem]:
     passes = []
     for part in 0, 1:
         target = _part(_target(problem), part)
-        addends = {name: _addend(getattr(problem, name), part) for name in ("bias", "residual")}
+        addends: dict[str, Any] = {name: _addend(getattr(problem, name), part) for name in ("bias", "residual")}
         terms = [dict(zip(multiplicands, pick, strict=True)) for pick in picks if sum(pick) % 2 == part]
         if not terms:
             passes.append(replace(cellwise.fill(_five(target), problem.sum_dtype), **addends))
@@ -59,13 +59,13 @@ def _addend(view: View | None, part: int) -> View | None:
     return _part(view, part) if view and (view.dtype.kind == "c" or part == 0) else None
 
 
-def _with_views(problem: Problem, views: dict[Any, View]) -> Problem:
+def _with_views(problem: Problem, views: dict[Any, Any]) -> Problem:
     factors = tuple(views.get(number) for number in range(len(problem.factors)))
     return replace(problem, factors=factors, **{key: view for key, view in views.items() if isinstance(key, str)})
 
 
 def _into(problem: Problem, target: View, **addends: Any) -> Problem:
-    return replace(problem, **{_TARGETS[problem.direction]: target}, **addends)
+    return replace(problem, **addends | {_TARGETS[problem.direction]: target})
 
 
 def _added_to(problem: Problem, target: View, slot: int) -> list[Problem]:

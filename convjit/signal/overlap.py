@@ -77,9 +77,11 @@ def plan_overlap(
             f"in1 {first} and in2 {second} are both longer than one cell on {len(filtered)} axes; convjit convolves "
             "along at most three."
         )
-    crop = [_slice(cells) if axis not in filtered and x[axis] > 1 else slice(None) for axis, cells in enumerate(kept)]
+    crop: list[Any] = [
+        _slice(cells) if axis not in filtered and x[axis] > 1 else slice(None) for axis, cells in enumerate(kept)
+    ]
     spread = tuple(x[axis] if axis in filtered else len(cells) for axis, cells in enumerate(kept))
-    index = [
+    index: list[Any] = [
         slice(None) if axis in filtered + paired else kept[axis].start * (kernel[axis] > 1) for axis in range(len(x))
     ]
     padding = [(kernel[axis] - 1 - kept[axis].start, kept[axis].stop - x[axis]) for axis in filtered]

@@ -16,11 +16,7 @@ from convjit.problem.activations import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing
-<<<<<<< HEAD
-from tests.gpu.variants import FILTERS, LAYERS, POOLS, WHOLE_TRANSPOSE, conv, launches
-=======
-from tests.gpu.variants import FILTERS, INNER_ACTIVATIONS, LAYERS, OMITTING, POOLS, conv, launches
->>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
+from tests.gpu.variants import FILTERS, INNER_ACTIVATIONS, LAYERS, OMITTING, POOLS, WHOLE_TRANSPOSE, conv, launches
 
 OTHER_GPUS = [H100._replace(capability=sm, shared_bytes=kib * 1024) for sm, kib in ((75, 64), (80, 163), (120, 99))]
 
@@ -96,12 +92,9 @@ def compile_python_kernels():
             *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
             *POOLS[:2],
             FILTERS[-1],
-<<<<<<< HEAD
             WHOLE_TRANSPOSE,
-=======
             *OMITTING,
             *INNER_ACTIVATIONS,
->>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
             conv(1024, 1, dtype="int64", batch=2**20),
         ],
         "stencil": [

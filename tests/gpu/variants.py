@@ -61,9 +61,7 @@ POOLS = [
     problem("avg_pool2d", (8, 56, 56, 64), dtype="float16", window=2),
     problem("pad", (8, 56, 56, 64), dtype="int16", padding=2),
 ]
-<<<<<<< HEAD
 WHOLE_TRANSPOSE = replace(conv(3, 64, 32, stride=16), direction=Direction.INPUT_GRADIENT)
-=======
 OMITTING = [
     replace(FILTERS[-1], missing=Missing(nan=True)),
     *(replace(pool, missing=Missing(False, pool.x._replace(dtype=np.dtype("uint8")))) for pool in POOLS[1:3]),
@@ -71,7 +69,6 @@ OMITTING = [
 ]
 INNER_ACTIVATIONS = [replace(POOLS[0], activation=name) for name in ("negative", "square", "sqrt")]
 FOOTPRINT = replace(FILTERS[1], reduction=Reduction.MINIMUM)
->>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
 TENSOR_LAYERS = [
     *(conv(64, outputs, dtype=dtype) for outputs in (16, 32, 64, 128) for dtype in ("float32", "float16")),
     conv(64, 128, precision="fast", epilogue=True),
@@ -91,12 +88,9 @@ LAYERS = {
         *(conv(3, 7, activation=activation) for activation in ACTIVATIONS),
         *POOLS,
         *FILTERS[-2:],
-<<<<<<< HEAD
         WHOLE_TRANSPOSE,
-=======
         *OMITTING,
         *INNER_ACTIVATIONS,
->>>>>>> d5388d4 (Race ndimage and signal against SciPy, and speed up their small calls)
     ],
     "stencil": [
         *(conv(1, 1, groups=32, dtype=dtype, planar=True, epilogue=True) for dtype in EVERY_TYPE),

@@ -248,5 +248,6 @@ MOMENT_BLOCK_ROWS = 32  # summed in registers, between additions to a part's sum
 # Missing cells
 OMIT_PLANE_BYTES = L2_ROOM // 6  # a job holds four such planes
 OMIT_WINDOWS_PER_BOX = 6  # an axis is halved only while a box is this many windows long
+OMIT_MOST_PLANES = 6  # unless its halo is this many times too large, and then while it is two
 OMIT_ROW_CELLS = 48  # a row counts as having a window this much longer
 OMIT_CYCLES_PER_VECTOR = 12  # to gather, split, merge and store

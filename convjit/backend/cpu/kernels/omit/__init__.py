@@ -8,7 +8,8 @@ which windows are empty, and what a sum must be divided by.
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from operator import mul
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.omit.planes import Merge, Split, merge_routine, plan_kernel_sum, split_routine
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.link import Packing, Pass
+from convjit.backend.cpu.runtime.link import Linked, Packing, Pass
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
 from convjit.backend.cpu.runtime.nested import Nested, plan_nested, run_nested
@@ -33,6 +34,8 @@ from convjit.backend.cpu.transfer.move import Side, mover
 from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.geometry import make_axis
 from convjit.problem import FIRST, OUT, Problem, Spec, View
+
+_EXTRA = (0, 0, tuning.OMIT_ROW_CELLS)
 
 
 class _Omit(NamedTuple):
@@ -80,20 +83,20 @@ def plan(problem: Problem) -> Pass:
     tiling, y = _tile(problem), problem.y
     halo = _plane(FIRST, problem, tiling, [cut.halo for cut in tiling.cuts])
     reduced = _plane(OUT, problem, tiling, [cut.extent for cut in tiling.cuts])
-    linked = dispatch.link([_inner_problem(problem, tiling.cuts, halo, reduced)], "cpu")
+    linked = cast(Linked, dispatch.link([_inner_problem(problem, tiling.cuts, halo, reduced)], "cpu"))
     inner = plan_nested(linked, tables)
 
     def source(view: View, fill: np.ndarray) -> Source:
         staging = Staging(False, dtype, always_copy=True, into=halo)
-        return plan_source(replace(problem, x=view, padding_value=(0,)), staging, tiling, tables)._replace(
-            fill=tables.keep(fill)
-        )
+        planned = plan_source(replace(problem, x=view, padding_value=(0,)), staging, tiling, tables)
+        return planned._replace(fill=tables.keep(fill))
 
     fill, mask_fill = problem.fill, np.zeros((3, problem.groups), np.uint8)
     fill[2], mask_fill[2] = np.nan if nan else 0, 1  # so that IGNORED cells are missing
     values = source(problem.x, fill)
-    box_strides = Strides(0, *(y.strides[n] * cut.subgrids for n, cut in enumerate(tiling.cuts, 1)), y.strides[4])
-    move = mover(Side(y.dtype, box_strides[3:]), Side(dtype, reduced.strides[3:]), reduced.shape[4])
+    box_strides = Strides(*map(mul, y.strides, (1, *(cut.subgrids for cut in tiling.cuts), 1)))
+    dense = Strides(*reduced.strides)
+    move = mover(Side(y.dtype, box_strides[3:]), Side(dtype, dense[3:]), reduced.shape[4])
     halo_cells, box_cells = prod(halo.shape), prod(reduced.shape)
     data = _Omit(
         cuts=tiling.cuts,
@@ -108,7 +111,7 @@ def plan(problem: Problem) -> Pass:
         first_plane=int(marks_empty),
         halo_cells=halo_cells,
         box_cells=box_cells,
-        reduced=Strides(*reduced.strides),
+        reduced=dense,
         box=tables.scratch(size_of(Box)),
         state=tables.scratch(size_of(_State)),
         values=tables.scratch(halo_cells * dtype.itemsize),
@@ -118,9 +121,8 @@ def plan(problem: Problem) -> Pass:
     )
     jobs = tiling.boxes * len(tiling.bands)
     cycles = jobs * (2 * inner.plan.cycles + halo_cells / lanes(dtype) * tuning.OMIT_CYCLES_PER_VECTOR)
-    return Pass(
-        tables, [Step(_job_routine(), tables.add(data), jobs)], cycles, Packing(plan_kernel_sum(problem, tables), WORD)
-    )
+    kernel_sum = Packing(plan_kernel_sum(problem, tables), WORD)
+    return Pass(tables, [Step(_job_routine(), tables.add(data), jobs)], cycles, kernel_sum)
 
 
 def _tile(problem: Problem) -> Tiling:
@@ -133,18 +135,13 @@ def _tile(problem: Problem) -> Tiling:
         channels = int(np.clip(cells // prod(cut.halo for cut in cuts), 1, problem.groups))
     least_boxes = useful_threads(cost(problem)) / (problem.batch * problem.groups / channels)
     while True:
-        # The axis that can be halved for the fewest extra cells. Rows are kept long for the vectors' sake.
-        slack = [
-            cut.extent * cut.cell_stride / (cut.window + least)
-            for cut, least in zip(cuts, (0, 0, tuning.OMIT_ROW_CELLS), strict=True)
-        ]
-        axis = int(np.argmax(slack))
-        boxes, halo = prod(cut.subgrids * cut.strips for cut in cuts), channels * prod(cut.halo for cut in cuts)
-        if (
-            cuts[axis].extent == 1
-            or slack[axis] < tuning.OMIT_WINDOWS_PER_BOX
-            or (halo <= cells and boxes >= least_boxes)
-        ):
+        # Halving the axis that is the most windows long costs the fewest extra cells.
+        lengths = [cut.extent * cut.cell_stride / (cut.window + extra) for cut, extra in zip(cuts, _EXTRA, strict=True)]
+        axis, boxes = int(np.argmax(lengths)), prod(cut.subgrids * cut.strips for cut in cuts)
+        halo = channels * prod(cut.halo for cut in cuts)
+        must_shrink = halo > tuning.OMIT_MOST_PLANES * cells or boxes < least_boxes
+        least = 2 if must_shrink else tuning.OMIT_WINDOWS_PER_BOX if halo > cells else np.inf
+        if lengths[axis] < least or cuts[axis].extent == 1:
             break
         cuts[axis] = cuts[axis]._replace(strips=min(2 * cuts[axis].strips, cuts[axis].units))
     bands = [Band(block, 0, 0) for block in blocks_across_groups(problem, channels)]
@@ -183,16 +180,9 @@ def _inner_problem(problem: Problem, cuts: Cuts, halo: View, reduced: View) -> P
 def _job_routine() -> Job:
     def omit_job(plan: _Omit, context: Context, job: int) -> None:
         scratch, number = context.scratch, quotient(job, plan.bands.length)
-        box, block = (
-            record(Box, scratch + plan.box),
-            item(Band, plan.bands.address, job - number * plan.bands.length).channels,
-        )
-        values, presence, results, weights = (
-            scratch + plan.values,
-            scratch + plan.presence,
-            scratch + plan.results,
-            scratch + plan.weights,
-        )
+        block = item(Band, plan.bands.address, job - number * plan.bands.length).channels
+        box, values, presence = record(Box, scratch + plan.box), scratch + plan.values, scratch + plan.presence
+        results, weights = scratch + plan.results, scratch + plan.weights
         state, resumes = record(_State, scratch + plan.state), context.resumes
         if not resumes:
             if not find_box(plan.cuts, number, box):
@@ -207,11 +197,8 @@ def _job_routine() -> Job:
                 return
             state.plane, resumes = state.plane + 1, False
         plan.merge(results, weights, plan.box_cells, context.shared, state.any_missing)
-        target, wide, dense = (
-            first_output_of(plan.result, context, box, block.first_output),
-            plan.result.box_strides,
-            plan.reduced,
-        )
+        target = first_output_of(plan.result, context, box, block.first_output)
+        wide, dense = plan.result.box_strides, plan.reduced
         for z in range(box.z.length):
             plan.result.move(
                 target + z * wide.z, wide.y, wide.x, wide.channel,
