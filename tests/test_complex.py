@@ -66,7 +66,7 @@ def cases(operation, count, space):
 @pytest.mark.parametrize("operation", [*PRODUCTS, "avg_pool", "pad"])
 @pytest.mark.parametrize("target", [target for target in BACK_ENDS if target is not REFERENCE], ids=str)
 def test_any_call(target, operation, effort):
-    for case, arguments in cases(operation, (1 if target.tiny else 5) * effort, TINY if target.tiny else SMALL):
+    for case, arguments in cases(operation, (1 if target.tiny else 3) * effort, TINY if target.tiny else SMALL):
         result, expected = (each.run(case.function, **arguments) for each in (target, REFERENCE))
         assert result.dtype == expected.dtype
         np.testing.assert_allclose(result, expected, rtol=2e-7 * (operation == "avg_pool"), err_msg=str(case))

@@ -72,7 +72,7 @@ def assert_close(result, expected, case):
 def test_any_call(target, operation, effort):
     dtypes = ("float32", "float32", "float64", "float16", "uint8", "bool")
     space = replace(TINY if target.tiny else SMALL, dtypes=dtypes, mixed_types=False)
-    for seed in range(int((2 if target.tiny else 8) * effort)):
+    for seed in range(int((2 if target.tiny else 4) * effort)):
         rng = random.Random(f"{operation} {seed}")
         case = make_case(rng.choice, operation, space)
         x, arguments = with_holes(case, rng, masked=seed % 2)

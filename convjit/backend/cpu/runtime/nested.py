@@ -7,7 +7,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.runtime.memory import Tables, get, peek, put
 from convjit.backend.cpu.runtime.records import WORD, record, size_of
 from convjit.backend.cpu.runtime.run import Plan
-from convjit.backend.cpu.runtime.schedule import COUNTER_PITCH, Context, Progress, reset_counters
+from convjit.backend.cpu.runtime.schedule import COUNTER_PITCH, Context, Progress, pause_if_late, reset_counters
 from convjit.problem import FIRST, OUT, SECOND
 
 
@@ -36,7 +36,7 @@ def plan_nested(linked: Linked, tables: Tables) -> Nested:
 
 @helper
 def run_nested(nested: Nested, context: Context, x: int, y: int, resumes: bool) -> bool:
-    """With its own x and result, and the weights of the outer plan. Returns False if the launch's time ran out."""
+    """With its own x and result, and the weights of the outer plan. Returns False if the job must pause."""
     plan, scratch = nested.plan, context.scratch
     progress, buffers = record(Progress, scratch + nested.progress), scratch + nested.buffers
     put(buffers, FIRST, x)
@@ -46,6 +46,11 @@ def run_nested(nested: Nested, context: Context, x: int, y: int, resumes: bool) 
         put(buffers, ~number, scratch + nested.temporaries + get(plan.temporaries.address, number))
     progress.steps, progress.buffers, progress.counters = plan.steps, buffers, scratch + nested.counters
     progress.threads, progress.scratch, progress.deadline = 1, scratch + nested.scratch, context.deadline
-    reset_counters(progress, not resumes)
-    plan.work(progress, 0)
-    return peek(progress.counters) >= plan.jobs
+    from_start = not resumes
+    while from_start or peek(progress.counters) < plan.jobs:
+        reset_counters(progress, from_start)
+        plan.work(progress, 0)
+        if peek(progress.counters) < plan.jobs and pause_if_late(context):
+            return False
+        from_start = False
+    return True

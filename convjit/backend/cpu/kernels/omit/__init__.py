@@ -23,7 +23,7 @@ from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
 from convjit.backend.cpu.runtime.nested import Nested, plan_nested, run_nested
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
-from convjit.backend.cpu.runtime.schedule import Context, Job, Step, pause_if_late, place
+from convjit.backend.cpu.runtime.schedule import Context, Job, Step, place
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, blocks_across_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
@@ -193,7 +193,7 @@ def _job_routine() -> Job:
             state.any_missing, state.plane = plan.split(values, presence, plan.halo_cells), plan.first_plane
         while state.plane < (2 if state.any_missing else 1):
             cells, reduced = (presence, weights) if state.plane else (values, results)
-            if not run_nested(plan.inner, context, cells, reduced, resumes) and pause_if_late(context):
+            if not run_nested(plan.inner, context, cells, reduced, resumes):
                 return
             state.plane, resumes = state.plane + 1, False
         plan.merge(results, weights, plan.box_cells, context.shared, state.any_missing)
