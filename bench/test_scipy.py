@@ -75,7 +75,8 @@ def race_ndimage(record, contest, row, sizes, dtype):
     # SciPy truncates and wraps integers, so only its time counts there.
     peers = {"scipy": Contender(theirs, None if whole else np.asarray)}
     expected = Expected(..., exact.clip(0, 65535) if whole else exact)
-    record(partial(duel, contest, Contender(ours), peers, expected, tolerance=2e-3 if whole else 1e-5), row, family=dtype)
+    measure = partial(duel, contest, Contender(ours), peers, expected, tolerance=2e-3 if whole else 1e-5)
+    record(measure, row, family=dtype)
 
 
 def race_signal(record, contest, row, sizes, dtype):
