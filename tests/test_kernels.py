@@ -10,7 +10,7 @@ from tests.cases import FLOATS, LARGE, OPERATIONS, for_cases, layer, pairings, r
 from tests.checks import COMPILED, CPU, QUICK, assert_matches_reference, check
 from tests.kernels import KERNELS, expected_of
 from tests.memory import WRITEABLE_ORDERS, guards_intact, place
-from tests.targets import REFERENCE, TARGETS
+from tests.targets import REFERENCE, TARGETS, Target
 
 EDGES = [*range(1, 20), *(edge + step for edge in (24, 28, 32, 48, 64, 96, 128, 256) for step in (-1, 0, 1))]
 
@@ -93,3 +93,10 @@ def test_gradients_are_the_adjoints_of_the_convolution(target, operation, effort
         tolerance = 1e-12 * np.sqrt(y.size * w.size)
         assert np.vdot(dx, x) == pytest.approx(np.vdot(dy, linear), abs=tolerance)
         assert np.vdot(dw, w) == pytest.approx(np.vdot(dy, y), abs=tolerance)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "winograd"])
+def test_planar_channels_under_every_dilation(kernel):
+    for dilation, length in product((2, 3, 8, 9, 40), (50, 701)):
+        case = layer((length,), (3,), 1, 19, 16, layout="channels_first", dilation=dilation, padding="SAME")
+        check(Target("cpu", kernel), case)

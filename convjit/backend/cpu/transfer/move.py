@@ -19,6 +19,7 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     minimum,
+    select,
     shuffle,
     splat,
     store,
@@ -45,7 +46,7 @@ class Pattern(NamedTuple):
     along         the target's lanes are adjacent, and the source's are `ways` elements apart
     interleave    the source's lanes are adjacent, and the target holds exactly `ways` rows, element by element
     deinterleave  the other way round
-    across        the target's lanes are adjacent, and the source's rows are
+    across        the target's lanes are adjacent, and the source's rows are `ways` elements apart
     scalar        nothing is known
 
     With a `spread`, the target's lanes in `along` and `across` are that many elements apart, as a transpose's are.
@@ -89,6 +90,9 @@ def find_pattern(target: Side, source: Side, last_count: int | None = None) -> P
                 return Pattern("along", lanes, int(ways))
             if source.ways(rows) == 1 and (few or MOST_WAYS) > 2:
                 return Pattern("across", lanes)
+    # Planar channels on one sub-grid of a dilated window.
+    if target.ways(1) == 1 and source.ways(0) in range(2, MOST_WAYS + 1) and not few:
+        return Pattern("across", 1, int(source.ways(0) or 0))
     spread = target.ways(0) or 0
     if spread in range(2, tuning.MOST_SPREAD + 1) and target.dtype.itemsize >= 4 and 1 in map(source.ways, (0, 1)):
         return Pattern("along" if source.ways(0) == 1 else "across", 0, 1, int(spread))
@@ -181,7 +185,7 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
     def transpose(target: Value, source: Value, plane: _Plane, rows: Value | None, lanes: Value | None) -> None:
         """One square; with `rows` and `lanes`, a part of one."""
         columns = [column if lanes is None else minimum(lanes - 1, column) for column in range(width)]
-        square = [read(source + plane.source_lane * column, width, rows) for column in columns]
+        square = [read_spaced(source + plane.source_lane * column, rows) for column in columns]
         for row, vector in enumerate(transposed(square)):
             if rows is None:
                 write(target + plane.target_row * row, vector)
@@ -191,13 +195,18 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
 
     def across(target: Value, source: Value, plane: _Plane) -> None:
         """At most one square's worth of the last axis."""
+        if ways > 1:  # spaced rows are read in whole vectors, so the last square steps back
+            with when(plane.rows < width):
+                scalar(target, source, plane)
+            plane = plane._replace(rows=select(plane.rows < width, 0, plane.rows))
         for start in loop(0, plane.lanes if lanes_first else plane.rows, width):
             if lanes_first:
                 rows, lanes = plane.rows, plane.lanes - start
                 corner, origin = target + start * (spread * target_size), source + start * plane.source_lane
             else:
-                rows, lanes = plane.rows - start, plane.lanes
-                corner, origin = target + start * plane.target_row, source + start * source_size
+                row = start if ways == 1 else minimum(start, plane.rows - width)
+                rows, lanes = plane.rows - row, plane.lanes
+                corner, origin = target + row * plane.target_row, source + row * (ways * source_size)
             whole = minimum(rows, lanes) >= width
             with when(whole):
                 transpose(corner, origin, plane, None, None)
