@@ -24,6 +24,7 @@ def attempt(
 ) -> Any:
     """The result, or None if some operand is of another kind. x must be a CuPy array."""
     x, out = operands[FIRST], operands[OUT]
+    spelling: bytes | None
     try:
         spelling = options_key or marshal.dumps(options, shortcut.VALUES_ONLY)
     except ValueError:

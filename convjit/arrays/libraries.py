@@ -1,10 +1,11 @@
 """Each library's GPU arrays: where their memory is, which stream the library works on, and how to make a new one."""
 
 import sys
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
-from operator import itemgetter
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,14 +19,15 @@ _UINT8 = np.dtype("uint8")
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
-class Stream(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Stream:
     """Where a call's GPU work is queued, and whose allocator gives it memory."""
 
     library: "Library"
     device: int
     handle: int
 
-    ptr = property(itemgetter(2))  # the handle again: it is all that CuPy asks of a stream at a launch
+    ptr = property(attrgetter("handle"))  # all that CuPy asks of a stream at a launch
 
     def empty(self, spec: Spec, nbytes: int) -> "DeviceArray":
         owner, pointer = self.library.empty(spec, nbytes, self)

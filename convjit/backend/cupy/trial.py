@@ -48,8 +48,8 @@ def fault(engine: Engine, problem: Problem, program: Program) -> str | None:
         return f"it did not run ({str(error).splitlines()[0]})"
     # Split products differ a little from plain sums, which may tip a result's own rounding.
     relative = 2.0**-7 if trial.y.dtype.itemsize == 2 else 1e-5
-    allowed = (relative, 2e-5 * spread) if is_float(trial.y.dtype) else (0, 1)
-    wrong = np.count_nonzero(~np.isclose(result, expected, *allowed, equal_nan=True))
+    rtol, atol = (relative, 2e-5 * spread) if is_float(trial.y.dtype) else (0, 1)
+    wrong = np.count_nonzero(~np.isclose(result, expected, rtol, atol, equal_nan=True))
     return f"{wrong:,} of {expected.size:,} results were wrong" if wrong else None
 
 

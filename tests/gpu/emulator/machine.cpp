@@ -2,8 +2,8 @@
 //
 // It is as unkind as the hardware may be. A warp runs as far ahead of the others as barriers allow, in an order that
 // changes from block to block. Shared memory starts as NaN. Asynchronous copies and products take effect only when they
-// are awaited, and tensor cores truncate as they add. Products see only the writes to shared memory that a proxy fence has
-// published. Fragment layouts follow the PTX manual's figures.
+// are awaited, and tensor cores truncate as they add. Products see only the writes to shared memory that a
+// proxy fence has published. Fragment layouts follow the PTX manual's figures.
 #define MACHINE
 #include "device.h"
 

@@ -50,10 +50,13 @@ int cuLaunchKernelEx() { return launches++, 0; }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
   enum { MULTIPROCESSORS = 16, MAJOR = 75, SHARED_BYTES = 97 };
-  return *value = attribute == MULTIPROCESSORS ? 132 : attribute == MAJOR ? 9 : attribute == SHARED_BYTES ? 232448 : 0, 0;
+  *value = attribute == MULTIPROCESSORS ? 132 : attribute == MAJOR ? 9 : attribute == SHARED_BYTES ? 232448 : 0;
+  return 0;
 }
 
-static int refusal() { return !context ? INVALID_CONTEXT : capturing && capture_mode != RELAXED ? CAPTURE_UNSUPPORTED : 0; }
+static int refusal() {
+  return !context ? INVALID_CONTEXT : capturing && capture_mode != RELAXED ? CAPTURE_UNSUPPORTED : 0;
+}
 int cuMemAlloc(void** pointer, size_t bytes) { return refusal() ?: (allocations++, *pointer = calloc(bytes, 1), 0); }
 int cuMemFree(void* pointer) { return refusal() ?: (free(pointer), 0); }
 int cuStreamSynchronize() { return refusal(); }

@@ -52,13 +52,17 @@ struct Engine {
       for (int j = 0; j < OUTPUTS; j++)
         result[(pixel_lane + i * PIXEL_LANES) * RESULT_PITCH + output_lane + j * OUTPUT_LANES] = sums[i * OUTPUTS + j];
     __syncthreads();
-    const auto row_of = [](Word item) { return Y_ALONG_CHANNELS ? item / (TILE_OUTPUTS / Y_WIDTH) : item % TILE_PIXELS; };
+    const auto row_of = [](Word item) {
+      return Y_ALONG_CHANNELS ? item / (TILE_OUTPUTS / Y_WIDTH) : item % TILE_PIXELS;
+    };
     const auto column_of = [](Word item) {
       return int(Y_ALONG_CHANNELS ? item % (TILE_OUTPUTS / Y_WIDTH) : item / TILE_PIXELS) * Y_WIDTH;
     };
     finish_tile<1, Y_WIDTH>(
         a.problem, TILE_PIXELS * TILE_OUTPUTS / Y_WIDTH,
         [&](int item) { return tile.target(a.problem, tile.pixel(a, row_of(item)), column_of(item), Y_WIDTH); },
-        [&](int item, const Target&) { return pack_at<Y_WIDTH>(result + (row_of(item) * RESULT_PITCH + column_of(item))); });
+        [&](int item, const Target&) {
+          return pack_at<Y_WIDTH>(result + (row_of(item) * RESULT_PITCH + column_of(item)));
+        });
   }
 };

@@ -61,7 +61,8 @@ struct TensorSums {
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
 #pragma unroll
-      for (int i = 0; run % TOGETHER == 0 && i < TOGETHER; i++) residuals[i] = read_residual<1, RUN>(p, target(run + i));
+      for (int i = 0; run % TOGETHER == 0 && i < TOGETHER; i++)
+        residuals[i] = read_residual<1, RUN>(p, target(run + i));
       Pack<Sum, RUN> pack;
 #pragma unroll
       for (int i = 0; i < RUN; i++) pack[i] = sums[run * RUN + i];

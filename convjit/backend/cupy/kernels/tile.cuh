@@ -1,8 +1,8 @@
 // Many channels to a group, as matrix products of TILE_PIXELS pixels by TILE_OUTPUTS outputs.
 //
 // A tile's pixels are a box of the batch. Its halo is staged once for each chunk of channels, as [part][piece][cell],
-// and every tap reads from it: the operand of a pixel and a slice lies at the pixel's offset plus the slice's. Both come
-// from tables, as do the positions of the halo's cells, so that no size, rank, stride or dilation is compiled in.
+// and every tap reads from it: the operand of a pixel and a slice lies at the pixel's offset plus the slice's. Both
+// come from tables, as do the positions of the halo's cells, so no size, rank, stride or dilation is compiled in.
 #pragma once
 #include "finish.cuh"
 #include "packed.cuh"

@@ -14,7 +14,7 @@ using Sums = TensorSums<MULTIPLIERS / 32>;
 // Each of the three warpgroups starts with 168 registers a thread, and they then share them out anew.
 constexpr int STAGER_REGISTERS = 3 * 168 - 2 * MULTIPLIER_REGISTERS;
 
-// One thread's place in a ring of buffers. Each has a barrier that says it is full, and one that says it is empty again.
+// One thread's place in a ring of buffers. Each has a barrier that says it is full, and one that says it is empty.
 struct Ring {
   static constexpr int BYTES = MOST_STAGES * 16;
   Word barriers;
