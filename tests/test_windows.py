@@ -103,6 +103,8 @@ def test_every_back_end_runs_those_passes(target):
     ("shape", "window", "options"),
     [
         *(((90, 400), window, SLIDING) for window in (2, 3, 7, 69, (1, 389))),
+        ((90, 400), 4, {"stride": 2}),
+        ((90, 400), 4, SLIDING),
         ((90, 400), 13, {"stride": 5, "padding": "SAME", "padding_mode": "reflect"}),
         ((1009, 1013), (1009, 1013), {}),
         ((1, 1_000_003), (1, 1_000_003), {}),

@@ -56,8 +56,9 @@ def groups_fit_vectors(problem: Problem) -> str | None:
 def declines(problem: Problem) -> str | None:
     if problem.direction is not Direction.FORWARD:
         return "it computes forward passes"
-    # Each pool would be a routine of its own, and longer means would not give a constant back exactly.
-    longest = tuning.LONGEST_DEPTHWISE_POOL if problem.reduction.selects else 2
+    # Each pool would be a routine of its own. Means of three round a constant, which only full vectors are worth.
+    fills_vectors = problem.y.shape[4] >= lanes(problem.sum_dtype)
+    longest = tuning.LONGEST_DEPTHWISE_POOL if problem.reduction.selects or fills_vectors else 2
     if problem.w is None and problem.taps > 1 and any(max(axis.kernel, axis.stride) > longest for axis in problem.axes):
         return f"a pool's window or stride is longer than {longest}"
     return "it needs a whole kernel of weights" if problem.factors else groups_fit_vectors(problem)

@@ -7,6 +7,7 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic
 from convjit.backend.cpu.microkernels.folds.means import Division
+from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT32, integer_range, is_float, magnitude
 
@@ -27,8 +28,8 @@ class Types(NamedTuple):
         if problem.reduction is Reduction.MULTIPLY:
             is_small = problem.gain and not is_float(x) and problem.gain * magnitude(x) <= magnitude(_SHORT)
             return cls(_SHORT if is_small else problem.sum_dtype)
-        # Counts of 1, 2, 4 and 8 make a constant's sums exact in any type, and their reciprocals too.
-        by_halves, y = max(axis.kernel for axis in problem.axes) <= 2, problem.y.dtype
+        # Sums of two or four equal numbers are exact in any type, and so are the reciprocals of their counts.
+        by_halves, y = all(map(_counts_by_halves, problem.axes)), problem.y.dtype
         total = problem.sum_dtype if by_halves else FLOAT64
         if not is_float(x):
             low, high = (bound * problem.taps for bound in integer_range(x))
@@ -37,6 +38,10 @@ class Types(NamedTuple):
         quotient = total if is_float(total) else problem.sum_dtype
         # A mean that is rounded much further does not need a true division either.
         return cls(total, Division(quotient, by_halves or (is_float(y) and y.itemsize < quotient.itemsize)))
+
+
+def _counts_by_halves(axis: Axis) -> bool:
+    return axis.kernel <= 2 or (axis.kernel == 4 and len(axis.full_windows) == axis.outputs)
 
 
 def arithmetic(problem: Problem, source: np.dtype, total: np.dtype, weights: int = 0) -> Arithmetic:
