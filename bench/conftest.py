@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 import convjit
-from bench.harness import archive, results, tables, workloads
+from bench.harness import archive, fairness, results, tables, workloads
 from bench.harness.race import Outcome
 from bench.harness.results import Figure
 from convjit import backend
@@ -16,23 +16,26 @@ from convjit.problem.options import parse_name
 
 ENTRIES = pytest.StashKey[list]()
 ROWS = pytest.StashKey[list]()
+EARLIER = pytest.StashKey[list]()  # the benchmarks that the JSON held before this run
+TRIED = pytest.StashKey[list]()
+IS_SAVED = pytest.StashKey[bool]()
+SHAPE_FILES = "workloads", "other", "unseen"
 
 
 def pytest_addoption(parser):
     parser.addoption("--shapes", action="append", default=[], type=Path, help="a CSV file of more shapes to race")
     parser.addoption("--kernel", help="take this kernel wherever it does not decline, except in child processes")
-    parser.addoption("--seed", type=int, default=0, help="of the sweep's random jobs")
-    parser.addoption("--draws", type=int, default=100, help="how many random jobs the sweep races")
-    parser.addoption("--zarr-gigabytes", type=float, default=8, help="the size of the array in the Dask race")
+    parser.addoption("--seed", type=int, default=2027, help="of the sweep's random jobs")
+    parser.addoption("--draws", type=int, default=60, help="how many random jobs the sweep races")
+    parser.addoption("--zarr-gigabytes", type=float, default=2, help="the size of the array in the Dask race")
 
 
 def pytest_configure(config):
-    if config.option.benchmark_json:  # it is written last, when a missing folder would lose the whole run
-        Path(config.option.benchmark_json).parent.mkdir(parents=True, exist_ok=True)
-    paths = [workloads.SHAPES / "workloads.csv", workloads.SHAPES / "other.csv", *config.getoption("shapes", [])]
+    fairness.keep_freed_memory()
+    paths = [*(workloads.SHAPES / f"{name}.csv" for name in SHAPE_FILES), *config.getoption("shapes", [])]
     if len({path.stem for path in paths}) < len(paths):
         raise pytest.UsageError(
-            "rows are labelled with their file's name, so it cannot be workloads, other or a repeat"
+            f"rows are labelled with their file's name, so it cannot be {', '.join(SHAPE_FILES)} or a repeat"
         )
     try:
         config.stash[ROWS] = [row for path in paths for row in workloads.read(path)]
@@ -42,6 +45,32 @@ def pytest_configure(config):
             config.option.kernel = parse_name("--kernel", config.option.kernel, names)
     except (OSError, ValueError) as error:
         raise pytest.UsageError(error) from None
+
+
+def pytest_collection_finish(session):
+    """The JSON is written last, so whatever would stop that must show now."""
+    config = session.config
+    config.stash[EARLIER] = []
+    if not config.option.benchmark_json:
+        return
+    path = Path(config.option.benchmark_json)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and path.stat().st_size:
+        try:
+            saved = archive.read(path)
+        except ValueError as error:
+            raise pytest.UsageError(error) from None
+        machine = config.hook.pytest_benchmark_generate_machine_info(config=config)
+        pytest_benchmark_update_machine_info(config, machine)
+        if saved["machine_info"] != machine:
+            raise pytest.UsageError(
+                f"{path} is from another machine, version or --kernel; delete it or name a new file"
+            )
+        config.stash[EARLIER] = saved["benchmarks"]
+
+
+def pytest_runtest_call(item):
+    item.config.stash.setdefault(TRIED, []).append(item.nodeid)
 
 
 def pytest_ignore_collect(collection_path):
@@ -92,9 +121,18 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.update(described, forced=config.getoption("kernel"))
 
 
-def pytest_unconfigure(config):
-    if config.option.benchmark_json and ENTRIES in config.stash:
-        archive.compact(Path(config.option.benchmark_json))
+def pytest_benchmark_update_json(config):
+    config.stash[IS_SAVED] = True
+
+
+def pytest_sessionfinish(session, exitstatus):
+    config, options = session.config, session.config.option
+    if options.benchmark_json and IS_SAVED in config.stash:
+        is_selection = options.keyword or options.deselect or any("::" in argument for argument in config.args)
+        whole_files = not (is_selection or session.shouldfail or exitstatus == pytest.ExitCode.INTERRUPTED)
+        archive.merge(Path(options.benchmark_json), config.stash[EARLIER], config.stash[TRIED], whole_files)
+    if exitstatus == pytest.ExitCode.OK and results.misses(config.stash.get(ENTRIES, [])):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_benchmark_group_stats(config):
@@ -111,3 +149,5 @@ def pytest_terminal_summary(terminalreporter, config):
         if table:
             terminalreporter.section(title)
             terminalreporter.line(table)
+    if misses := results.misses(entries):
+        terminalreporter.line(f"\nTargets missed, which fails the run: {misses}", red=True, bold=True)

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import convjit
-from bench.harness import limits
+from bench.harness import fairness, limits
 from bench.harness.entrants import TOLERANCES, calls, kernel_name
 from bench.harness.process import fresh_process
 from bench.harness.race import Contender, Expected, Match, duel, race
 from bench.harness.workloads import Workload, aligned, channels_first, random, standard, to_first, to_last, to_oihw
 from bench.peers import opencv, pytorch, runtimes
 
+PRECISIONS = "highest", "fast"
 AVX2_ALONE = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "",
@@ -50,6 +51,7 @@ def race_both_calls(contest, row, x, w, ours, eager, barred=None):
     """`conv2d(x, w)` races the peers that take weights at each call, and `Conv(w)(x)` the compiled graphs too."""
     peers = eager | runtimes.convolutions(row, x, w, barred)
     matches = {f"{contest} conv2d": Match("conv2d", eager), f"{contest} Conv": Match("Conv", peers)}
+    matches |= {f"{contest} {name} Conv": Match(name, peers) for name in PRECISIONS if name in ours}
     return race(ours | peers, matches, row.expected(x, w), TOLERANCES[row.dtype])
 
 
@@ -59,18 +61,10 @@ def eager_peers(row, x, w):
 
 def test_default(record, any_row):
     row, (x, w) = any_row, any_row.data()
-    measure = partial(race_both_calls, "cpu", row, x, w, calls(row, x, w), eager_peers(row, x, w))
-    record(measure, row, kernel=kernel_name(row, x, w), limits=limits.cpu(row))
-
-
-@pytest.mark.parametrize("row", standard(), ids=str)
-def test_precision(record, row):
-    x, w = row.data()
-    ours = {name: calls(row, x, w, precision=name)["Conv"] for name in ("highest", "fast")}
-    peers = eager_peers(row, x, w) | runtimes.convolutions(row, x, w)
-    matches = {f"cpu {name} Conv": Match(name, peers) for name in ours}
-    kernels = " / ".join(kernel_name(row, x, w, precision=name) for name in ours)
-    record(partial(race, ours | peers, matches, row.expected(x, w), TOLERANCES[row.dtype]), row, kernel=kernels)
+    ours = calls(row, x, w) | {name: calls(row, x, w, precision=name)["Conv"] for name in PRECISIONS}
+    measure = partial(race_both_calls, "cpu", row, x, w, ours, eager_peers(row, x, w))
+    kernels = " / ".join(kernel_name(row, x, w, precision=name) for name in ("high", *PRECISIONS))
+    record(measure, row, kernel=kernels, limits=limits.cpu(row))
 
 
 @pytest.mark.parametrize("row", [row for row in standard() if row.has_channels], ids=str)
@@ -104,6 +98,7 @@ def avx2_process():
 def race_held_to_avx2(row):
     assert torch.backends.cpu.get_cpu_capability() == "AVX2"
     warnings.filterwarnings("error", ".* is left out")  # nobody would see this process's warnings
+    fairness.keep_freed_memory()
     x, w = row.data()
     # ONNX Runtime has no switch for its instruction set.
     return race_both_calls("avx2", row, x, w, calls(row, x, w), eager_peers(row, x, w), barred="onnxruntime")

@@ -5,13 +5,14 @@ from functools import partial
 from itertools import product
 from math import prod
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import convjit
 from bench.harness.process import call_afresh, peak_rise, resident_megabytes
-from bench.harness.race import wall_clock
+from bench.harness.race import ROUNDS, wall_clock
 from bench.harness.results import Figure
 from bench.harness.workloads import Workload, named, to_first, to_oihw
 
@@ -59,6 +60,31 @@ def test_peak(record):
         return [Figure(title.format(n), mb, "MB", SCRATCH if n == "convjit" else None) for n, mb in peaks.items()]
 
     record(measure, peaks=peaks)
+
+
+def milliseconds_with_and_without_reuse(row):
+    """Under `malloc` as it comes, which gives a block of this size back to the system at once."""
+    x, w = row.data()
+    run = partial(convjit.Conv(w, **row.options), x)
+    run()
+    rounds = []
+    for _ in range(ROUNDS):
+        with patch("convjit.arrays.results._RECYCLED", range(0)):
+            fresh = median(wall_clock(run))
+        rounds.append((median(wall_clock(run)), fresh))
+    return 1000 * np.min(rounds, axis=0)
+
+
+def test_result_reuse(record):
+    def measure():
+        reused, fresh = call_afresh(milliseconds_with_and_without_reuse, *named("gray_3")).tolist()
+        title = "3x3 filter of 4096x4096 cells, {}"
+        return [
+            Figure(title.format("into the memory of the last result"), reused, "ms", most=fresh),
+            Figure(title.format("into fresh pages"), fresh, "ms"),
+        ]
+
+    record(measure)
 
 
 def growth_over_new_shapes():

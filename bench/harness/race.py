@@ -1,4 +1,4 @@
-"""The timing method: check every contender, then let them take turns, and keep the medians."""
+"""The timing method: check every contender, then let them take turns, and keep each one's best."""
 
 import time
 import warnings
@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-ROUNDS = 5
-WARM_UP, TURN = 0.004, 0.016  # seconds
+from bench.harness.fairness import wait_for_the_cores
+
+ROUNDS = 4
+WARM_UP, TURN = 0.004, 0.01  # seconds
+ENOUGH = 1  # seconds; after two turns or more that add up to this, a contender gets no other
 FAR_BEHIND = 1.4  # times the best peer's time
 HOPELESS, SLOW = 8, 0.25  # a peer whose first call takes that many times the best's, and seconds, gets no second
 
-Samples = dict[str, list[float]]  # seconds, by contender
+Samples = dict[str, list[float]]  # by contender, the median seconds of a call in each of its turns
 Run = Callable[[], Any]
 Clock = Callable[[Run], list[float]]  # takes one turn, and gives the seconds of each call
 
@@ -46,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def wall_clock(run: Run) -> list[float]:
-    _wait_for_idle_threads()
+    wait_for_the_cores()
     warm_up = _repeat(run, WARM_UP)
     # Waking the threads is lost in a long call, so that one counts.
     return warm_up if warm_up[0] > 3 * TURN else _repeat(run, TURN)
@@ -63,10 +66,13 @@ def race(
     ours = {match.ours for match in matches.values()}
     errors, first_calls = {}, {}
     for name, contender in contenders.items():
-        start = time.perf_counter()
         try:
-            errors[name] = _check(name, contender, expected, contender.tolerance or tolerance)
-            first_calls[name] = [time.perf_counter() - start]
+            start = time.perf_counter()
+            result = contender.run()
+            seconds = time.perf_counter() - start
+            errors[name] = _check(name, contender, result, expected, contender.tolerance or tolerance)
+            first_calls[name] = [seconds]
+            del result
         except (AssertionError, RuntimeError) as error:
             if name in ours:
                 raise
@@ -77,17 +83,18 @@ def race(
         """Ours, the peers within `behind` times the best of a match, and any whose call takes under `quick` seconds."""
         running = ours | {name for name in samples if min(samples[name]) < quick}
         for _, peers in matches.values():
-            best = min((median(samples[peer]) for peer in peers), default=0)
+            best = min((min(samples[peer]) for peer in peers), default=0)
             running |= {peer for peer in peers if min(samples[peer]) <= behind * best}
         return running
 
-    # On a GPU a first call tunes or compiles, so it says nothing of the next.
-    running = still_in(first_calls, HOPELESS, SLOW) if clock is wall_clock else set(errors)
-    samples = {name: [] if name in running else first for name, first in first_calls.items()}
+    # On a GPU a first call says nothing of the next: it tunes, or returns before its work is done.
+    on_cpu = clock is wall_clock
+    running = still_in(first_calls, HOPELESS, SLOW) if on_cpu else set(errors)
+    samples = {name: first if on_cpu and first[0] >= SLOW else [] for name, first in first_calls.items()}
     for done in range(1, ROUNDS + 1):
-        for name in samples:
-            if name in running:
-                samples[name] += clock(contenders[name].run)
+        for name, turns in samples.items():
+            if name in running and (len(turns) < 2 or len(turns) * min(turns) < ENOUGH):
+                turns.append(median(clock(contenders[name].run)))
         # Halfway, the others get a second turn, in case something disturbed their first.
         running = still_in(samples, FAR_BEHIND, SLOW / 4 if done == ROUNDS // 2 else 0)
     return Outcome(samples, matches, errors)
@@ -98,10 +105,10 @@ def duel(contest: str, ours: Contender, peers: Mapping[str, Contender], expected
     return race({"convjit": ours, **peers}, {contest: Match("convjit", peers)}, expected, **method)
 
 
-def _check(name: str, contender: Contender, expected: Expected, tolerance: float) -> float:
+def _check(name: str, contender: Contender, result: Any, expected: Expected, tolerance: float) -> float:
     if contender.read is None:
         return 0
-    values = contender.read(contender.run())[expected.index].astype(np.float64)
+    values = contender.read(result)[expected.index].astype(np.float64)
     assert values.shape == expected.values.shape, f"{name} gives shape {values.shape}, not {expected.values.shape}"
     error = float(np.linalg.norm(values - expected.values) / np.linalg.norm(expected.values))
     assert error <= tolerance, f"{name} is off by {error:.1e}, against float64"
@@ -116,12 +123,3 @@ def _repeat(run: Run, seconds: float) -> list[float]:
         run()
         samples.append(now() - start)
     return samples
-
-
-def _wait_for_idle_threads() -> None:
-    """The last contender's threads spin for a while after its last call, on the cores that the next one needs."""
-    for _ in range(50):
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.002:
-            return

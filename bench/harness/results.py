@@ -1,7 +1,7 @@
 """What a benchmark leaves in pytest-benchmark's `extra_info`, and how that adds up to a verdict."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from statistics import geometric_mean, median
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any, NamedTuple, TypeVar
 
 from bench.harness.race import Outcome
@@ -71,7 +71,7 @@ def entry_of(result: Outcome | list[Figure], row: Any, **facts: Any) -> Entry:
         entry.update(row=row.name, family=row.family, source=row.source)
     if not isinstance(result, Outcome):
         return entry | facts | {"figures": result}
-    seconds = {name: median(samples) for name, samples in result.samples.items()}
+    seconds = {name: min(samples) for name, samples in result.samples.items()}
     matches = {name: (m.ours, min(m.peers, key=seconds.get)) for name, m in result.matches.items() if m.peers}
     errors = {m.ours: result.errors.get(m.ours, 0) for m in result.matches.values()}
     return entry | facts | {"seconds": seconds, "matches": matches, "errors": errors}
@@ -115,6 +115,10 @@ def standings(entries: Iterable[Entry]) -> Iterator[Standing]:
             if family == "all" or mean or len(families) > 1:
                 targets = (share * target if share and target else None for target in (mean, contest.worst))
                 yield Standing(name, source, family, part, *targets)
+
+
+def misses(entries: Sequence[Entry]) -> int:
+    return sum(row.missed for row in (*standings(entries), *figures(entries)))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:

@@ -12,7 +12,7 @@ class Contest(NamedTuple):
 
 
 # The share of each target that the rows of a shapes file are held to. A user's own shapes have no target.
-SHARES = {"": 1.0, "workloads": 1.0, "other": 0.9}
+SHARES = {"": 1.0, "workloads": 1.0, "other": 0.9, "unseen": 0.9}
 
 _CPU = {"dense": 1.4, "border": 1.8, "depthwise": 1.5, "image": 2.5, "double": 4, "small": 1.5, "rank": 3}
 _GPU = {"dense": 3.0, "border": 1.5, "depthwise": 1.5, "image": 4, "double": 1.5, "small": 1}
