@@ -1,11 +1,11 @@
-"""Two more kinds of pass, which whole networks need between their windows. Only the CPU has kernels for them."""
+"""More kinds of pass, for whole networks. Only the CPU has kernels for them."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from convjit.problem.model import View
+from convjit.problem.model import Problem, View
 
 
 @dataclass(frozen=True)
@@ -42,3 +42,20 @@ class Moments:
     @property
     def views(self) -> list[View]:
         return [self.x, self.y]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Forward problems that each read the one before's y, which nothing else does. Those take no buffer.
+
+    Each runs on the kernel of that name, for one of an image's `slabs` at a time.
+    """
+
+    problems: tuple[Problem, ...]
+    kernels: tuple[str, ...]
+    slabs: int
+
+    @property
+    def views(self) -> list[View]:
+        between = {problem.y.slot for problem in self.problems[:-1]}
+        return [view for problem in self.problems for view in problem.views if view.slot not in between]

@@ -7,6 +7,7 @@ import numba
 from convjit import lowering
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import (
+    chain,
     depthwise,
     direct,
     fft,
@@ -27,7 +28,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Direction, Problem
-from convjit.problem.host_passes import Formula, Moments
+from convjit.problem.host_passes import Chain, Formula, Moments
 
 _KERNELS = [
     direct.KERNEL,
@@ -44,7 +45,7 @@ _KERNELS = [
 ]
 KERNELS = [*map(omit.counting_every_cell, _KERNELS), omit.KERNEL]
 
-PLANNERS = {Formula: formula.plan, Moments: moments.plan}
+PLANNERS = {Chain: chain.plan, Formula: formula.plan, Moments: moments.plan}
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:

@@ -251,3 +251,11 @@ OMIT_WINDOWS_PER_BOX = 6  # an axis is halved only while a box is this many wind
 OMIT_MOST_PLANES = 6  # unless its halo is this many times too large, and then while it is two
 OMIT_ROW_CELLS = 48  # a row counts as having a window this much longer
 OMIT_CYCLES_PER_VECTOR = 12  # to gather, split, merge and store
+
+# Chains of layers
+LONGEST_CHAIN = 4
+CHAIN_BYTES = L2_BYTES * 3 // 4  # for the weights, and a slab of each result in between
+SLAB_CYCLES = 1500  # to start one layer on one slab
+BARRIER_CYCLES = 3000  # for each thread
+SHARED_BYTES_PER_CYCLE = 16  # of data that may be in another core's cache
+SPILLED_BYTES_PER_CYCLE = 8  # in addition, of data that outgrows the second-level caches

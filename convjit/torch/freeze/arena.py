@@ -6,9 +6,9 @@ from typing import Any
 
 from convjit.counts import round_up
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Formula, Moments
+from convjit.problem.host_passes import Chain, Formula, Moments
 
-Pass = Problem | Formula | Moments
+Pass = Problem | Formula | Moments | Chain
 
 _ALIGNMENT = 256  # whole cache lines, and what a GPU's allocator gives
 
@@ -25,6 +25,8 @@ def with_views(one_pass: Any, change: Callable[[View], View]) -> Any:
     def changed(value: Any) -> Any:
         if isinstance(value, View):
             return change(value)
+        if isinstance(value, Problem):
+            return with_views(value, change)
         return (*map(changed, value),) if type(value) is tuple else value
 
     return replace(one_pass, **{field.name: changed(getattr(one_pass, field.name)) for field in fields(one_pass)})

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from convjit import backend, dispatch
+from convjit import backend, dispatch, hosting
 from convjit.arrays import device, driver
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Runner
@@ -61,15 +61,18 @@ class Stretch:
         outputs = [lowered.cells[node] for node in self.outputs]
         types = {cells.slot: cells.layout.dtype for cells in outputs}
         kept = [*types]
-        offsets = arena.lay_out(lowered.passes, {slot: n for slot, n in lowered.nbytes.items() if slot not in types})
-        arena_slot = -1 - len(temporaries(lowered.passes))
+        spare = {slot: nbytes for slot, nbytes in lowered.nbytes.items() if slot not in types}
+        passes = lowered.passes
+        if not on_gpu:
+            passes = hosting.imported("convjit.backend.cpu.kernels.chain").find_chains(passes, spare)
+        offsets, arena_slot = arena.lay_out(passes, spare), -1 - len(temporaries(passes))
 
         def in_final_slot(view: View) -> View:
             if view.slot in offsets:
                 return view._replace(slot=arena_slot, offset=offsets[view.slot] + view.offset)
             return view._replace(slot=len(given) + kept.index(view.slot)) if view.slot in types else view
 
-        passes = [arena.with_views(each, in_final_slot) for each in lowered.passes]
+        passes = [arena.with_views(each, in_final_slot) for each in passes]
         return _Plan(
             dispatch.link(passes, backend.resolve(dispatch.backend_name("auto", on_gpu))),
             [(lowered.nbytes[slot] // dtype.itemsize, dtype) for slot, dtype in types.items()],
