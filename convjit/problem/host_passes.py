@@ -44,6 +44,22 @@ class Moments:
         return [self.x, self.y]
 
 
+@dataclass(frozen=True, eq=False)
+class Resample:
+    """Row i of y is x at `positions[i]`, on the line between its two nearest rows.
+
+    Both are (sets, rows, lines, columns), with no gaps between columns. Sums are in the type of `positions`.
+    """
+
+    x: View
+    y: View
+    positions: np.ndarray
+
+    @property
+    def views(self) -> list[View]:
+        return [self.x, self.y]
+
+
 @dataclass(frozen=True)
 class Chain:
     """Forward problems that each read the one before's y, which nothing else does. Those take no buffer.

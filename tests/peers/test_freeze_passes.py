@@ -108,7 +108,16 @@ WHOLLY_OURS = {
     "group": lambda m, x: m.group_norm(m.a(x)) + functional.group_norm(m.b(x), 1) + m.group_norm(x),
     "means": lambda m, x: (y := m.a(x)) - y.mean(1, True) - y.mean((0, 3), True) - y[:, 3:8].mean((1, 2), True),
     "upsampled": lambda m, x: m.b(functional.interpolate(m.a(x), scale_factor=(2, 3))),
-    "pixel shuffle": lambda m, x: functional.pixel_shuffle(m.a(x), 2),
+    "pixel shuffle": lambda m, x: functional.pixel_shuffle(m.a(x).relu(), 2),
+    "bilinear": lambda m, x: m.b(functional.interpolate(m.a(x), scale_factor=(1.7, 0.6), mode="bilinear")),
+    "corners": lambda m, x: functional.interpolate(m.a(x)[:, :3], (13, 20), mode="bilinear", align_corners=True),
+    "joined": lambda m, x: m.wide(
+        torch.cat([x, functional.interpolate(m.a(x[..., ::2, ::2]), (6, 9), mode="bilinear")], 1)
+    ),
+    "linear": lambda m, x: functional.interpolate(m.a(x).flatten(2), 77, mode="linear"),
+    "trilinear": lambda m, x: functional.interpolate(m.a(x)[:, None], (20, 6, 4), mode="trilinear"),
+    "norm by hand": lambda m, x: (y := x - m.a(x).mean(1, True)) * (y.pow(2).mean(1, True) + 1e-6).rsqrt(),
+    "gated unit": lambda m, x: functional.glu(m.a(x), 1).abs().sqrt() + 1 / (2 + x[:, 8:].square()),
     "flattened": lambda m, x: m.fc(functional.adaptive_avg_pool2d(m.a(x), (2, 1))[:, :8].flatten(1)),
 }
 
@@ -164,7 +173,8 @@ PARTLY_OURS = {
     "strided": lambda m, x: m.a(x).as_strided((3, 4), (9, 2), 5),
     "computed weights": lambda m, x: functional.conv2d(m.a(x), m.b(x)[:, :, :3, :3]),
     "attention": lambda m, x: m.fc(functional.scaled_dot_product_attention(*[m.a(x).flatten(2).mT] * 3)),
-    "bilinear": lambda m, x: m.b(functional.interpolate(m.a(x), scale_factor=1.5, mode="bilinear")) * 2,
+    "bicubic": lambda m, x: m.b(functional.interpolate(m.a(x), scale_factor=1.5, mode="bicubic")) * 2,
+    "shuffled sum": lambda m, x: functional.pixel_shuffle(m.a(x) + x, 2),
     "types": lambda m, x: m.a(x).double() + (m.b(x) > 0) + m.scale[:9],
     "indices": lambda m, x: functional.max_pool2d(m.a(x), 2, return_indices=True),
     "channel pad": lambda m, x: m.a(functional.pad(x[:, :12], (0, 0, 0, 0, 2, 2))),

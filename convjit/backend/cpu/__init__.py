@@ -18,6 +18,7 @@ from convjit.backend.cpu.kernels import (
     omit,
     pad,
     planar,
+    resample,
     scatter,
     separable,
     stencil,
@@ -28,7 +29,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Direction, Problem
-from convjit.problem.host_passes import Chain, Formula, Moments
+from convjit.problem.host_passes import Chain, Formula, Moments, Resample
 
 _KERNELS = [
     direct.KERNEL,
@@ -45,7 +46,7 @@ _KERNELS = [
 ]
 KERNELS = [*map(omit.counting_every_cell, _KERNELS), omit.KERNEL]
 
-PLANNERS = {Chain: chain.plan, Formula: formula.plan, Moments: moments.plan}
+PLANNERS = {Chain: chain.plan, Formula: formula.plan, Moments: moments.plan, Resample: resample.plan}
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from convjit.counts import round_up
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Chain, Formula, Moments
+from convjit.problem.host_passes import Chain, Formula, Moments, Resample
 
-Pass = Problem | Formula | Moments | Chain
+Pass = Problem | Formula | Moments | Resample | Chain
 
 _ALIGNMENT = 256  # whole cache lines, and what a GPU's allocator gives
 

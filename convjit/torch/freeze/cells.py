@@ -63,6 +63,21 @@ def merge_axes(views: Sequence[View]) -> list[View]:
     return [view._replace(shape=(*shape,), strides=tuple(s[n] for s in steps)) for n, view in enumerate(views)]
 
 
+def with_axis(view: View, axis: int, size: int, stride: int) -> View:
+    """With a new axis in front of `axis`."""
+    shape, strides = view.shape, view.strides
+    return view._replace(shape=(*shape[:axis], size, *shape[axis:]), strides=(*strides[:axis], stride, *strides[axis:]))
+
+
+def in_columns(views: Sequence[View], may_repeat: bool = True) -> Sequence[View]:
+    """With a last axis along which no view has gaps, even if that takes one of a single cell."""
+    if views[0].shape and all(
+        view.strides[-1] == view.dtype.itemsize or (may_repeat and not view.strides[-1]) for view in views
+    ):
+        return views
+    return [with_axis(view, len(view.shape), 1, 0) for view in views]
+
+
 def with_axes(views: Sequence[View], count: int) -> Iterator[list[View]]:
     """Views of one shape, in parts that have `count` axes each."""
     missing = max(count - len(views[0].shape), 0)

@@ -20,8 +20,15 @@ _MOST_LEAVES = 24
 
 
 def respell(node: Node) -> None:
-    """`x * sigmoid(x)` is an activation that a convolution can apply."""
-    if node.target is aten.mul.Tensor:
+    """`x * sigmoid(x)` is an activation that a convolution can apply, and a gated unit is a product of two halves."""
+    if node.target is aten.glu.default:
+        x, axis, shape = node.kwargs["self"], node.kwargs["dim"], shape_of(node)
+        first, second = (
+            insert(node, aten.narrow.default, shape, self=x, dim=axis, start=start, length=shape[axis])
+            for start in (0, shape[axis])
+        )
+        replace(node, insert(node, aten.mul.Tensor, self=first, other=insert(node, aten.sigmoid.default, self=second)))
+    elif node.target is aten.mul.Tensor:
         for x, gate in (pair := [node.kwargs["self"], node.kwargs["other"]]), pair[::-1]:
             if isinstance(gate, Node) and gate.target is aten.sigmoid.default and gate.kwargs["self"] is x:
                 return replace(node, insert(node, aten.silu.default, self=x))
@@ -127,15 +134,15 @@ def _gelu(arguments: Arguments) -> Expression:
     x, factor = arguments["self"], math.sqrt(8 / math.pi)
     if arguments["approximate"] == "none":
         return "gelu", x
-    cubic = "multiply", x, ("add", ("multiply", ("multiply", x, x), 0.044715 * factor), factor)
+    cubic = "multiply", x, ("add", ("multiply", ("square", x), 0.044715 * factor), factor)
     return "multiply", x, ("sigmoid", cubic)
 
 
 def _mish(arguments: Arguments) -> Expression:
     """With s = sigmoid(-x), tanh(softplus(x)) is (1 - s) (1 + s) / (1 + s s)."""
     x = arguments["self"]
-    rest = "sigmoid", ("multiply", x, -1)
-    return "divide", ("multiply", ("silu", x), ("add", rest, 1)), ("add", ("multiply", rest, rest), 1)
+    rest = "sigmoid", ("negative", x)
+    return "divide", ("multiply", ("silu", x), ("add", rest, 1)), ("add", ("square", rest), 1)
 
 
 def _elu(arguments: Arguments) -> Expression | None:
@@ -144,12 +151,12 @@ def _elu(arguments: Arguments) -> Expression | None:
 
 def _power(arguments: Arguments) -> Expression | None:
     x, exponent = arguments["self"], arguments["exponent"]
-    return ("multiply", x, x) if isinstance(exponent, int | float) and exponent == 2 else None
+    return ("square", x) if isinstance(exponent, int | float) and exponent == 2 else None
 
 
 _READERS: dict[Any, Callable[[Arguments], Expression | None]] = {
     **{getattr(aten, name): _unary(name) for name in ("relu", "relu6", "silu", "sigmoid", "tanh")},
-    **{getattr(aten, name): _unary(name) for name in ("hardswish", "hardsigmoid")},
+    **{getattr(aten, name): _unary(name) for name in ("hardswish", "hardsigmoid", "sqrt", "square")},
     aten.add: _binary("add"),
     aten.sub: _binary("subtract"),
     aten.mul: _binary("multiply"),
@@ -157,7 +164,10 @@ _READERS: dict[Any, Callable[[Arguments], Expression | None]] = {
     aten.maximum: _binary("maximum"),
     aten.minimum: _binary("minimum"),
     aten.rsub: lambda a: ("subtract", a["other"], a["self"]) if a["alpha"] == 1 else None,
-    aten.neg: lambda a: ("multiply", a["self"], -1),
+    aten.neg: _unary("negative"),
+    aten.abs: lambda a: ("maximum", a["self"], ("negative", a["self"])),
+    aten.reciprocal: lambda a: ("divide", 1, a["self"]),
+    aten.rsqrt: lambda a: ("divide", 1, ("sqrt", a["self"])),
     aten.clamp: lambda a: _clamp(a["self"], a["min"], a["max"]),
     aten.hardtanh: lambda a: _clamp(a["self"], a["min_val"], a["max_val"]),
     aten.leaky_relu: lambda a: ("leaky_relu", a["self"], a["negative_slope"]),

@@ -46,8 +46,10 @@ class Ours:
 WINDOW = Ours("window")
 # An `expression`, as in `formulas`, whose leaves broadcast.
 FORMULA = Ours("formula")
-# The mean of x over `axes`, with those axes kept. With an `epsilon`, the pair of it and 1 / sqrt(variance + epsilon).
+# The mean of x over `axes`, with those axes kept. With an `epsilon`, 1 / sqrt(variance + epsilon) is stacked on it.
 MOMENTS = Ours("moments")
+# x at `positions` along `axis`, by linear interpolation.
+RESAMPLE = Ours("resample")
 
 
 def form(value: Value) -> Form:

@@ -14,11 +14,22 @@ from torch.fx import Node
 from convjit.lowering import cellwise
 from convjit.problem import OPERATIONS, View
 from convjit.problem.dtypes import floating
-from convjit.problem.host_passes import Formula, Moments
+from convjit.problem.host_passes import Formula, Moments, Resample
 from convjit.torch.freeze import formulas, views, windows
 from convjit.torch.freeze.arena import Pass, with_views
-from convjit.torch.freeze.cells import Cells, channels_last, merge_axes, with_axes
-from convjit.torch.freeze.graph import FORMULA, MOMENTS, WINDOW, Form, Value, aten, form, shape_of
+from convjit.torch.freeze.cells import Cells, channels_last, in_columns, merge_axes, with_axes, with_axis
+from convjit.torch.freeze.graph import (
+    FORMULA,
+    MOMENTS,
+    RESAMPLE,
+    WINDOW,
+    Form,
+    Value,
+    aten,
+    form,
+    memory_order,
+    shape_of,
+)
 
 
 class _Home(NamedTuple):
@@ -37,7 +48,13 @@ class Lowering:
         self.passes: list[Pass] = []
         self.nbytes: dict[int, int] = {}  # of each new buffer
         self._first_slot, self._wanted, self._homes = len(given), wanted, _find_homes(nodes, wanted)
-        lower = {WINDOW: self._window, FORMULA: self._formula, MOMENTS: self._moments, aten.cat.default: self._cat}
+        lower = {
+            WINDOW: self._window,
+            FORMULA: self._formula,
+            MOMENTS: self._moments,
+            RESAMPLE: self._resample,
+            aten.cat.default: self._cat,
+        }
         for node in nodes:
             self.cells[node] = self._view(node) if views.is_view(node) else lower[node.target](node)
 
@@ -62,10 +79,8 @@ class Lowering:
         return self.cells.setdefault(node, cells)
 
     def _copy(self, source: Cells, target: Cells) -> Cells:
-        for y, x in with_axes(merge_axes([target.view, source.view]), 5) if source.view != target.view else ():
-            # Kernels are at their best with many pixels, and channels that have no gaps on at least one side.
-            if y.shape[3] == 1:
-                y, x = y.permute(0, 1, 2, 4, 3), x.permute(0, 1, 2, 4, 3)
+        both = _as_pixels(merge_axes([target.view, source.view]))
+        for y, x in with_axes(both, 5) if source.view != target.view else ():
             self.passes.append(cellwise.copy(x, y, floating(y.dtype).sum))
         return target
 
@@ -121,10 +136,8 @@ class Lowering:
         y = self._place(node, max(leaves.values(), key=_distinct_cells).order)
         lined_up = (self._along_rows(cells, y) for cells in leaves.values())
         merged = merge_axes([y.view, *(cells.seen_as(cells.layout.expand(shape)).view for cells in lined_up)])
-        if merged[0].strides[-1:] != (y.layout.itemsize,):
-            merged = [view._replace(shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in merged]
         numbered = formulas.map_leaves(expression, {leaf: number for number, leaf in enumerate(leaves)}.get)
-        for result, *operands in with_axes(merged, 4):
+        for result, *operands in with_axes(in_columns(merged), 4):
             self.passes.append(Formula(numbered, (*operands,), result, floating(result.dtype).sum))
         return y
 
@@ -133,6 +146,20 @@ class Lowering:
         layout, inner = operand.layout, y.order[-1:]
         fits = all(layout.shape[axis] == 1 or layout.stride(axis) <= 1 or y.layout.stride(axis) > 1 for axis in inner)
         return operand if fits else self._copied(operand, y.order)
+
+    def _resample(self, node: Node) -> Cells:
+        axis, y = node.kwargs["axis"], self._place(node, channels_last(len(shape_of(node))))
+        source = self.cells[node.kwargs["x"]]
+        both = y.view, self._along_rows(source, y).view
+        first_rows = in_columns(merge_axes([view.take(axis, 0, 1) for view in both]), may_repeat=False)
+        if len(first_rows[0].shape) < 2 or first_rows[0].strides[-2] > y.view.strides[axis]:  # then there is one line
+            first_rows = [with_axis(view, -1, 1, 0) for view in first_rows]
+        for part in with_axes(first_rows, 3):
+            result, x = (
+                with_axis(v, 1, whole.shape[axis], whole.strides[axis]) for v, whole in zip(part, both, strict=True)
+            )
+            self.passes.append(Resample(x, result, node.kwargs["positions"]))
+        return y
 
     def _moments(self, node: Node) -> Cells:
         x, reduced, epsilon = self.cells[node.kwargs["x"]], node.kwargs["axes"], node.kwargs["epsilon"]
@@ -146,6 +173,16 @@ class Lowering:
         results = y.seen_as(y.layout.permute(order).view(-1, sets, groups))
         self.passes.append(Moments(split.view, results.view, epsilon))
         return y
+
+
+def _as_pixels(both: Sequence[View]) -> Sequence[View]:
+    """The target and source of a copy, ending in an axis of many pixels and one of few channels, if they can."""
+    if len(both[0].shape) < 2:
+        return [with_axis(view, len(view.shape), 1, view.dtype.itemsize) for view in both]
+    shape = both[0].shape
+    innermost = {len(shape) - 1, memory_order(shape, both[1].strides)[-1]}
+    last = sorted(innermost, key=lambda axis: -shape[axis])
+    return [view.permute(*(axis for axis in range(len(shape)) if axis not in innermost), *last) for view in both]
 
 
 def _distinct_cells(cells: Cells) -> int:
@@ -176,7 +213,9 @@ def _parts(cat: Node) -> tuple[int, list[tuple[Value, int]]]:
 def _find_homes(nodes: Sequence[Node], wanted: Mapping[Node, Form]) -> dict[Node, _Home]:
     """The last concatenations choose first. An earlier one whose parts already lie in a row is then only a view."""
     homes: dict[Node, _Home] = {}
-    movable = {node for node in nodes if node.target in (WINDOW, FORMULA, aten.cat.default) and node not in wanted}
+    movable = {
+        node for node in nodes if node.target in (WINDOW, FORMULA, RESAMPLE, aten.cat.default) and node not in wanted
+    }
     for cat in (node for node in reversed(nodes) if node.target is aten.cat.default):
         axis, parts = _parts(cat)
         first = homes.get(parts[0][0])

@@ -5,23 +5,25 @@ from functools import partial
 
 from torch.fx import Graph, Node
 
-from convjit.torch.freeze import borders, formulas, fusion, norms, views, windows
+from convjit.torch.freeze import borders, formulas, fusion, norms, resizing, views, windows
 from convjit.torch.freeze.constants import Constants
 from convjit.torch.freeze.graph import remove_unused
 
 
 def optimize(graph: Graph, on_host: bool, precision: str, constants: Constants) -> None:
-    """A GPU has kernels for our windows only, so there the norms and formulas stay PyTorch's."""
+    """A GPU has kernels for our windows only, so there interpolation, norms and formulas stay PyTorch's."""
     rewrites: list[Callable[[Node], None]] = [
         views.respell,
         formulas.respell,
+        resizing.repeat_cells,
         borders.respell,
         partial(windows.recognize, precision=precision),
         borders.fold,
         partial(fusion.fuse, constants=constants),
+        partial(resizing.shuffle_pixels, constants=constants),
     ]
     if on_host:
-        rewrites += [norms.recognize, formulas.recognize]
+        rewrites += [resizing.interpolate, norms.recognize, formulas.recognize]
     for rewrite in rewrites:
         for node in [*graph.nodes]:
             if node.op == "call_function" and node.users:

@@ -21,7 +21,6 @@ def _operators(names: str) -> set:
 _COPIES = _operators("alias clone contiguous detach")
 _RESHAPES = _operators("view view_as reshape_as _unsafe_view flatten unflatten squeeze unsqueeze")
 _PERMUTES = _operators("transpose swapaxes swapdims t movedim moveaxis mT")
-_NEAREST = _operators(" ".join(f"upsample_nearest{rank}d _upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))
 _JOINS = _operators("concat concatenate")
 
 
@@ -38,7 +37,7 @@ def respell(node: Node) -> None:
     kind, arguments = getattr(node.target, "overloadpacket", None), node.kwargs
     if kind in _JOINS:
         node.target = aten.cat.default
-    x = arguments.get("self", arguments.get("input"))
+    x = arguments.get("self")
     if not isinstance(x, Node) or "form" not in node.meta or form(x).dtype != form(node).dtype:
         return
     if kind in _COPIES and (kind is not aten.clone or all(user.op != "output" for user in node.users)):
@@ -51,25 +50,7 @@ def respell(node: Node) -> None:
         replace(node, insert(node, aten.permute.default, self=x, dims=axes))
     elif kind is aten.expand_as:
         replace(node, insert(node, aten.expand.default, self=x, size=[*shape_of(node)]))
-    elif kind in _NEAREST:
-        _repeat_cells(node, x)
-    elif kind is aten.pixel_shuffle and len(shape_of(x)) == 4:
-        (batch, _, rows, columns), channels, factor = shape_of(x), shape_of(node)[1], arguments["upscale_factor"]
-        cells = reshaped(x, (batch, channels, factor, factor, rows, columns), node)
-        replace(node, reshaped(permuted(cells, (0, 1, 4, 2, 5, 3), node), shape_of(node), node))
 
 
 def permuted(x: Node, axes: tuple[int, ...], before: Node) -> Node:
     return insert(before, aten.permute.default, [shape_of(x)[axis] for axis in axes], self=x, dims=[*axes])
-
-
-def _repeat_cells(node: Node, x: Node) -> None:
-    """Nearest-neighbour upsampling by whole factors is an expansion."""
-    (batch, channels, *size), larger = shape_of(x), shape_of(node)[2:]
-    factors = [new / old for new, old in zip(larger, size, strict=True)]
-    given = node.kwargs.get("scale_factors") or factors
-    if node.target.__name__.endswith(".vec") and [*given] == factors and all(f.is_integer() for f in factors):
-        pairs = [(old, int(factor)) for old, factor in zip(size, factors, strict=True)]
-        cells = reshaped(x, (batch, channels, *(n for old, _ in pairs for n in (old, 1))), node)
-        shape = [batch, channels, *(n for pair in pairs for n in pair)]
-        replace(node, reshaped(insert(node, aten.expand.default, shape, self=cells, size=shape), shape_of(node), node))

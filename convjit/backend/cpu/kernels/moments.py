@@ -33,11 +33,12 @@ from convjit.backend.cpu.simd import (
 )
 from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.backend.cpu.tiling.jobs import streaming_jobs
-from convjit.counts import ceil_div, round_up
+from convjit.counts import round_up
 from convjit.problem.dtypes import FLOAT64, INT64
 from convjit.problem.host_passes import Moments
 
 _WIDTH, _SIZE = lanes(FLOAT64), FLOAT64.itemsize
+_SHAPES = (REGISTERS // 8, 2, 1)  # the vectors of a tile of columns, in order of preference
 
 
 class _Moments(NamedTuple):
@@ -59,8 +60,9 @@ class _Moments(NamedTuple):
 def plan(moments: Moments) -> Pass:
     x, tables, spreads = moments.x, Tables(), moments.epsilon is not None
     sets, rows, groups, members = x.shape
+    columns = groups * members
     cycles = prod(x.shape) / _WIDTH * tuning.STREAMED_VECTOR_CYCLES
-    jobs, vectors = streaming_jobs(cycles), min(ceil_div(groups * members, _WIDTH), REGISTERS // 4)
+    jobs, vectors = streaming_jobs(cycles), min(_SHAPES, key=lambda count: round_up(columns, count * _WIDTH))
     # The parts do not depend on the thread count, so neither do the bits of the result.
     parts = max(min(tuning.MOMENT_PARTS // sets, rows // tuning.LEAST_MOMENT_ROWS), 1)
     data = _Moments(
@@ -71,13 +73,13 @@ def plan(moments: Moments) -> Pass:
         epsilon=tables.keep(np.array([moments.epsilon or 0.0])),
         shares=min(jobs, sets * groups),
         parts=parts,
-        pitch=round_up(groups * members, vectors * _WIDTH) * _SIZE,
+        pitch=round_up(columns, vectors * _WIDTH) * _SIZE,
     )
     address, types = tables.add(data), (x.dtype, moments.y.dtype, spreads)
     if rows == 1:
         return Pass(tables, [Step(_groups_routine(*types), address, data.shares)], cycles)
     steps = [
-        Step(_columns_routine(x.dtype, spreads, vectors), address, sets * parts),
+        Step(_columns_routine(x.dtype, spreads, vectors, columns % (vectors * _WIDTH) > 0), address, sets * parts),
         Step(_combine_routine(*types, members > 1), address, sets),
     ]
     return Pass(tables, steps, cycles, shared_bytes=sets * parts * 2 * data.pitch)
@@ -149,7 +151,7 @@ def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool) -> Job:
 
 
 @routine
-def _columns_routine(dtype: np.dtype, spreads: bool, vectors: int) -> Job:
+def _columns_routine(dtype: np.dtype, spreads: bool, vectors: int, ragged: bool) -> Job:
     """Sums each column over one part of a set's rows."""
     size, tile, block_rows = dtype.itemsize, vectors * _WIDTH, tuning.MOMENT_BLOCK_ROWS
 
@@ -158,7 +160,9 @@ def _columns_routine(dtype: np.dtype, spreads: bool, vectors: int) -> Job:
         first_row: Value, x: Value, rows: Value, stride: Value, columns: Value, sums: Value, pitch: Value
     ) -> None:
         def read(row: Value) -> list[Value]:
-            return [_read(row + v * _WIDTH * size, dtype, maximum(columns - v * _WIDTH, 0)) for v in range(vectors)]
+            return [
+                _read(row + v * _WIDTH * size, dtype, columns - v * _WIDTH if ragged else None) for v in range(vectors)
+            ]
 
         totals, squares, origins = _zeros(vectors), _zeros(vectors), read(first_row)
         for row in loop(0, rows):

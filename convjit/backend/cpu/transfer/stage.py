@@ -92,7 +92,8 @@ def copy_strides(staging: Staging, tiling: Tiling) -> tuple[Strides, int]:
 def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tables) -> Source:
     x, size = problem.x, problem.x.dtype.itemsize
     strides, segment_bytes = copy_strides(staging, tiling)
-    channels = x.shape[4] if len(tiling.bands) == 1 and not staging.into else None
+    takes_planes = staging.into and staging.into.strides[4] != size  # a few at a time
+    channels = x.shape[4] if len(tiling.bands) == 1 and not takes_planes else None
     readable = staging.reads_in_place(problem)
     movers: list[Mover | None] = [None] * 3
     if not readable:

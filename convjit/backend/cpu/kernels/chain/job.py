@@ -1,4 +1,4 @@
-"""A job takes one slab through all the layers, each planned as a pass of its own, with its results in scratch memory."""
+"""A job takes one slab through all the layers, each a pass of its own whose result is in scratch memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace
