@@ -126,8 +126,8 @@ def in_present_modes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def primal(tensor: Tensor) -> Tensor:
-    return forward_ad.unpack_dual(tensor, level=0).primal
+def primal(tensor: Tensor | None) -> Any:
+    return None if tensor is None else forward_ad.unpack_dual(tensor, level=0).primal
 
 
 # `torch.nn`'s layers.

@@ -4,6 +4,8 @@
 """
 
 import ctypes
+import mmap
+import sys
 from functools import cache
 from typing import Any
 
@@ -17,6 +19,8 @@ from convjit.problem import Spec
 from convjit.problem.dtypes import named
 from convjit.problem.layout import LARGEST_RESULT
 from convjit.torch_internals import current_stream as current_stream
+
+_HUGE_FROM = 4 << 20  # bytes
 
 
 class _Memory(ctypes.c_char * LARGEST_RESULT):  # type: ignore[misc]
@@ -79,8 +83,17 @@ def needs_gradient(tensor: Tensor) -> bool:
 
 
 def empty(spec: Spec) -> Tensor:
-    strides = [stride // spec.dtype.itemsize for stride in spec.strides]
-    return torch.empty_strided(spec.shape, strides, dtype=torch_type(spec.dtype), device="cpu")
+    strides = tuple(stride // spec.dtype.itemsize for stride in spec.strides)
+    return empty_strided(spec.shape, strides, torch_type(spec.dtype))
+
+
+def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A large one asks for huge pages, as NumPy's arrays do: small ones take longer to fault in than to fill."""
+    tensor = torch_internals.empty_on_cpu(shape, strides, dtype)
+    if tensor.nbytes >= _HUGE_FROM and sys.platform == "linux":
+        start, nbytes = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE), ctypes.c_size_t(tensor.nbytes)
+        ctypes.pythonapi.madvise(start, nbytes, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def copy(array: np.ndarray) -> Tensor:

@@ -1,5 +1,6 @@
 """`convjit::call`, the operator behind every layer and every public call that PyTorch has to know about."""
 
+import marshal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,9 @@ from convjit.problem.dtypes import check_dtype, is_bfloat16
 from convjit.problem.filters import join_factors
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.options import parse_layout
+from convjit.shortcut import VALUES_ONLY, is_plain_value
 from convjit.torch import activations, rules, shortcut, standard
-from convjit.torch.calls import Operands, array_spec, parse
+from convjit.torch.calls import Operands, TensorCall, array_spec, parse
 from convjit.torch.kernel import LIBRARY, OPERANDS
 from convjit.torch.memory import format_strides
 from convjit.torch.recipe import as_size, decode, encode, filled, holds_array, with_blanks
@@ -28,6 +30,8 @@ _AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_tra
 
 def route(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any], packs: Packs | None) -> Any:
     """A public call with a tensor among its operands."""
+    if operands[OUT] is None and packs is None and (result := _attempt(operation, operands[:OUT], options)) is not None:
+        return result
     if is_needed(operands) or _needs_gradient([activations.learned_slopes(options.get("activation"))]):
         return execute(operation, operands, options)
     with hosting.at_most_threads(torch.get_num_threads()):
@@ -74,6 +78,8 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
 
 def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any], folded: Any = None) -> Tensor:
     """The operator that suits whatever is tracing. `folded` is a layer's, as in `Recipe`."""
+    if (result := _attempt(operation, operands, options, folded)) is not None:
+        return result
     if (slopes := activations.learned_slopes(options.get("activation"))) is not None:
         sums, w_axes = invoke(operation, operands, {**options, "activation": None}, folded), operands[SECOND].ndim
         rank = operation.rank or (w_axes if w_axes <= 2 else w_axes - 2)
@@ -90,11 +96,29 @@ def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any],
         if values:
             return torch.ops.convjit.call_with.default(*operands, encode(operation.name, options, None, folded), values)
     # Sizes may be symbolic, so they travel beside the text.
-    size = as_size(options.get(operation.size_option)) if operation.size_option else None
-    if size is not None:
+    size = None
+    if operation.size_option and (size := as_size(options.get(operation.size_option))) is not None:
         options = {**options, operation.size_option: None}
     text = encode(operation.name, options, None, folded)
     return rules.step(operands, decode(text), size) if shortcut.is_direct(operands) else call(*operands, text, size)
+
+
+def _attempt(operation: Operation, operands: Operands, options: Any, folded: Any = None) -> Tensor | None:
+    """The result by the short way, if the tensors and the options are plain."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    try:
+        spelling = marshal.dumps((options, folded), VALUES_ONLY)
+    except ValueError:
+        return None
+
+    def parse_plain(operands: Operands) -> TensorCall | None:
+        return (
+            parse(operands, decode(encode(operation.name, options, None, folded))) if is_plain_value(options) else None
+        )
+
+    call = shortcut.direct_call((operation, spelling), operands, parse_plain)
+    return call and rules.run(operands, call, call.compute)
 
 
 def rejoin(joined: np.ndarray, kernels: Sequence[Any]) -> Any:
@@ -169,10 +193,9 @@ def _call(
     return rules.step(operands, recipe, size, strides)
 
 
-def _call_with(*arguments: Any) -> Tensor:
+def _call_with(first: Tensor, second: Any, bias: Any, residual: Any, text: str, values: Sequence[Tensor]) -> Tensor:
     """`call`, for a recipe with blanks. `torch.jit.trace` records it whole, so each run fills them afresh."""
-    *operands, text, values = arguments
-    return _call(*operands, filled(text, values), None)
+    return _call(first, second, bias, residual, filled(text, values), None)
 
 
 def _write(out: Tensor, result: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class TensorCall:
     def compute(self, first: Tensor, second: Any, bias: Any, residual: Any) -> Tensor:
         """The result for plain tensors, behind PyTorch's back."""
         if self._is_addressable and (plan := self._plan() or self._find_plan()):
-            result = torch_internals.empty_on_cpu(*self.result)
+            result = tensors.empty_strided(*self.result)
             addresses = (
                 first.data_ptr(),
                 None if second is None else second.data_ptr(),
@@ -82,7 +82,7 @@ _remembered = lru_cache(maxsize=2 * dispatch.KEPT_PLANS)(TensorCall)
 def parse(operands: Operands, recipe: Recipe, size: Any = None, strides: Any = None) -> TensorCall:
     specs = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in operands]
     size, strides = None if size is None else (*size,), None if strides is None else (*strides,)
-    key = recipe, size, strides, torch_internals.kernel_settings(), *specs
+    key: Any = recipe, size, strides, torch_internals.kernel_settings(), *specs
     try:
         hash(key)
     except TypeError:  # symbolic sizes

@@ -97,7 +97,7 @@ class _Convjit(torch.autograd.Function):
         grad = _through_activation(call, grad, result)
         if is_complex := grad.is_complex():  # rules are linear, and PyTorch's gradient is their conjugate's
             grad = grad.conj_physical()
-        grads = [*_rule(call).backward(call, grad, first, second, needs), grad if needs[3] else None]
+        grads: Any = [*_rule(call).backward(call, grad, first, second, needs), grad if needs[3] else None]
         for slot in range(4) if is_complex else ():
             if needs[slot]:
                 grads[slot] = grads[slot].conj_physical() if call.operands[slot].dtype.is_complex else grads[slot].real
@@ -112,7 +112,7 @@ class _Convjit(torch.autograd.Function):
     ) -> Any:
         call = ctx.call
         with torch_internals.forward_gradients(True):  # for outer transforms, which would otherwise get zeros
-            first, second, result = (None if t is None else torch_internals.primal(t) for t in ctx.saved_tensors)
+            first, second, result = map(torch_internals.primal, ctx.saved_tensors)
             terms = _rule(call).tangent(call, first, second, first_tangent, second_tangent)
             if bias_tangent is not None:
                 terms.append(along_channels(bias_tangent, call.sliding, result.ndim))

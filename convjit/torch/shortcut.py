@@ -10,6 +10,7 @@ from typing import Any
 from convjit import dispatch, torch_internals
 from convjit.torch.calls import Operands, TensorCall
 from convjit.torch.recipe import holds_array
+from convjit.torch_internals import kernel_settings
 
 _MOST_VARIANTS = 4  # of strides and types, for the same settings and shape
 
@@ -21,7 +22,7 @@ def is_direct(operands: Operands) -> bool:
     return all(operand is None or torch_internals.is_plain(operand) for operand in operands)
 
 
-def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operands], TensorCall]) -> TensorCall | None:
+def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operands], Any]) -> TensorCall | None:
     """`parse(operands)` if the call is direct, or None. `settings` are all else that `parse` depends on."""
     x, w, bias, residual = operands
     if type(x) not in torch_internals.PLAIN_TYPES or torch_internals.is_intercepted() or torch_internals.is_observed():
@@ -30,7 +31,7 @@ def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operand
     if residual is not None:
         given += (residual,)
     try:
-        variants = _variants(settings, x.shape, len(given), bias is None, torch_internals.kernel_settings())
+        variants = _variants(settings, x.shape, w is None, bias is None, residual is None, *kernel_settings())
     except TypeError:  # a size is symbolic, or a setting is a list, which may change in place
         return None
     for fits, call in variants:
@@ -38,8 +39,8 @@ def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operand
             return call
     if not is_direct(operands) or holds_array(settings):
         return None
-    call = parse(operands)
-    variants[:] = (torch_internals.guard(given), call), *variants[: _MOST_VARIANTS - 1]
+    if call := parse(operands):
+        variants[:] = (torch_internals.guard(given), call), *variants[: _MOST_VARIANTS - 1]
     return call
 
 
