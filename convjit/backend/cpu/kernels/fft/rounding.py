@@ -24,7 +24,7 @@ _ALL_LANES = (1 << LANES) - 1
 
 
 class ReadBox(Protocol):
-    """Writes a box from the first correlation, and lists the doubts. Its first is at `origin`."""
+    """Writes a box from the first correlation, and lists the doubts. Its first output is at `origin`."""
 
     def __call__(self, tile: Tile, work: Work, box: Box, origin: int, target: int) -> None: ...
 

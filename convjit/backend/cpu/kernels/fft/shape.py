@@ -65,7 +65,7 @@ def _strip_counts(cut: Cut) -> np.ndarray:
 def whole_shape(axes: tuple[Axis, ...], inputs: int) -> Shape:
     """A single tile, whose transform has a level above the leaves."""
     depth, height, width = cells = tuple(_whole_cells(axis, axes) for axis in axes)
-    length = int(LENGTHS[max(np.searchsorted(LENGTHS, inputs * depth * height * round_up(width, LANES)), 1)])
+    length = int(LENGTHS[1:][np.searchsorted(LENGTHS[1:], inputs * depth * height * round_up(width, LANES))])
     cycles = tuning.WHOLE_FFT_CORRELATIONS * correlation_cycles(length) + tuning.WHOLE_FFT_CYCLES
     return Shape(float(cycles), length, Cuts(*map(Cut.along, axes)), cells)
 
@@ -80,9 +80,8 @@ def choose_shape(task: Task) -> Shape:
 
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
-    length, z, y = np.ix_(
-        LENGTHS[np.searchsorted(LENGTHS, least) :][: tuning.FFT_CHOICES], *map(_strip_counts, cuts[:2])
-    )
+    lengths = LENGTHS[int(np.searchsorted(LENGTHS, least)) :][: tuning.FFT_CHOICES]
+    length, z, y = np.ix_(lengths, *map(_strip_counts, cuts[:2]))
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     extent = np.maximum(pitch - cuts[2].window, 0) // cuts[2].cell_stride + 1
@@ -98,9 +97,8 @@ def choose_shape(task: Task) -> Shape:
 def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
     outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
-    doubts = (
-        task.has_doubts * outputs * Cut.along(task.axes[2]).cell_stride * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
-    )
+    read = outputs * Cut.along(task.axes[2]).cell_stride
+    doubts = task.has_doubts * read * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
     sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
     remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)
