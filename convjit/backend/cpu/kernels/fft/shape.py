@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.transform import LANES, LENGTHS
+from convjit.backend.cpu.kernels.fft.transform import LANES, LENGTHS, error_bound
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
@@ -98,7 +98,7 @@ def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, places: np.ndarray
     outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
     read = outputs * Cut.along(task.axes[2]).cell_stride
-    doubts = task.has_doubts * read * tuning.FFT_DOUBTS_PER_NORM * np.sqrt(length)
+    doubts = task.has_doubts * read * tuning.FFT_DOUBTS_PER_ERROR * np.vectorize(error_bound)(length) * np.sqrt(length)
     sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
     remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)

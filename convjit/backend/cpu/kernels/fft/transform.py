@@ -9,7 +9,7 @@ In memory, a vector of real parts and one of imaginary parts take turns. Togethe
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -195,6 +195,7 @@ def _leaf_routine() -> Transform:
     return transform_leaves
 
 
+@cache
 def error_bound(length: int) -> float:
     """On the error of every number of a correlation, for operands of L2 norm one.
 
