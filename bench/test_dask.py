@@ -1,8 +1,10 @@
-"""Filters one Zarr array into another, on worker processes that cannot hold it, against dask-image."""
+"""Filters one Zarr array into another, on two worker processes of 1 GB, against dask-image."""
 
 import tempfile
 import time
+from collections import defaultdict
 from functools import partial
+from itertools import product
 from math import isqrt
 
 import dask.array as da
@@ -23,6 +25,11 @@ FILTERS = {
     "convjit": partial(convjit.filter2d, kernel=KERNEL, padding_mode="symmetric"),
     "dask-image": partial(ndfilters.correlate, weights=KERNEL, mode="reflect"),
 }
+YARDSTICKS = {
+    "a plain copy": lambda x: x,
+    "`map_overlap` with no arithmetic": lambda x: x.map_overlap(np.asarray, len(KERNEL) // 2, "reflect"),
+}
+ROUNDS = 3
 
 
 def new_array(path, side):
@@ -49,24 +56,23 @@ def race_on_cluster(client, folder, side, figures):
     source = new_array(f"{folder}/source.zarr", side)
     da.random.default_rng(0).random(source.shape, np.float32, chunks=source.chunks).store(source, lock=False)
     x, workers = da.from_zarr(source), client.nthreads().keys()
-    samples, errors, memory = {}, {}, MemorySampler()
-    for name, apply in FILTERS.items():
+    samples, errors, memory = defaultdict(list), {}, MemorySampler()
+    for apply in FILTERS.values():
         apply(x.blocks[:3, :3]).max().compute()  # so that the workers have imported and compiled what they need
+    for _, (name, apply) in product(range(ROUNDS), (FILTERS | YARDSTICKS).items()):
         result = new_array(f"{folder}/result.zarr", side)
-        with memory.sample(name, interval=0.05):
+        with memory.sample(f"{name} {len(samples[name])}", interval=0.05):
             start = time.perf_counter()
             apply(x).store(result, lock=False)
-            samples[name] = [time.perf_counter() - start]
+            samples[name].append(time.perf_counter() - start)
         assert client.nthreads().keys() == workers, f"a worker was restarted under {name}"
-        errors[name] = error_at_a_seam(source, result)
-        assert errors[name] < 2e-6
-    start = time.perf_counter()
-    x.store(new_array(f"{folder}/result.zarr", side), lock=False)
-    figures.append(
-        Figure("Zarr to Zarr: a plain copy by Dask, which bounds any filter", time.perf_counter() - start, "s")
-    )
-    peak = max(used for _, used in memory.samples["convjit"])
-    figures.append(Figure("Zarr to Zarr: peak memory of all workers", peak / 1e6, "MB", WORKERS * WORKER_BYTES / 1e6))
+        if name in FILTERS:
+            errors[name] = error_at_a_seam(source, result)
+            assert errors[name] < 2e-6
+    title = f"{source.nbytes / 1e9:.1f} GB from Zarr to Zarr"
+    figures += [Figure(f"{title}: {name}", min(seconds), "s") for name, seconds in samples.items()]
+    peak = max(used for number in range(ROUNDS) for _, used in memory.samples[f"convjit {number}"])
+    figures.append(Figure(f"{title}: peak memory of convjit's workers", peak / 1e6, "MB", WORKERS * WORKER_BYTES / 1e6))
     return Outcome(samples, {"dask": Match("convjit", ["dask-image"])}, errors)
 
 

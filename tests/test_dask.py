@@ -175,8 +175,17 @@ def test_a_task_holds_one_chunk_and_its_halo(mode):
     graph = dict(result.dask)
     for key in flatten(result.__dask_keys__()):
         inputs = dask.get(graph, list(graph[key].dependencies))
-        held = sum((array if array.base is None else array.base).size for array in inputs)
+        held = sum((array if array.base is None else array.base).size for array in flatten(list(inputs)))
         assert held <= 8 * 8 + KERNEL.size
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_one_task_cuts_all_the_thin_halos_of_a_chunk(mode):
+    image = np.random.default_rng(0).integers(100, size=(900, 800)).astype(float)
+    x, kernel = da.from_array(image, (300, 400)), np.arange(15).reshape(3, 5)
+    result = convjit.filter2d(x, kernel, padding_mode=mode)
+    assert len(result.dask.layers[result.name]) == 2 * x.npartitions
+    assert (result.compute() == convjit.filter2d(image, kernel, padding_mode=mode)).all()
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise, product
+from math import prod
+from operator import getitem
 from typing import Any
 
 import dask.array as da
@@ -16,6 +18,9 @@ from convjit.dask.tiling import Tiling
 from convjit.hosting import at_most_threads
 from convjit.problem import Operation
 from convjit.problem.bare import check_bare
+
+# Of a chunk. Scheduling a task costs more than carrying a halo this thin, so one task cuts all those of a chunk.
+_THIN = 1 / 128
 
 
 def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: np.dtype) -> da.Array:
@@ -35,14 +40,18 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
     token = tokenize(operation.name, arrays, tiling.options)
     name, x_name, tasks = f"{operation.name}-{token}", internals.chunk_name(x), {}
 
-    def piece(parts: Sequence[Piece]) -> TaskRef:
-        chunk = TaskRef((x_name, *(part.chunk for part in parts)))
-        if all(part.stop - part.start == sizes[part.chunk] for part, sizes in zip(parts, x.chunks, strict=True)):
-            return chunk
-        # Cut in a task of its own, a halo travels between workers alone and keeps no neighbour in memory.
-        key = (f"halo-{token}", *(number for part in parts for number in part))
-        tasks[key] = Task(key, _cut, chunk, tuple(slice(part.start, part.stop) for part in parts))
-        return TaskRef(key)
+    halos: dict[Any, dict[tuple[Piece, ...], int]] = {}  # by task, the place of each of its halos in its result
+
+    def piece(parts: tuple[Piece, ...]) -> Task | TaskRef:
+        index = tuple(part.chunk for part in parts)
+        share = prod((part.stop - part.start) / sizes[part.chunk] for part, sizes in zip(parts, x.chunks, strict=True))
+        if share == 1:
+            return TaskRef((x_name, *index))
+        # Cut in another task, a halo travels between workers without its chunk, and keeps no neighbour in memory.
+        ends = () if share <= _THIN else (end for part in parts for end in (part.start, part.stop))
+        key = (f"halo-{token}", *index, *ends)
+        together = halos.setdefault(key, {})
+        return Task(None, getitem, TaskRef(key), together.setdefault(parts, len(together)))
 
     for index in np.ndindex(*map(len, blocks)):
         block = [along[number] for along, number in zip(blocks, index, strict=True)]
@@ -50,6 +59,9 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
         sizes = [[part.stop - part.start for part in side.pieces] for side in block]
         options, rest = tiling.block_options(block), (other.chunk(index) for other in others)
         tasks[name, *index] = Task((name, *index), _compute_block, operation, options, pieces, sizes, *rest)
+    for key, together in halos.items():
+        places = tuple(tuple(slice(part.start, part.stop) for part in parts) for parts in together)
+        tasks[key] = Task(key, _cut, TaskRef((x_name, *key[1 : 1 + x.ndim])), places)
     return internals.assemble(name, tasks, [array for array in arrays if array is not None], chunks, dtype)
 
 
@@ -70,9 +82,9 @@ class _Aligned:
         return TaskRef((self._name, *(0 if axis is None else index[axis] for axis in self._axes)))
 
 
-def _cut(chunk: Any, place: tuple[slice, ...]) -> Any:
-    """A copy, since a view would keep the whole chunk in memory."""
-    return chunk[place].copy()
+def _cut(chunk: Any, places: Sequence[tuple[slice, ...]]) -> list[Any]:
+    """Copies, since a view would keep the whole chunk in memory."""
+    return [chunk[place].copy() for place in places]
 
 
 def _compute_block(
