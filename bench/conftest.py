@@ -142,12 +142,8 @@ def pytest_benchmark_group_stats(config):
 
 def pytest_terminal_summary(terminalreporter, config):
     entries = config.stash.get(ENTRIES, [])
-    sections = {title: tables.races(rows) for title, rows in results.by_contests(entries).items()}
-    sections["speed against the best peer"] = tables.standings(results.standings(entries))
-    sections["other targets"] = tables.figures(results.figures(entries))
-    for title, table in sections.items():
-        if table:
-            terminalreporter.section(title)
-            terminalreporter.line(table)
+    for title, table in tables.sections(entries).items():
+        terminalreporter.section(title)
+        terminalreporter.line(table)
     if misses := results.misses(entries):
         terminalreporter.line(f"\nTargets missed, which fails the run: {misses}", red=True, bold=True)

@@ -16,7 +16,7 @@ from bench.peers import opencv, pytorch, windows
 
 def pytest_generate_tests(metafunc):
     jobs = draws(metafunc.config.getoption("seed"), metafunc.config.getoption("draws"))
-    metafunc.parametrize(("number", "job"), enumerate(jobs), ids=map(str, range(len(jobs))))
+    metafunc.parametrize(("number", "job"), [*enumerate(jobs)], ids=map(str, range(len(jobs))))
 
 
 def laid_out(last, x, w):

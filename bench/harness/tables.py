@@ -9,6 +9,14 @@ from bench.harness.targets import CONTESTS
 MISSED = "**missed**"
 
 
+def sections(entries: Sequence[Entry]) -> dict[str, str]:
+    """Every race and target, by title."""
+    found = {title: races(rows) for title, rows in results.by_contests(entries).items()}
+    found["speed against the best peer"] = standings(results.standings(entries))
+    found["other targets"] = figures(results.figures(entries))
+    return {title: table for title, table in found.items() if table}
+
+
 def races(entries: Sequence[Entry]) -> str:
     """One line a row: for each contest our time, the best peer's, and the ratio, in bold where we lose."""
     header = ["row", "family"]
@@ -18,8 +26,8 @@ def races(entries: Sequence[Entry]) -> str:
     for entry in entries:
         cells = [entry["row"], entry["family"]]
         for score in results.scores([entry]):
-            ratio = f"{score.ratio:.2f}" if score.ratio >= 1 else f"**{score.ratio:.2f}**"
-            cells += [duration(score.ours), f"{duration(score.theirs)} {score.peer}", ratio]
+            times = f"{score.ratio:.2f}" if score.ratio >= 1 else f"**{score.ratio:.2f}**"
+            cells += [duration(score.ours), f"{duration(score.theirs)} {score.peer}", times]
         share = "{:.0%} of {}".format(*results.share_of_limit(entry)) if "limits" in entry else ""
         error = max(entry["errors"].values(), default=0)
         lines.append([*cells, share, entry.get("kernel", ""), f"{error:.0e}" if error else ""])
@@ -54,6 +62,10 @@ def figures(rows: Iterable[Figure]) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.{0 if value >= 9.95 else 1 if value >= 1.995 else 2}f}"
 
 
 def duration(seconds: float) -> str:

@@ -1,87 +1,64 @@
 """The plots. Each takes the devices that `load` gives, and returns a figure, or None if nothing fits it."""
 
 from collections.abc import Sequence
-from statistics import geometric_mean
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-from bench.harness import results
+from bench.harness import results, tables
 from bench.harness.archive import Device
-from bench.harness.results import Entry, Score, grouped
+from bench.harness.results import grouped
+from bench.report import jobs
 
-BACKENDS = ("cpu", "cupy", "numba-cuda")
-_CALLS = {"conv2d": "conv2d(x, w)", "Conv": "Conv(w)(x)"}
-_PRECISIONS = {"highest Conv": 'Conv(w)(x), "highest"', "fast Conv": 'Conv(w)(x), "fast"'}
-_PEERS = {
-    "torch": "PyTorch",
-    "opencv": "OpenCV",
-    "onnxruntime": "ONNX Runtime (Conv only)",
-    "openvino": "OpenVINO (Conv only)",
-    "cupyx": "cupyx",
-}
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")  # safe for colour blindness
-
-Series = dict[str, dict[str, list[Score]]]  # by label, then by family
+_WIN, _LOSS = _COLOURS[0], _COLOURS[5]
 
 
 def headline(devices: Sequence[Device]) -> Figure | None:
-    """The geometric mean of each family of workloads.csv, at the default precision."""
-    panels = _panels(devices, _CALLS, only_standard=True)
+    """Each race as a dot, and each job's geometric mean. Means alone would hide the losses."""
+    panels = {
+        section.title + f", on {device.name}" * (len(devices) > 1): section.results
+        for device in devices
+        for section in jobs.sections(device)[:2]
+    }
     if not panels:
         return None
-    figure, rows = _figure(len(panels), 3.2)
-    for axes, (title, series) in zip(rows, panels.items(), strict=True):
-        families, width = [*_families(series), "all"], 0.8 / len(series)
-        for number, (label, scores) in enumerate(series.items()):
-            means = [_mean(scores[family]) for family in families[:-1]]
-            means.append(_mean([score for part in scores.values() for score in part]))
-            places = np.arange(len(families)) + _offset(number, len(series))
-            bars = axes.bar(places, means, width * 0.94, color=_COLOURS[number], label=label, zorder=2)
-            axes.bar_label(bars, fmt="%.1f", fontsize=9, padding=2)
-        axes.margins(y=0.25)
-        raced = {
-            name.split("-")[0] for s in series.values() for part in s.values() for name in part[0].entry["seconds"]
-        }
-        axes.set_xlabel("peers: " + ", ".join(title for name, title in _PEERS.items() if name in raced), fontsize=9)
-        _finish_ratios(axes, title, families)
-    return figure
-
-
-def ratios(devices: Sequence[Device]) -> Figure | None:
-    """Every row as a dot and each family's geometric mean as a dash, with the other precisions beside the default."""
-    panels = _panels(devices, _CALLS | _PRECISIONS, only_standard=False)
-    if not panels:
-        return None
-    figure, rows = _figure(len(panels), 4.2)
-    for axes, (title, series) in zip(rows, panels.items(), strict=True):
-        families = _families(series)
-        for number, (label, scores) in enumerate(series.items()):
-            colour, places = _COLOURS[number], [families.index(f) + _offset(number, len(series)) for f in scores]
-            means = []
-            for place, part in zip(places, scores.values(), strict=True):
-                for score in part:
-                    fill = colour if _is_standard(score.entry) else "none"
-                    axes.plot(place, score.ratio, "o", color=colour, mfc=fill, alpha=0.55, ms=4, mew=0.8)
-                means.append(_mean([score for score in part if _is_standard(score.entry)]))
-            axes.plot(places, means, "_", color=colour, ms=14, mew=2.5, label=label)
-        axes.set_yscale("log")
-        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.margins(y=0.15)
-        _finish_ratios(axes, title, families)
+    heights = [len(rows) + 1 for rows in panels.values()]
+    figure = Figure(figsize=(10, 0.33 * sum(heights) + 0.7), dpi=100, layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    for axes, (title, rows) in zip(grid, panels.items(), strict=True):
+        for place, row in enumerate(rows):
+            ratios = np.array([score.ratio for score in row.scores])
+            spread = np.random.default_rng(0).uniform(-0.16, 0.16, len(ratios))
+            axes.scatter(ratios, place + spread, 14, np.where(ratios < 1, _LOSS, _WIN), alpha=0.55, linewidths=0)
+            axes.plot(row.mean, place, "|", color="black", ms=15, mew=2)
+            axes.text(1.01, place, tables.ratio(row.mean), transform=axes.get_yaxis_transform(), va="center")
+        labels = [" vs ".join(filter(None, (row.job.title, row.job.rival))).replace("`", "") for row in rows]
+        axes.set_yticks(range(len(rows)), labels)
+        axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
+        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+        axes.text(1.01, 1.02, "mean", transform=axes.transAxes, color="grey")
+        axes.axvline(1, color="black", lw=0.8, ls="--")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.tick_params(left=False, labelbottom=True)
+        axes.grid(color="#eeeeee")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    grid[-1].set_xlabel("times as fast as the fastest peer; each dot is one race")
     return figure
 
 
 def roofline(devices: Sequence[Device]) -> Figure | None:
     """`Conv(w)(x)` and its best peer on the float32 rows, under the device's measured limits."""
-    panels = {
-        title: [s for part in series["Conv"].values() for s in part if s.entry["limits"]["dtype"] == "float32"]
-        for title, series in _panels(devices, {"Conv": "Conv"}, only_standard=True).items()
-    }
-    panels = {title: scores for title, scores in panels.items() if scores}
+    panels: dict[str, list[results.Score]] = {}
+    for device in devices:
+        for score in results.scores(entry for entry in device.entries if "limits" in entry):
+            backend, dtype = score.entry["backend"], score.entry["limits"]["dtype"]
+            if (score.contest, score.entry["source"], dtype) == (f"{backend} Conv", "workloads", "float32"):
+                panels.setdefault(f'"{backend}" on {device.name}', []).append(score)
     if not panels:
         return None
     figure, rows = _figure(len(panels), 4.6)
@@ -125,47 +102,9 @@ def memory(devices: Sequence[Device]) -> Figure | None:
     return figure
 
 
-def _panels(devices: Sequence[Device], labels: dict[str, str], only_standard: bool) -> dict[str, Series]:
-    """For each back end on each device, the scores of the contests whose names end in the keys of `labels`."""
-    panels: dict[str, Series] = {}
-    for device in devices:
-        entries = [entry for entry in device.entries if _is_standard(entry) or not only_standard]
-        contests = grouped(results.scores(entries), lambda score: score.contest)
-        for backend in BACKENDS:
-            for ending, label in labels.items():
-                if scores := contests.get(f"{backend} {ending}"):
-                    series = panels.setdefault(f'"{backend}" on {device.name}', {})
-                    series[label] = grouped(scores, lambda score: score.entry["family"])
-    return panels
-
-
 def _figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(8.5, height * panels), dpi=110, layout="constrained")
     rows = list(figure.subplots(panels, squeeze=False)[:, 0])
     for axes in rows:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, rows
-
-
-def _finish_ratios(axes: Axes, title: str, families: Sequence[str]) -> None:
-    axes.axhline(1, color="black", lw=0.8, ls="--", label="best peer", zorder=3)
-    axes.set_xticks(range(len(families)), families)
-    axes.set_ylabel("times as fast as the best peer")
-    axes.set_title(title, loc="left")
-    axes.legend(loc="upper left", ncols=5, frameon=False, fontsize=9, columnspacing=1.2, handletextpad=0.5)
-
-
-def _families(series: Series) -> list[str]:
-    return list(dict.fromkeys(family for scores in series.values() for family in scores))
-
-
-def _offset(number: int, count: int) -> float:
-    return (number - (count - 1) / 2) * 0.8 / count
-
-
-def _is_standard(entry: Entry) -> bool:
-    return entry["source"] == "workloads"
-
-
-def _mean(scores: Sequence[Score]) -> float:
-    return geometric_mean(score.ratio for score in scores) if scores else np.nan

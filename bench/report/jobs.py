@@ -1,0 +1,132 @@
+"""The jobs that the report names, in users' words, and the races that stand for each."""
+
+from collections.abc import Collection, Iterable
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from bench.harness import results
+from bench.harness.archive import Device
+from bench.harness.results import Score
+from bench.harness.targets import CONTESTS
+
+
+class Job(NamedTuple):
+    title: str
+    against: str
+    contests: Collection[str]
+    remedy: str | None = ""  # for its losses. None where another job has the same races, or it is an option's price.
+    source: str | None = None  # a shapes file
+    families: Collection[str] | None = None
+    in_readme: bool = False
+
+    @property
+    def rival(self) -> str:
+        return "the best peer" if "," in self.against else self.against
+
+    def has(self, score: Score) -> bool:
+        in_family = self.families is None or score.entry["family"] in self.families
+        return score.contest in self.contests and self.source in (None, score.entry["source"]) and in_family
+
+
+class Result(NamedTuple):
+    job: Job
+    scores: list[Score]  # the worst first
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(score.ratio for score in self.scores)
+
+
+class Section(NamedTuple):
+    title: str
+    note: str
+    results: list[Result]
+
+
+_ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
+_FREEZE = "For inference, use `freeze`."
+_TRAIN = "Leave such layers as PyTorch's."
+_FAST = 'Try `precision="fast"`.'
+_KEEP = "Keep the peer for such a shape."
+_NETWORK_FAMILIES = "dense", "border", "depthwise"
+
+
+def _unseen(title: str, families: Collection[str], remedy: str | None = _KEEP, against: str = _ENGINES) -> Job:
+    return Job(title, against, ["cpu Conv"], remedy, "unseen", families)
+
+
+_LAYERS = _unseen("Network layers, `Conv(w)(x)`", _NETWORK_FAMILIES, None)
+
+_WHOLE_JOBS = [
+    Job("Networks, `freeze`", "PyTorch", ["freeze torch"], None, in_readme=True),
+    Job("Networks, `freeze`", _ENGINES, ["freeze engines"], "Try it beside your engine.", in_readme=True),
+    Job("Networks, `convert`", "PyTorch", ["convert torch"], _FREEZE),
+    Job("A training step, `convert`", "PyTorch", ["cpu step"], _TRAIN),
+    Job("`ndimage` filters", "SciPy", ["ndimage"], _KEEP, in_readme=True),
+    Job("`signal` convolutions and resampling", "SciPy", ["signal"], _KEEP, in_readme=True),
+    Job("Both, on 64 cells or fewer", "SciPy", ["scipy small"], _KEEP),
+    Job("Filters that skip missing cells", "astropy's `convolve`", ["holes convolve"], _KEEP),
+    Job("Filters that skip missing cells", "astropy's `convolve_fft`", ["holes convolve_fft"], _KEEP),
+    Job("Time loops, `prepare`", "Numba loops written by hand", ["time loop"], _KEEP, in_readme=True),
+    Job("Filtering a Zarr array with Dask", "dask-image", ["dask"], _KEEP),
+]
+_UNSEEN_JOBS = [
+    _LAYERS._replace(in_readme=True),
+    _unseen("... dense ones", ["dense"], _FAST),
+    _unseen("... with reflected, repeated or circular borders", ["border"], _FAST),
+    _unseen("... depthwise and grouped ones", ["depthwise"]),
+    _LAYERS._replace(title='Network layers, `precision="fast"`', contests=["cpu fast Conv"]),
+    _LAYERS._replace(title='Network layers, `precision="highest"`', contests=["cpu highest Conv"]),
+    Job(
+        "Network layers, `conv2d(x, w)`",
+        "PyTorch",
+        ["cpu conv2d"],
+        "`Conv(w)` packs its weights only once.",
+        "unseen",
+        _NETWORK_FAMILIES,
+    ),
+    _unseen("One kernel over an image", ["image"], against=f"OpenCV, {_ENGINES}")._replace(in_readme=True),
+    _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
+    _unseen("Layers in float64", ["double"], against="PyTorch"),
+    _unseen("Tiny layers", ["small"], against=f"OpenCV, {_ENGINES}"),
+    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], _KEEP, in_readme=True),
+]
+_OTHER_JOBS = [
+    Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Put channels last."),
+    Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], _KEEP),
+    Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
+    Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], _KEEP),
+    Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], _FAST),
+    Job("Filters of 8- and 16-bit images", "OpenCV", ["integer filter"], _KEEP),
+    Job("Blurs and edge filters", "OpenCV", ["separable opencv"], _KEEP),
+    Job("Sliding means, maxima and blurs of any size", "OpenCV, SciPy, PyTorch, NumPy", ["windows"], _KEEP),
+    Job("Networks' pools, and `pad`", "PyTorch, NumPy", ["pool", "pad"], _KEEP),
+]
+_SECTIONS = {
+    "Whole jobs": (
+        "The [ten networks](../bench/networks/__init__.py) run at batches of 1 and 8. SciPy's functions run on about a "
+        "million cells of float32, float64 and uint16, and SciPy uses one thread. The time loops are heat steps in 2-D "
+        "and 3-D, inside `@njit`.",
+        _WHOLE_JOBS,
+    ),
+    "Single calls, on shapes that were not tuned to": (
+        "The shapes are in [unseen.csv](../bench/shapes/unseen.csv), run as `Conv(w)(x)` unless a row says otherwise. "
+        "The last row is drawn at random, odd strides and channel counts included.",
+        _UNSEEN_JOBS,
+    ),
+    "Other calls": ("These shapes, like the whole jobs, were in view while the kernels were tuned.", _OTHER_JOBS),
+}
+
+
+def sections(device: Device) -> list[Section]:
+    """Those that were measured on the device."""
+    scores = sorted(results.scores(device.entries), key=lambda score: score.ratio)
+    on_gpu = {score.contest for score in scores if "gpu" in score.entry}
+    gpu_jobs = [Job(contest.title, "", [name], _KEEP) for name, contest in CONTESTS.items() if name in on_gpu]
+    listed = _SECTIONS | {"On the GPU": ("The peers are cuDNN and cupyx, unless a row names another.", gpu_jobs)}
+    found = (Section(title, note, _results(jobs, scores)) for title, (note, jobs) in listed.items())
+    return [section for section in found if section.results]
+
+
+def _results(jobs: Iterable[Job], scores: list[Score]) -> list[Result]:
+    return [Result(job, own) for job in jobs if (own := list(filter(job.has, scores)))]
