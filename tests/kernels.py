@@ -21,22 +21,22 @@ class Expected(NamedTuple):
 
 
 _CPU = {
-    "direct": Expected(CONVOLUTIONS, 1e-6),
-    "winograd": Expected(CONVOLUTIONS, 1.5e-6, precisions=("high", "fast")),
+    "direct": Expected(CONVOLUTIONS, 5e-7),
+    "winograd": Expected(CONVOLUTIONS, 7e-7, precisions=("high", "fast")),
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
-    "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 1e-6),
+    "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 5e-7),
     "matvec": Expected(CONVOLUTIONS, 1e-6, declines=("float16", "bfloat16")),
-    "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 1e-6),
+    "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 5e-7),
     "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases
     "whole-fft": Expected(("filter",), 1e-7, precisions=("fast",)),
-    "scatter": Expected(TRANSPOSES, 1e-6),
+    "scatter": Expected(TRANSPOSES, 5e-7),
     "copy": Expected(("pad",), 0),
-    "direct-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
-    "depthwise-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
-    "planar-gradient": Expected(WEIGHT_GRADIENT, 1e-6),
+    "direct-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
+    "depthwise-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
+    "planar-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
 }
 
 _TENSOR_CORES = Expected(CONVOLUTIONS, 1.6e-6, 6e-4, precisions=("high", "fast"), declines=("float64",))

@@ -6,6 +6,7 @@ the terms' magnitudes add up to less than about 2^110. Past that, the result has
 
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from convjit.lowering.cellwise import copy, fill, temporary
 from convjit.problem import Direction, Problem, Reduction, View
@@ -36,7 +37,7 @@ def unwrap(problem: Problem, spare: int) -> list[Problem]:
         )
 
     def summed(view: View) -> Problem:
-        fields = {written: view, "sum_dtype": view.dtype, "operand_dtype": view.dtype}
+        fields: dict[str, Any] = {written: view, "sum_dtype": view.dtype, "operand_dtype": view.dtype}
         return replace(problem, **fields, activation=None, unwraps=False)
 
     subtraction = {"reduction": Reduction.MULTIPLY, "w": constant(-1, *(1,) * 6), "residual": row(excess)}

@@ -49,7 +49,7 @@ class Mend(Protocol):
 class _Taps(NamedTuple):
     """Those of one output that meet the input along an axis, and the offsets of the first."""
 
-    count: int
+    length: int
     x: int
     w: int
 
@@ -82,9 +82,9 @@ def _find_taps(axis: _Axis, strip: Strip, output: int, taps: Record) -> int:
     position = strip.position + output * axis.spacing
     first = quotient(max(-position, 0) + axis.dilation - 1, axis.dilation)
     stop = min(quotient(max(axis.size - position, 0) + axis.dilation - 1, axis.dilation), axis.kernel)
-    taps.count = max(stop - first, 0)
+    taps.length = max(stop - first, 0)
     taps.x, taps.w = (position + first * axis.dilation) * axis.x_pitch, first * axis.w_pitch
-    return axis.kernel - taps.count
+    return axis.kernel - taps.length
 
 
 @routine
@@ -114,9 +114,9 @@ def _mend_routine(x_dtype: np.dtype, w_dtype: np.dtype, operand_dtype: np.dtype,
     def window_sum(plan: Mending, window: _Window, cells: int, weights: int) -> int:
         z, y, x, total = plan.z, plan.y, plan.x_axis, 0
         cells, weights = cells + window.z.x + window.y.x + window.x.x, weights + window.z.w + window.y.w + window.x.w
-        for kz in range(window.z.count):
-            for ky in range(window.y.count):
-                for kx in range(window.x.count):
+        for kz in range(window.z.length):
+            for ky in range(window.y.length):
+                for kx in range(window.x.length):
                     cell = (
                         cells + kz * z.dilation * z.x_pitch + ky * y.dilation * y.x_pitch + kx * x.dilation * x.x_pitch
                     )

@@ -128,7 +128,9 @@ def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
     products = 0 if depthwise else multiplied * (tile.cycles(columns) * inputs + columns / width)
     run_lanes, per_run = _run_lanes(run, axes[2].stride * (1 if planar else band), width)
     per_run += tuning.SCATTER_ROW_CYCLES / reaching(axes[2], cuts.x.extent) + 1
-    staging = find_pattern(Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, problem.y.strides[3:])).cycles
+    staging = find_pattern(
+        Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
+    ).cycles
     cycles = (
         channels / slab * (products + pixels * columns / run * per_run)
         + problem.pixels * prod(halos) * bands * ceil_div(band_inputs, width) * staging

@@ -65,7 +65,8 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
     """The address of a `RunsOfBlock` for each block of a slab."""
     kernel, width = [axis.kernel for axis in problem.axes], design.tile.width
     columns = design.slab * problem.taps
-    edges = np.union1d(np.arange(0, columns, design.run), np.r_[0:columns:width, columns])
+    block_edges = np.append(np.arange(0, columns, width), columns)
+    edges = np.union1d(np.arange(0, columns, design.run), block_edges)
     if design.planar:
         channel, *tap = np.unravel_index(edges[:-1], (design.slab, *kernel))
     else:
@@ -73,7 +74,7 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
     z, y, x = (index * axis.dilation for index, axis in zip(tap, problem.axes, strict=True))
     target = z * sums.z + y * sums.y + x * sums.x + channel * sums.channel
     runs = tables.list(np.stack([z, y, target, channel, edges[:-1] % width, np.diff(edges)], 1))
-    firsts = np.searchsorted(edges, np.r_[0:columns:width, columns])
+    firsts = np.searchsorted(edges, block_edges)
     addresses = runs.address + firsts * _RUN_BYTES
     ends = [end.reduceat(cells, firsts[:-1]) for cells in (z, y) for end in (np.minimum, np.maximum)]
     return tables.list(np.stack([addresses[:-1], addresses[1:], *ends], 1)).address
