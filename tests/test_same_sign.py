@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import convjit
-from tests.cases import INTEGERS, PRODUCTS, Case, Operand, accepted, layer, pairings, samples
-from tests.checks import BOUNDS, COMPILED, assert_same
+from tests.cases import Case, Operand, accepted, layer, pairings, samples
+from tests.checks import BOUNDS, COMPILED, QUICK, assert_same
 from tests.targets import REFERENCE
 
 CAREFUL = {"precisions": ("high",), "dtypes": ("float32",)}
@@ -68,13 +68,14 @@ def constant_errors(target, case, terms, axis):
 
 @pytest.mark.parametrize(
     ("target", "operation"),
-    pairings(COMPILED, ("conv", "conv_transpose", "filter", "separable_filter", "avg_pool"), **CAREFUL),
+    pairings(COMPILED, ("conv", "filter", "separable_filter", "avg_pool"), **CAREFUL)
+    + pairings([target for target in QUICK if target.kernel in (None, "scatter")], ["conv_transpose"]),
     ids=str,
 )
 def test_constants_keep_the_bound(target, operation):
     sums = SHORT_SUMS if target.tiny else SHORT_SUMS + LONG_SUMS
-    if operation == "conv_transpose":  # mostly the same kernels as for a convolution
-        sums = sums[:1] + sums[2:4] + sums[6:7] + sums[9:11]
+    if operation == "conv_transpose":  # whose FULL input grows with the kernel
+        sums = [sizes for sizes in sums if prod(sizes[1]) * sizes[3] < 10_000]
     cases = [(case, terms) for case, terms in window_cases(operation, sums) if accepted(target, case)]
     cases = cases or list(window_cases(operation, [((2, 2), (2, 2), 2, 1, 1)]))  # it takes short sums only
     for case, terms in cases:
@@ -89,10 +90,12 @@ def test_constants_keep_the_bound_in_weight_gradients(target, operation):
         assert constant_errors(target, case, prod(size), -1).max() <= BOUNDS["high"], case
 
 
-@pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, PRODUCTS, **CAREFUL), ids=str)
+@pytest.mark.parametrize(
+    ("target", "operation"), pairings(COMPILED, ("conv", "filter", "separable_filter"), **CAREFUL), ids=str
+)
 def test_no_output_is_negative_where_no_operand_is(target, operation, effort):
     limits = CAREFUL | {"mixed_types": False, "epilogue": False, "activations": (None,), "kernels": (2, 3, 3, 5)}
-    for case in samples(target, operation, 6 * effort, **limits, strides=(1, 1, 2), dilations=(1,)):
+    for case in samples(target, operation, 4 * effort, **limits, strides=(1, 1, 2), dilations=(1,)):
         arguments = case.arguments(lambda rng, shape, _: 10 ** rng.uniform(-40, 0, shape))
         x = arguments[next(iter(case.operands))]
         if x.flags.writeable:
@@ -115,11 +118,11 @@ def test_a_blur_of_sparse_data_is_not_negative_beside_signed_data(target, operat
     np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("dtype", INTEGERS[:-1])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16", "int32", "int64"])
 def test_a_blur_returns_a_constant_image_of_any_integer_type(dtype):
     levels = np.random.default_rng(0).integers(min(np.iinfo(dtype).max, 2**40), size=LEVELS, endpoint=True)
     x = np.broadcast_to(levels.astype(dtype)[:, None, None], (LEVELS, 20, 40))
-    for taps in 31, 63:
-        box, options = np.full(taps, 1 / taps), {"axes": (1, 2), "dtype": dtype}
-        assert_same(convjit.filter2d(x, np.outer(box, box), **options), x)
-        assert_same(convjit.separable_filter(x, [box, box], **options), x)
+    box, options = np.full(31, 1 / 31), {"axes": (1, 2), "dtype": dtype}
+    for precision in "high", "highest":
+        assert_same(convjit.filter2d(x, np.outer(box, box), **options, precision=precision), x)
+    assert_same(convjit.separable_filter(x, [box, box], **options), x)

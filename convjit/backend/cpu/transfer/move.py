@@ -96,8 +96,8 @@ def find_pattern(target: Side, source: Side, last_count: int | None = None) -> P
     spread = target.ways(0) or 0
     if spread in range(2, tuning.MOST_SPREAD + 1) and target.dtype.itemsize >= 4 and 1 in map(source.ways, (0, 1)):
         return Pattern("along" if source.ways(0) == 1 else "across", 0, 1, int(spread))
-    rows, last = (abs(target.ways(axis) or np.inf) for axis in (0, 1))
-    return Pattern("scalar", int(last <= rows))  # neighbouring stores should share a line
+    gaps = [abs(target.ways(axis) or np.inf) for axis in (0, 1)]
+    return Pattern("scalar", int(gaps[1] <= gaps[0]))  # neighbouring stores should share a line
 
 
 def mover(target: Side, source: Side, last_count: int | None = None, via: np.dtype | None = None) -> Mover:
