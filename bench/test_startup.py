@@ -5,8 +5,10 @@ import sys
 import time
 from statistics import median
 
+import numpy as np
 import pytest
 
+import convjit
 from bench.harness.entrants import calls
 from bench.harness.process import call_afresh
 from bench.harness.results import Figure
@@ -30,6 +32,23 @@ def first_call_seconds(row):
     return time.perf_counter() - start
 
 
+def first_network_seconds():
+    import torch
+
+    from bench.networks import NETWORKS
+
+    model, x = convjit.torch.convert(NETWORKS["resnet50"].model()), NETWORKS["resnet50"].input(1)
+    with torch.no_grad():
+        start = time.perf_counter()
+        model(x)
+    return time.perf_counter() - start
+
+
+def pool_every_window():
+    for window in range(1, 61):
+        convjit.max_pool2d(np.ones((1, 64, 64, 16), np.float32), window)
+
+
 def call_other_sizes(row):
     for factor, batch in (0.5, 1), (0.77, 3), (1.1, 2), (2.3, 5):
         first_call_seconds(row.stretched(factor, batch))
@@ -45,9 +64,29 @@ def test_first_call(record, row, tmp_path):
         assert compiled, "the cache is somewhere else"
         call_afresh(call_other_sizes, row, **caches)
         return [
-            Figure(f"first call, empty cache ({row.name})", cold, "s", most=3),
+            Figure(f"first call, empty cache ({row.name})", cold, "s", most=1.3),
             Figure(f"first call, warm cache ({row.name})", warm, "s", most=0.5),
             Figure(f"compiled for four new sizes ({row.name})", len(set(tmp_path.rglob("*")) - compiled), "", most=0),
         ]
 
     record(measure, row)
+
+
+def test_first_call_of_a_network(record, tmp_path):
+    def measure():
+        seconds = call_afresh(first_network_seconds, CONVJIT_CACHE_DIR=str(tmp_path))
+        return [Figure("first call, empty cache (ResNet-50, converted)", seconds, "s", most=2.5)]
+
+    record(measure)
+
+
+def test_ever_new_windows(record, tmp_path):
+    def measure():
+        call_afresh(pool_every_window, CONVJIT_CACHE_DIR=str(tmp_path))
+        sizes = [path.stat().st_size for path in tmp_path.iterdir()]
+        return [
+            Figure("routines compiled for 60 pool windows", len(sizes), "", most=30),
+            Figure("their size on disk", sum(sizes) / 2**20, "MB"),
+        ]
+
+    record(measure)

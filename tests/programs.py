@@ -281,6 +281,8 @@ def print_busy_threads(cores=None, lowered_to=None):
 
         numba.set_num_threads(lowered_to)
 
+    from convjit.backend.cpu.runtime import threads
+
     def ticks():
         stats = {task.name: (task / "stat").read_text() for task in Path("/proc/self/task").iterdir()}
         return {task: int(stat.rpartition(")")[2].split()[11]) for task, stat in stats.items()}
@@ -288,6 +290,7 @@ def print_busy_threads(cores=None, lowered_to=None):
     layer, x = ones(128, 4, 128)
     out, before, end = layer(x), ticks(), time.process_time() + 1
     while time.process_time() < end:
+        threads.TEAM.set(limit_ends=0)  # there may be fewer free cores than threads
         layer(x, out=out)
     spent = [count - before.get(task, 0) for task, count in ticks().items()]
     assert threading.active_count() == 1, "Python's threads did the work, rather than prange's"
@@ -312,7 +315,9 @@ def interrupted(operation):
     call = {
         "conv": lambda n: convjit.conv2d(x[:, :n, :n], w, padding="SAME", stride=2),
         "weight gradient": lambda n: convjit.conv_grad_weight(x[:, :n, :n], x[:, :n, :n], w.shape, padding="SAME"),
-        "filter": lambda n: convjit.filter2d(np.ones((4 * n, 4 * n), np.float32), np.ones((501, 501), np.float32)),
+        "filter": lambda n: convjit.filter2d(
+            np.ones((4 * n, 4 * n), np.float32), np.ones((501, 501), np.float32), precision="highest"
+        ),
         "separable": lambda n: convjit.separable_filter(x[0, : n // 4], [np.ones(3 * n + 1, np.float32)] * 3),
         "pool": lambda n: convjit.max_pool2d(np.broadcast_to(x[..., :1], (1, 900, 900, n**2)), 900),
         "underestimated": lambda n: convjit.conv2d(x[:, :n, :n], w[:7, :7], precision="highest"),

@@ -24,7 +24,7 @@ def draws(seed: int, count: int) -> list[Windows | Workload]:
             operation = rng.choice(
                 [*POOLS, "avg_pool", "separable", "filter", *["convolution"] * 4, *["transpose"] * 2]
             )
-            draw = _layer if operation in ("convolution", "transpose") else _windows
+            draw = draw_layer if operation in ("convolution", "transpose") else _windows
             while not (job := draw(rng, operation)):
                 pass
             yield job
@@ -68,7 +68,7 @@ def _windows(rng: random.Random, operation: str) -> Windows | None:
     return job if has_peer and fits and (operation != "filter" or rank < 3 or job.terms < _MOST_FLOP) else None
 
 
-def _layer(rng: random.Random, family: str) -> Workload | None:
+def draw_layer(rng: random.Random, family: str) -> Workload | None:
     rank, batch = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, _number(rng, 2, 64)])
     inputs, outputs = (rng.choice([3, *[_number(rng, 1, 1024)] * 4]) for _ in range(2))
     groups = rng.choice([1, 1, 1, 1, inputs, _number(rng, 2, 32)])

@@ -46,7 +46,8 @@ GPU_NAMES = ("cupy", "numba-cuda")  # the faster first. Their runners take `Devi
 @cache
 def load(name: str) -> Backend:
     backend = cast(Backend, hosting.imported(f"{__name__}.{_MODULES[name]}"))
-    backend.describe()
+    with hosting.undisturbed():  # it may import its packages
+        backend.describe()
     return backend
 
 

@@ -39,19 +39,12 @@ MOST_HALO_ROOMS = 8  # a halo may outgrow its room this many times before its bo
 
 # Moves
 MOST_WAYS = 8  # the longest distance, in elements, that shuffles follow faster than a transposition does
-TRANSPOSE_CYCLES = 4  # for a vector's worth of elements
-SCALAR_MOVE_CYCLES = 20
 MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked stores write faster than single ones
-SPREAD_CYCLES = 3  # for each further store
-SHUFFLE_CYCLES = 0.5  # for each vector that goes into one
-HALO_OVERHEAD = 1.3  # cells staged for each that an output needs
 
 # Packing
 PACKED_ROWS_PER_JOB = 576
 LEAST_PACKED_INPUTS = 16  # in one job
-PACKED_BYTES_PER_CYCLE = 16
 CACHED_WEIGHT_BYTES = 8 << 20  # beyond this, weights that are packed for one call make a trip to memory and back
-MEMORY_BYTES_PER_CYCLE = 3
 
 # The product microkernel
 PANEL_BYTES = 64 << 10
@@ -72,7 +65,6 @@ PANEL_PIXEL_GAIN = 4  # a panel reads only some of a pixel's channels at a time,
 BOXES_PER_JOB = 4  # of an input that is read in place
 COPIED_BOX_PIXELS = 384
 COPIED_BOX_WIDTH = 64
-PIXEL_CYCLES = 3  # to list a pixel and its target
 
 # The Winograd kernels
 MOST_PATCH_BYTES = 256 << 10
@@ -81,7 +73,6 @@ WINOGRAD_TILES_PER_JOB = 24
 RESIDENT_TILES_PER_JOB = 3  # at least, if the weights stay in the cache
 STREAMED_TILES_PER_BATCH = 8  # at least, if they do not
 MOST_TILES_PER_BATCH = 12
-OUTPUT_TRANSFORM_CYCLES = 1.5  # for a vector at one point, against 1 for an input's
 
 # The depthwise kernel
 MOST_GROUP_INPUTS = 8
@@ -90,10 +81,6 @@ NARROWEST_VECTOR = 4  # lanes
 TAPS_THAT_REPAY_WIDTH = 16
 MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
-DEPTHWISE_TAP_CYCLES = 0.55
-GROUPED_TAP_CYCLES = 0.65
-SPARSE_SLOWDOWN = 3
-VECTOR_CYCLES = 2  # to start and store a vector of sums, in the planar kernel too
 MOST_DEPTHWISE_ROWS = 64
 LEAST_TILES_ACROSS = 8
 
@@ -111,9 +98,6 @@ INSTRUCTIONS_PER_SLOT = 4  # loads and bookkeeping that take the time of one mul
 LONGEST_GAP = 1024  # taps further apart along x get a segment each, so that a copied row stays short
 SIGNAL_BOXES_PER_ROOM = 8  # a signal has no halo of rows to repay a large box
 SMALL_PLANE_BYTES = L2_ROOM // 8  # planes are staged together up to this size
-PLANAR_PACKING_SLOWDOWN = 8
-GROUPS_THAT_IDLE = 64  # rows are often short where channels are many, and then much of a tile is idle
-CHANNEL_PAIRS_THAT_IDLE = 1024
 
 # The separable kernel
 FOLD_VECTORS = 4
@@ -155,6 +139,7 @@ SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 MOST_MATVEC_PIXELS = 8  # with more, packing always repays itself
 MATVEC_VECTORS = 8
 MATVEC_CYCLES = {True: 2.8, False: 1.1}  # for a vector of weights that is read again, by whether it holds outputs
+MATVEC_BYTE_CYCLES = 1 / 16  # to read a weight for the first time
 MATVEC_END_CYCLES = 4  # to carry a vector of sums, or to store it
 MATVEC_ROWS_AHEAD = 8
 
@@ -194,11 +179,6 @@ STENCIL_BOX_CELLS = 8192  # along a row
 STENCIL_BOX_ROWS = 1024
 SCREENING_TAPS = 4  # dropping this many zero taps repays looking through x for NaN
 STENCIL_CACHED_BYTES = 2 * L2_BYTES  # a larger volume is read as more streams than the processor prefetches
-STENCIL_LOADS_PER_TAP = 0.7
-STENCIL_LOAD_CYCLES = 1.0
-STENCIL_CONVERT_CYCLES = 0.3
-STENCIL_EDGE_CYCLES = 1.0
-STENCIL_ROW_CYCLES = 8
 
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
@@ -259,3 +239,64 @@ SLAB_CYCLES = 1500  # to start one layer on one slab
 BARRIER_CYCLES = 3000  # for each thread
 SHARED_BYTES_PER_CYCLE = 16  # of data that may be in another core's cache
 SPILLED_BYTES_PER_CYCLE = 8  # in addition, of data that outgrows the second-level caches
+
+# Costs that choose between the kernels for a convolution. `python -m bench.fit` fits these to timings of random layers.
+BOX_CYCLES = 120  # to find one, and call stage and finish on it
+LISTED_ROW_CYCLES = 3.7  # of a halo that is read in place
+LISTED_CELL_CYCLES = 0.12
+MOVE_CYCLES = 33  # to start one
+MOVED_LINE_CYCLES = 0.69
+MOVED_VECTOR_CYCLES = 1.7
+MOVED_CELL_CYCLES = 0.73  # one at a time
+SHUFFLE_CYCLES = 0.34  # for each vector that goes into one
+TRANSPOSE_CYCLES = 3.8  # for each vector of a square
+PART_TRANSPOSE_CYCLES = 3.2
+SPREAD_CYCLES = 4.8  # for each further store
+SPACED_READ_CYCLES = 0.19  # for each cell that a transposition skips
+STAGED_BYTE_CYCLES = 0.02
+SPILLED_BYTE_CYCLES = 0.064  # of a copy that outgrows the cache
+COPIED_VECTOR_CYCLES = 0.39
+FINISHED_BYTE_CYCLES = 0.0039
+WEIGHT_BYTE_CYCLES = 0.0022  # to read it for the first time
+DISTANT_BYTE_CYCLES = 0.019  # and from beyond the second-level cache
+PACKED_BYTE_CYCLES = 0.077
+UNCACHED_BYTE_CYCLES = 0.15
+PRODUCT_CYCLES = 0.87  # direct: for each that its tile should take
+NARROW_PRODUCT_CYCLES = 0.93  # in a tile one vector wide
+SPAN_CYCLES = 1.1  # for one pixel of a tile
+PRODUCT_SUM_CYCLES = 2.1
+PIXEL_CYCLES = 0.68
+WINOGRAD_PRODUCT_CYCLES = 0.92  # Winograd
+INPUT_TRANSFORM_CYCLES = 4.2  # for a vector at one point
+OUTPUT_TRANSFORM_CYCLES = 2.4
+PATCH_CYCLES = 9.1
+TRANSFORMED_WEIGHT_CYCLES = 0.026  # for a byte
+STREAMED_WEIGHT_CYCLES = 0.026
+DEPTHWISE_TAP_CYCLES = 0.38  # depthwise
+GROUPED_TAP_CYCLES = 0.34
+SPARSE_TAP_CYCLES = 1.3
+DEPTHWISE_LOAD_CYCLES = 0.17
+COPIED_LOAD_CYCLES = 0.14
+DEPTHWISE_TERM_CYCLES = 7.3
+DEPTHWISE_SUM_CYCLES = 1.3
+SLIDE_CYCLES = 2.9
+SWEEP_PRODUCT_CYCLES = 0.82  # planar: for each that its tile should take
+SIGNAL_PRODUCT_CYCLES = 0.67
+NARROW_TAP_CYCLES = 3.8
+SWEEP_TERM_CYCLES = 3.5
+NARROW_TERM_CYCLES = 0.24
+SWEEP_SUM_CYCLES = 1.1
+SWEEP_CYCLES = 27
+PACKED_CELL_CYCLES = 1.5
+LISTED_TERM_CYCLES = 2.1
+STENCIL_TAP_CYCLES = 1.2  # stencil
+JOINED_TAP_CYCLES = 0.63
+STENCIL_CONVERT_CYCLES = 0.3
+STENCIL_SUM_CYCLES = 2.1
+STENCIL_EDGE_CYCLES = 0.77
+LONE_EDGE_CYCLES = 1.1
+EDGE_SUM_CYCLES = 1.1
+STENCIL_ROW_CYCLES = 4.7
+STENCIL_TERM_CYCLES = 0.29
+STENCIL_PLANE_CYCLES = 64
+LISTED_TAP_CYCLES = 10

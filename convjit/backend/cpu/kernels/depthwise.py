@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
 from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Term, plan_terms, slide_routine
 from convjit.backend.cpu.runtime.jit import routine
@@ -18,7 +18,6 @@ from convjit.backend.cpu.runtime.schedule import Context, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
-from convjit.backend.cpu.transfer.finish import finish_cycles
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
@@ -92,13 +91,25 @@ def _finishes(problem: Problem) -> bool:
 
 
 def cost(problem: Problem) -> float:
-    channels, width = problem.y.shape[4], _width(problem)
+    width, staging = _width(problem), _staging(problem)
+    blocks = blocks_across_groups(problem, width)
+    tiling = _tiling(problem, staging, blocks, 0)
+    x, rows = tiling.cuts.x, problem.pixels / problem.axes[2].outputs
+    positions = rows * x.subgrids * x.units * x.unit
+    tiles = rows * x.subgrids * x.strips * ceil_div(ceil_div(x.units, x.strips), 2 if x.unit > 1 else 1)
+    pieces = len(split_taps(x.window, x.cell_stride if x.unit > 1 else 1, _MOST_TAPS))
+    terms, taps = problem.taps / x.window * pieces * problem.group_inputs, problem.taps * problem.group_inputs
     per_tap = tuning.DEPTHWISE_TAP_CYCLES if problem.group_outputs == 1 else tuning.GROUPED_TAP_CYCLES
-    per_vector = problem.taps * problem.group_inputs * per_tap + tuning.VECTOR_CYCLES
-    per_vector *= tuning.SPARSE_SLOWDOWN if _short_tile(problem) == 1 else 1
-    edges = _staging(problem).cycles(problem, Cut.along(problem.axes[2]).spacing)
-    edges += finish_cycles(problem, False, max(width - channels, 0)) + 1
-    return problem.pixels * (ceil_div(channels, width) * per_vector + edges) + packing_cycles(problem, problem.taps)
+    per_position = taps * (per_tap if x.unit > 1 else tuning.SPARSE_TAP_CYCLES) + tuning.DEPTHWISE_SUM_CYCLES
+    per_position += terms * (
+        tuning.DEPTHWISE_LOAD_CYCLES if staging.reads_in_place(problem) else tuning.COPIED_LOAD_CYCLES
+    )
+    return (
+        len(blocks) * (positions * per_position + tiles * terms * tuning.DEPTHWISE_TERM_CYCLES)
+        + tiles * len(tiling.bands) * tuning.SLIDE_CYCLES
+        + forward_cycles(problem, staging, tiling, width - blocks[0].outputs, _finishes(problem))
+        + packing_cycles(problem, problem.taps)
+    )
 
 
 def _tiling(problem: Problem, staging: Staging, blocks: list[Block], cycles: float) -> Tiling:

@@ -9,7 +9,7 @@ import numpy as np
 
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
 from convjit.backend.cpu.microkernels.product import Ending, Multiply, ProductTile, Run, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
@@ -22,7 +22,6 @@ from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
-from convjit.backend.cpu.transfer.finish import finish_cycles
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L2_ROOM
@@ -91,31 +90,32 @@ def _share_off_padding(axis: Axis, tile_extent: int) -> float:
     return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
 
 
-def edge_cycles(problem: Problem, tile: ProductTile, finishes: bool = False) -> float:
-    """What stage and finish cost for each output pixel."""
-    staging = staging_for(problem).cycles(problem, Cut.along(problem.axes[2]).spacing)
-    finish = 0 if finishes else finish_cycles(problem, False, max(tile.width - problem.group_outputs, 0))
-    return staging + finish + tuning.PIXEL_CYCLES
+def _tiling(problem: Problem, tile: ProductTile, blocks: Sequence[Block], cycles: float) -> Tiling:
+    cuts = list(map(Cut.whole if _skips_padding(problem) else Cut.along, problem.axes))
+    most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
+    return tile_pixels(problem, staging_for(problem), blocks, cuts, most, least, cycles)
 
 
 def cost(problem: Problem) -> float:
-    tile = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs)
-    runs = problem.taps // (problem.axes[2].kernel if staging_for(problem).dense else 1)
-    overhead = (runs + tile.vectors) * ceil_div(problem.group_outputs, tile.width)
-    per_group = tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs + overhead
-    if _skips_padding(problem):
-        per_group *= prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows)))
-    per_pixel = problem.groups * per_group + edge_cycles(problem, tile, can_finish(problem))
-    return round_up(problem.pixels, tile.tail.rows) * per_pixel + packing_cycles(problem, problem.taps)
+    tile, staging = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), staging_for(problem)
+    blocks, pixels = blocks_in_groups(problem, tile.width), round_up(problem.pixels, tile.tail.rows)
+    tiling, runs = _tiling(problem, tile, blocks, 0), problem.taps // (problem.axes[2].kernel if staging.dense else 1)
+    share = prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows))) if _skips_padding(problem) else 1
+    products = share * problem.groups * tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs
+    per_block = runs * tuning.SPAN_CYCLES + tile.vectors * tuning.PRODUCT_SUM_CYCLES
+    per_product = tuning.NARROW_PRODUCT_CYCLES if tile.vectors == 1 else tuning.PRODUCT_CYCLES
+    return (
+        pixels * (products * per_product + len(blocks) * per_block + tuning.PIXEL_CYCLES)
+        + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, can_finish(problem))
+        + packing_cycles(problem, problem.taps, len(blocks) * tile.width)
+    )
 
 
 def plan(problem: Problem) -> Pass:
     tile, tables = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
     blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
     cycles, staging, skips = cost(problem), staging_for(problem), _skips_padding(problem)
-    cuts = list(map(Cut.whole if skips else Cut.along, problem.axes))
-    most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
-    tiling = tile_pixels(problem, staging, blocks, cuts, most, least, cycles)
+    tiling = _tiling(problem, tile, blocks, cycles)
     finishes = can_finish(problem)
     activation = activation_name(problem.activation) if finishes else None
     data = _Finishing(

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
@@ -10,6 +11,7 @@ from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.boxes import Box, Cuts, expect_rows, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.transfer.costs import finish_cycles, stage_cycles
 from convjit.backend.cpu.transfer.finish import Finish, FinishBox, finish_routine, first_output_of, plan_finish
 from convjit.backend.cpu.transfer.gather import Source, new_rows
 from convjit.backend.cpu.transfer.mend import Mend, Mending, mend_routine, plan_mending
@@ -45,6 +47,13 @@ class _Forward(NamedTuple):
     tables: int
     copies: int
     sums: int
+
+
+def forward_cycles(problem: Problem, staging: Staging, tiling: Tiling, spare_outputs: int, finishes: bool) -> float:
+    """For all but the core, which may finish its sums itself."""
+    bands = len(tiling.bands)
+    finish = 0 if finishes else finish_cycles(problem, staging.planar, spare_outputs, tiling.cuts.x, bands)
+    return tiling.boxes * bands * tuning.BOX_CYCLES + stage_cycles(problem, staging, tiling.cuts, bands) + finish
 
 
 def plan_forward(

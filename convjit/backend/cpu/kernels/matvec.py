@@ -38,7 +38,7 @@ from convjit.backend.cpu.simd.summation import Totals
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
 from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
-from convjit.backend.cpu.transfer.finish import finish_cycles
+from convjit.backend.cpu.transfer.costs import finish_cycles, stage_cycles
 from convjit.backend.cpu.transfer.pack import bias_bytes, block_offset, packing_of, plan_bias
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div
@@ -97,11 +97,12 @@ def _cycles(problem: Problem) -> float:
     by_outputs, vectors, outputs = _tile(problem)
     blocks = problem.groups * ceil_div(problem.group_outputs, outputs)
     steps = problem.taps * ceil_div(problem.group_inputs, 1 if by_outputs else lanes(problem.sum_dtype))
-    first_read = blocks * steps * vectors * VECTOR_BYTES / tuning.PACKED_BYTES_PER_CYCLE
+    first_read = blocks * steps * vectors * VECTOR_BYTES * tuning.MATVEC_BYTE_CYCLES
     ends = vectors * (problem.taps + 1) * tuning.MATVEC_END_CYCLES
     sums = blocks * (steps * max(vectors, tuning.MATVEC_VECTORS / 2) * tuning.MATVEC_CYCLES[by_outputs] + ends)
-    edges = Staging(False, problem.sum_dtype).cycles(problem, 1) + finish_cycles(problem, False, 0)
-    return first_read + (problem.pixels - 1) * sums + blocks * ends + problem.pixels * edges
+    edges = stage_cycles(problem, Staging(False, problem.sum_dtype), [*map(Cut.along, problem.axes)])
+    edges += finish_cycles(problem, False, 0)
+    return first_read + (problem.pixels - 1) * sums + blocks * ends + edges
 
 
 def plan(problem: Problem) -> Pass:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
-from convjit.backend.cpu.microkernels.sweep import Sweep, plan_sweep, run_sweep, shape_for
+from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
+from convjit.backend.cpu.microkernels.sweep import Sweep, SweepTile, count_terms, plan_sweep, run_sweep, shape_for
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
@@ -14,9 +14,11 @@ from convjit.backend.cpu.runtime.records import WORD, item
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut
-from convjit.backend.cpu.tiling.rows import Row, edge_cycles, tile_rows
-from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
+from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.tiling.rows import Row, tile_rows
+from convjit.backend.cpu.transfer.pack import Format, bias_bytes, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
+from convjit.counts import ceil_div, covered
 from convjit.problem import Direction, Problem
 
 
@@ -36,28 +38,41 @@ def declines(problem: Problem) -> str | None:
     return "it needs a whole kernel of weights" if is_separable else None
 
 
-def cost(problem: Problem) -> float:
+def _lay_out(problem: Problem, cycles: float) -> tuple[SweepTile, Row, list[Block], Tiling]:
     shape = shape_for(problem)
-    vectors = problem.y.shape[4] / lanes(problem.sum_dtype)
-    # Rows are often short where channels are many, and then much of a tile is idle. The real width is left out of this,
-    # so that a new image size does not bring in another kernel.
-    idle = 1 + min(problem.groups / tuning.GROUPS_THAT_IDLE, 1)
-    idle += min(problem.group_inputs * problem.group_outputs / tuning.CHANNEL_PAIRS_THAT_IDLE, 2)
-    if problem.axes[2].outputs <= tuning.SPARSE_STRIDE < problem.axes[2].kernel:  # a window over nearly the whole row
-        idle *= lanes(problem.sum_dtype) / problem.axes[2].outputs
-    per_vector = (shape.cycles * problem.taps * problem.group_inputs + tuning.VECTOR_CYCLES) * idle
-    return problem.pixels * (
-        vectors * per_vector + edge_cycles(problem)
-    ) + tuning.PLANAR_PACKING_SLOWDOWN * packing_cycles(problem, problem.taps)
+    row = Row.along(problem.axes[2], shape.row_vectors * lanes(problem.sum_dtype))
+    cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
+    blocks = blocks_in_groups(problem, shape.outputs)
+    return shape, row, blocks, tile_rows(problem, cuts, row, blocks, cycles)
+
+
+def cost(problem: Problem) -> float:
+    shape, row, blocks, tiling = _lay_out(problem, 0)
+    (_, y, x), taps = tiling.cuts, problem.taps * problem.group_inputs
+    slides = len(blocks) * problem.batch * problem.axes[0].outputs * y.subgrids * y.units
+    # A row ends in one more whole tile, or in narrow ones, which wait for their few sums.
+    whole, narrow = divmod(ceil_div(x.outputs, lanes(problem.sum_dtype)), shape.row_vectors)
+    whole, narrow = (whole + 1, 0) if whole and 2 * narrow > shape.row_vectors else (whole, narrow)
+    sums, terms = shape.rows * shape.outputs, count_terms(problem, shape)
+    products = taps * sums * shape.cycles / covered(problem.group_outputs, shape.outputs)
+    per_vector = products * (tuning.SIGNAL_PRODUCT_CYCLES if shape.along_row else tuning.SWEEP_PRODUCT_CYCLES)
+    per_narrow = taps * max(sums / tuning.SUMS_TO_HIDE_LATENCY, 1) * tuning.NARROW_TAP_CYCLES
+    per_slide = whole * (shape.row_vectors * per_vector + terms * tuning.SWEEP_TERM_CYCLES)
+    per_slide += narrow * (per_narrow + terms * sums * tuning.NARROW_TERM_CYCLES)
+    per_slide += (whole * shape.row_vectors + narrow) * sums * tuning.SWEEP_SUM_CYCLES
+    packed_cells = 0 if problem.reuses_weights or problem.w is None else taps * problem.y.shape[4]
+    return (
+        slides * (per_slide + x.strips * tuning.SWEEP_CYCLES)
+        + forward_cycles(problem, Staging(True, problem.sum_dtype, segments=row.segments), tiling, 0, False)
+        + packed_cells * tuning.PACKED_CELL_CYCLES
+        + (terms + len(blocks)) * tuning.LISTED_TERM_CYCLES
+    )
 
 
 def plan(problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(problem)
-    shape = shape_for(problem)
-    row = Row.along(problem.axes[2], shape.row_vectors * lanes(dtype))
-    blocks, layout = blocks_in_groups(problem, shape.outputs), Format.of(problem, shape.outputs, order=(3, 0, 2, 1))
-    cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
-    tiling = tile_rows(problem, cuts, row, blocks, cycles)
+    shape, row, blocks, tiling = _lay_out(problem, cycles)
+    layout = Format.of(problem, shape.outputs, order=(3, 0, 2, 1))
     z, y, x = tiling.cuts
     data = _Planar(
         sweep=plan_sweep(problem, shape, z, y, y.halo, row.starts(x.halo, dtype.itemsize), layout.strides, tables),

@@ -81,6 +81,12 @@ def shape_for(problem: Problem) -> SweepTile:
     return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else tuning.MOST_SWEEP_ROWS)
 
 
+def count_terms(problem: Problem, shape: SweepTile) -> int:
+    depth, y, x = problem.axes[0].kernel, Cut.along(problem.axes[1]), problem.axes[2]
+    along_y = split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
+    return problem.group_inputs * depth * (len(_row_pieces(problem)) if shape.along_row else len(along_y) * x.kernel)
+
+
 def plan_sweep(
     problem: Problem,
     shape: SweepTile,

@@ -5,11 +5,13 @@ takes a third of the time of `@njit`, and Numba's settings for users' own code d
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial, reduce
 from importlib import import_module
 from itertools import count
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import llvmlite
@@ -84,9 +86,20 @@ class _Typing(typing.Context):
     def load_additional_registries(self) -> None:
         pass
 
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        """Nearly all calls are the same few operators on words."""
+        if keywords or not isinstance(function, BuiltinFunctionType):
+            return super().resolve_function_type(function, arguments, keywords)
+        return _resolve_operator(function, (*map(types.unliteral, arguments),))
+
     def resolve_value_type(self, value: Any) -> Any:
         value = _BUILTINS.get(id(value), value)
         return value if isinstance(value, Primitive) else super().resolve_value_type(value)
+
+
+@cache
+def _resolve_operator(function: Any, arguments: Any) -> Any:
+    return typing.Context.resolve_function_type(_TYPING, function, arguments, {})
 
 
 class _Target(cpu.CPUContext):
@@ -220,13 +233,8 @@ def settings() -> tuple[Any, ...]:
 
 def translate(function: Any, parameters: Sequence[Any], symbol: str, uses_prange: bool = False) -> Any:
     """An optimised LLVM module, in which `symbol` is `function` as a C function of words."""
-    with global_compiler_lock:
-        # Numba reads its environment again for each compilation, and raises if NUMBA_NUM_THREADS has changed.
-        reload_config, config.reload_config = config.reload_config, lambda: None
-        try:
-            module = _lower(function, parameters, symbol, uses_prange)
-        finally:
-            config.reload_config = reload_config
+    with _compiling():
+        module = _lower(function, parameters, symbol, uses_prange)
     for each in (*module.functions, *module.global_variables):
         if uses_prange and each.name in _LAYER_SYMBOLS:
             each.name = f"convjit_{each.name}"
@@ -237,6 +245,20 @@ def translate(function: Any, parameters: Sequence[Any], symbol: str, uses_prange
     passes = llvm.create_pass_builder(_CODEGEN._tm, options)
     passes.getModulePassManager().run(module, passes)
     return module
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with global_compiler_lock:
+        # Numba reads its environment again for each compilation, and raises if NUMBA_NUM_THREADS has changed.
+        reload_config, config.reload_config, collects = config.reload_config, lambda: None, gc.isenabled()
+        gc.disable()  # which would take a fifth of the time, in a large program
+        try:
+            yield
+        finally:
+            config.reload_config = reload_config
+            if collects:
+                gc.enable()
 
 
 def _lower(function: Any, parameters: Sequence[Any], symbol: str, uses_prange: bool) -> Any:

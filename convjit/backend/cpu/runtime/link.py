@@ -84,7 +84,7 @@ class Linked:
         fresh = {key: _aligned(each.packing.nbytes) for key, each in self._keepable.items() if key not in packs}
         if fresh:
             tables, passes = Tables(), [self._keepable[key] for key in fresh]
-            alone = [Pass(p.tables, (), p.packing.nbytes / tuning.PACKED_BYTES_PER_CYCLE, p.packing) for p in passes]
+            alone = [Pass(p.tables, (), p.packing.nbytes * tuning.PACKED_BYTE_CYCLES, p.packing) for p in passes]
             plan = _lay_out(alone, [], [*fresh], tables, packs_kept=True)
             addresses = tables.list([memory.ctypes.data for memory in fresh.values()]).address
             most_threads = threads.available() if threads.useful_threads(plan.cycles) > 1 else 1

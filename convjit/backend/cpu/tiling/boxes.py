@@ -11,7 +11,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.memory import quotient
 from convjit.backend.cpu.runtime.records import WORD, Record
-from convjit.counts import ceil_div
+from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 
 
@@ -60,6 +60,11 @@ class Cut(NamedTuple):
     @property
     def halo(self) -> int:
         return (self.extent - 1) * self.cell_stride + self.window
+
+    @property
+    def mean_halo(self) -> float:
+        outputs = round_up(ceil_div(self.outputs, self.subgrids), self.overhang) / self.strips
+        return (outputs - 1) * self.cell_stride + self.window
 
     def limited(self, extent: float) -> "Cut":
         return self._replace(strips=ceil_div(self.units, max(int(extent // self.unit), 1)))

@@ -9,8 +9,6 @@ from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Cut
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
-from convjit.backend.cpu.transfer.finish import finish_cycles
-from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L2_ROOM, MOST_WAYS
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
@@ -42,12 +40,6 @@ class Row(NamedTuple):
     def starts(self, halo: int, item_size: int) -> list[int]:
         """The byte at which each tap starts to read."""
         return [segment * round_up(halo * item_size, VECTOR_BYTES) + cell * item_size for segment, cell in self.taps]
-
-
-def edge_cycles(problem: Problem) -> float:
-    """What stage and finish cost for each output pixel."""
-    staging = Staging(planar=True, dtype=problem.sum_dtype)
-    return staging.cycles(problem, problem.axes[2].stride) + finish_cycles(problem, True, 0)
 
 
 def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float) -> Tiling:

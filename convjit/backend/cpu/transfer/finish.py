@@ -14,7 +14,7 @@ from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, u
 from convjit.backend.cpu.simd.activations import activate
 from convjit.backend.cpu.tiling.boxes import Box, Strides, Strip
 from convjit.backend.cpu.tiling.jobs import Tiling
-from convjit.backend.cpu.transfer.move import Mover, Side, find_pattern, mover
+from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.tuning import MOST_WAYS
 from convjit.geometry import Axis
 from convjit.problem import Problem, Reduction, View
@@ -74,7 +74,7 @@ class FinishBox(Protocol):
 _NEVER = 2**62
 
 
-def _scratch_side(dtype: np.dtype, planar: bool) -> Side:
+def scratch_side(dtype: np.dtype, planar: bool) -> Side:
     return Side(dtype, (dtype.itemsize, None) if planar else (None, dtype.itemsize))
 
 
@@ -83,18 +83,6 @@ def writes_in_place(problem: Problem, planar: bool, spare_outputs: int) -> bool:
     y = problem.y
     whole = y.strides[3 if planar else 4] == y.dtype.itemsize and spare_outputs == 0
     return whole and y.dtype == problem.sum_dtype and problem.residual is None
-
-
-def finish_cycles(problem: Problem, planar: bool, spare_outputs: int) -> float:
-    """Roughly, for each output pixel."""
-    y = problem.y
-    if writes_in_place(problem, planar, spare_outputs):
-        return 0
-    pattern = find_pattern(
-        Side(y.dtype, (y.strides[3], y.strides[4])), _scratch_side(problem.sum_dtype, planar), y.shape[4]
-    )
-    vectors = y.shape[4] / lanes(problem.sum_dtype)
-    return pattern.cycles * (max(vectors, 1) if pattern.name == "across" or not planar else vectors)
 
 
 def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tiling, tables: Tables) -> Finish:
@@ -110,7 +98,7 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
         pixel = pixel_pitch(channels * size)
         sums = Strides(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
     in_place = writes_in_place(problem, planar, spare_outputs)
-    scratch = _scratch_side(dtype, planar)
+    scratch = scratch_side(dtype, planar)
     fixed_channels = problem.y.shape[4] if len(tiling.bands) == 1 and problem.y.shape[4] <= MOST_WAYS else None
 
     def output(view: View, move: Callable[[Side], Mover | None]) -> Output:

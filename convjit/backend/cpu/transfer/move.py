@@ -57,12 +57,6 @@ class Pattern(NamedTuple):
     ways: int = 1
     spread: int = 1
 
-    @property
-    def cycles(self) -> float:
-        """Roughly, for a vector's worth of elements."""
-        fixed = {"across": tuning.TRANSPOSE_CYCLES, "scalar": tuning.SCALAR_MOVE_CYCLES}
-        return fixed.get(self.name, 1 + self.ways * tuning.SHUFFLE_CYCLES) + (self.spread - 1) * tuning.SPREAD_CYCLES
-
 
 class Side(NamedTuple):
     """One end of a move: its type, and the byte strides of its last two axes, or None for one that varies."""

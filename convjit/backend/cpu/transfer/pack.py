@@ -81,11 +81,13 @@ def bias_bytes(problem: Problem) -> int:
     return round_up(problem.y.shape[4] * problem.sum_dtype.itemsize, LINE) if problem.bias else 0
 
 
-def packing_cycles(problem: Problem, rows: float) -> float:
-    """To pack and first read `rows` rows of weights for each input channel."""
-    nbytes = rows * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize if problem.w else 0
-    uncached = 0 if problem.reuses_weights else max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0)
-    return nbytes / tuning.PACKED_BYTES_PER_CYCLE + uncached / tuning.MEMORY_BYTES_PER_CYCLE
+def packing_cycles(problem: Problem, rows: float, outputs: int = 0) -> float:
+    """To pack and first read `rows` rows of weights for each input channel, padded to this many `outputs`."""
+    cells = rows * problem.group_inputs * (outputs or problem.y.shape[4]) if problem.w else 0
+    nbytes = cells * problem.sum_dtype.itemsize
+    reading = nbytes * tuning.WEIGHT_BYTE_CYCLES + max(nbytes - tuning.L2_ROOM, 0) * tuning.DISTANT_BYTE_CYCLES
+    uncached = max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0) * tuning.UNCACHED_BYTE_CYCLES
+    return reading if problem.reuses_weights else reading + nbytes * tuning.PACKED_BYTE_CYCLES + uncached
 
 
 def plan_transfer(

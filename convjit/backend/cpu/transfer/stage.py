@@ -6,12 +6,10 @@ a converted copy of the halo.
 """
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, pixel_pitch, skewed
 from convjit.backend.cpu.runtime.memory import Tables, put, quotient
@@ -21,7 +19,7 @@ from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.boxes import Box, Strides
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.gather import Source, gather_routine, look_up, plan_border
-from convjit.backend.cpu.transfer.move import Mover, Side, find_pattern, mover
+from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.counts import round_up
 from convjit.geometry import ZERO
 from convjit.problem import Problem, View
@@ -61,17 +59,6 @@ class Staging(NamedTuple):
         if self.into:
             return Side(self.dtype, (self.into.strides[3], self.into.strides[4]))
         return Side(self.dtype, (size, None) if self.planar else (channels * size if self.dense else None, size))
-
-    def cycles(self, problem: Problem, spacing: int) -> float:
-        """Roughly, for each output pixel."""
-        x = problem.x
-        if self.reads_in_place(problem):
-            return 0
-        source = Side(x.dtype, (x.strides[3] * spacing, x.strides[4]))
-        pattern = find_pattern(self.side(x.shape[4]), source, x.shape[4])
-        vectors = x.shape[4] * self.dtype.itemsize / VECTOR_BYTES
-        cells = tuning.HALO_OVERHEAD * prod(min(axis.stride, axis.kernel) for axis in problem.axes)
-        return cells * pattern.cycles * (max(vectors, 1) if pattern.name == "across" else vectors)
 
 
 def copy_strides(staging: Staging, tiling: Tiling) -> tuple[Strides, int]:

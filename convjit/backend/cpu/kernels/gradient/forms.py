@@ -13,6 +13,7 @@ from convjit.backend.cpu.runtime.machine import REGISTERS, lanes
 from convjit.backend.cpu.tiling.blocks import Block, blocks_across_groups, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Cut
 from convjit.backend.cpu.tiling.rows import Row
+from convjit.backend.cpu.transfer.costs import stage_cycles
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div, covered
 from convjit.problem import Direction, Problem
@@ -85,7 +86,8 @@ def declines(name: str, problem: Problem) -> str | None:
 
 def cost(make_form: Callable[[Problem], Form], problem: Problem) -> float:
     form = make_form(problem)
-    return (problem.pixels + 1) * (form.cycles + form.staging.cycles(problem, form.x.spacing))
+    cuts = *map(Cut.along, problem.axes[:2]), form.x
+    return (problem.pixels + 1) * form.cycles + stage_cycles(problem, form.staging, cuts)
 
 
 def terms(form: Form, reads: np.ndarray, row_bytes: int) -> np.ndarray:

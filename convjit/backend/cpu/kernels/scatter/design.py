@@ -18,7 +18,7 @@ from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import fit_box
-from convjit.backend.cpu.transfer.finish import finish_cycles
+from convjit.backend.cpu.transfer.costs import finish_cycles
 from convjit.backend.cpu.transfer.move import Side, find_pattern
 from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.counts import ceil_div, round_up
@@ -134,7 +134,8 @@ def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
     cycles = (
         channels / slab * (products + pixels * columns / run * per_run)
         + problem.pixels * prod(halos) * bands * ceil_div(band_inputs, width) * staging
-        + finish.pixels * (max(finish_cycles(finish, planar, 1), channels / width) + channels / width)
+        + finish_cycles(finish, planar, 1)
+        + finish.pixels * channels / width
         + 2 * packing_cycles(problem, problem.taps)
     )
     return Design(planar, depthwise, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)

@@ -116,15 +116,16 @@ def declines(problem: Problem) -> str | None:
 
 def cost(problem: Problem) -> float:
     row, rows, taps = _Row.of(problem), _tile_rows(problem), _used_taps(problem)
-    loads = taps * tuning.STENCIL_LOADS_PER_TAP ** (len(_patterns(problem)) > 1)
+    per_tap = tuning.JOINED_TAP_CYCLES if len(_patterns(problem)) > 1 and taps > 1 else tuning.STENCIL_TAP_CYCLES
     converts = sum(view.dtype != problem.sum_dtype for view in (problem.x, problem.y))
-    per_vector = loads * (tuning.STENCIL_LOAD_CYCLES + converts * tuning.STENCIL_CONVERT_CYCLES) + tuning.VECTOR_CYCLES
-    per_edge = loads * tuning.STENCIL_EDGE_CYCLES * tuning.STENCIL_ROWS / rows + tuning.VECTOR_CYCLES
+    per_vector = taps * (per_tap + converts * tuning.STENCIL_CONVERT_CYCLES) + tuning.STENCIL_SUM_CYCLES
+    per_edge = taps * (tuning.STENCIL_EDGE_CYCLES if rows > 1 else tuning.LONE_EDGE_CYCLES) + tuning.EDGE_SUM_CYCLES
     inner = row.inner_end - row.inner
-    vectors, edges = ceil_div(inner, lanes(problem.sum_dtype)), row.cells - inner
-    count = problem.batch * problem.groups // row.channels * problem.axes[0].outputs
-    per_row = vectors * per_vector + edges * per_edge + tuning.STENCIL_ROW_CYCLES
-    return count * round_up(problem.axes[1].outputs, rows) * per_row + problem.taps
+    vectors, edges = ceil_div(inner, lanes(problem.sum_dtype)), round_up(row.cells - inner, 2)
+    per_row = vectors * per_vector + edges * per_edge + tuning.STENCIL_ROW_CYCLES + taps * tuning.STENCIL_TERM_CYCLES
+    planes, depth = problem.batch * problem.groups // row.channels, problem.axes[0].outputs
+    listed = 0 if problem.reuses_weights else problem.taps * tuning.LISTED_TAP_CYCLES
+    return planes * (depth * round_up(problem.axes[1].outputs, rows) * per_row + tuning.STENCIL_PLANE_CYCLES) + listed
 
 
 def plan(problem: Problem) -> Pass:

@@ -1,5 +1,6 @@
 """For a batch of patches at a time: transform the inputs, then for each block multiply and transform the outputs."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import direct
-from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.kernels.winograd.algebra import make_scheme, patch_of, split_axes
 from convjit.backend.cpu.kernels.winograd.repair import Repair, RepairBlock, plan_repair, repair_routine
 from convjit.backend.cpu.kernels.winograd.signs import RaiseToFloors, floor_routine
@@ -31,6 +32,7 @@ from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
+from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, round_up
@@ -38,6 +40,7 @@ from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 
 _LEAST_INPUTS = 16
+_STREAMED = tuning.STREAMED_TILES_PER_BATCH
 _TRANSFORM_CHAIN = 12  # the transforms round about as much as a chain of this many additions
 
 
@@ -105,12 +108,35 @@ def cost(size: int, problem: Problem) -> float:
     points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
     inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
     output_vectors = points * round_up(problem.group_outputs, tile.width) / width
-    transforms = slots * ceil_div(inputs, width) + tuning.OUTPUT_TRANSFORM_CYCLES * output_vectors
-    per_patch = problem.groups * (tile.cycles(problem.group_outputs) * slots * inputs + transforms * (1 + size / 4))
-    cuts = map(Cut.along, problem.axes, patch)
-    patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in cuts), tile.rows)
-    edges = problem.pixels * direct.edge_cycles(problem, tile)
-    return patches * per_patch + edges + packing_cycles(problem, slots + problem.taps / 2)
+    transforms = slots * ceil_div(inputs, width) * tuning.INPUT_TRANSFORM_CYCLES
+    transforms = (transforms + output_vectors * tuning.OUTPUT_TRANSFORM_CYCLES) * (2 + size / 2) / 3
+    products = tile.cycles(problem.group_outputs) * slots * inputs * tuning.WINOGRAD_PRODUCT_CYCLES
+    blocks = blocks_in_groups(problem, tile.width)
+    nbytes = slots * inputs * len(blocks) * tile.width * problem.sum_dtype.itemsize
+    tiling = _tiling(problem, tile, patch, blocks, _is_resident(problem, nbytes), 0)
+    patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in tiling.cuts), tile.rows)
+    streamed = (
+        0 if _is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
+    )
+    return (
+        patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
+        + streamed
+        + (not problem.reuses_weights) * nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES
+        + forward_cycles(problem, direct.staging_for(problem), tiling, tile.width - blocks[0].outputs, False)
+        + packing_cycles(problem, slots, len(blocks) * tile.width)
+    )
+
+
+def _is_resident(problem: Problem, packed_bytes: int) -> bool:
+    return packed_bytes / problem.groups <= L2_ROOM
+
+
+def _tiling(
+    problem: Problem, tile: ProductTile, patch: Sequence[int], blocks: Sequence[Block], resident: bool, cycles: float
+) -> Tiling:
+    most, least = tuning.WINOGRAD_TILES_PER_JOB, tuning.RESIDENT_TILES_PER_JOB if resident else _STREAMED
+    cuts, pixels = list(map(Cut.along, problem.axes, patch)), tile.rows * prod(patch)
+    return direct.tile_pixels(problem, direct.staging_for(problem), blocks, cuts, most * pixels, least * pixels, cycles)
 
 
 def plan(size: int, problem: Problem) -> Pass:
@@ -121,17 +147,11 @@ def plan(size: int, problem: Problem) -> Pass:
     input_bytes, row_bytes = problem.group_inputs * dtype.itemsize, tile.width * dtype.itemsize
     input_pitch, product_pitch = skewed(scheme.slots * input_bytes), skewed(len(scheme.depths) * row_bytes)
     # Weights that stay in the cache need no reuse, so the batch can be small enough to stay nearer still.
-    resident = packing.nbytes / problem.groups <= L2_ROOM
+    resident = _is_resident(problem, packing.nbytes)
     room = L1_ROOM if resident else L2_ROOM
-    tiles, streamed = room // (tile.rows * (input_pitch + product_pitch)), tuning.STREAMED_TILES_PER_BATCH
-    batch = tile.rows * int(np.clip(tiles, 1 if resident else streamed, tuning.MOST_TILES_PER_BATCH))
-    outputs = prod(scheme.patch)
-    most, least = (
-        tuning.WINOGRAD_TILES_PER_JOB * tile.rows,
-        tile.rows * (tuning.RESIDENT_TILES_PER_JOB if resident else streamed),
-    )
-    cuts = list(map(Cut.along, problem.axes, scheme.patch))
-    tiling = direct.tile_pixels(problem, staging, blocks, cuts, most * outputs, least * outputs, cycles)
+    tiles = room // (tile.rows * (input_pitch + product_pitch))
+    batch = tile.rows * int(np.clip(tiles, 1 if resident else _STREAMED, tuning.MOST_TILES_PER_BATCH))
+    outputs, tiling = prod(scheme.patch), _tiling(problem, tile, scheme.patch, blocks, resident, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights
         batch = round_up(ceil_div(patches, ceil_div(patches, batch)), tile.rows)

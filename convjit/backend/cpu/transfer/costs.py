@@ -1,0 +1,71 @@
+"""What stage and finish cost, in cycles."""
+
+from collections.abc import Sequence
+from math import prod
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES
+from convjit.backend.cpu.tiling.boxes import Cut
+from convjit.backend.cpu.transfer.finish import scratch_side, writes_in_place
+from convjit.backend.cpu.transfer.move import Side, find_pattern
+from convjit.backend.cpu.transfer.stage import Staging
+from convjit.counts import ceil_div
+from convjit.problem import Problem
+
+
+def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands: int = 1) -> float:
+    """For the whole pass, cut in this way."""
+    (z, y, x), source, channels = cuts, problem.x, ceil_div(problem.x.shape[4], bands)
+    planes = problem.batch * bands * z.subgrids * z.strips * z.mean_halo * prod(c.subgrids * c.strips for c in (y, x))
+    rows, columns, axis = planes * y.mean_halo, round(x.mean_halo), problem.axes[2]
+    if staging.reads_in_place(problem):
+        return rows * (tuning.LISTED_ROW_CYCLES + columns * tuning.LISTED_CELL_CYCLES)
+    side, count = staging.side(channels), channels if bands == 1 else None
+    border = min(ceil_div(axis.lead + max(axis.end - axis.size, 0), x.spacing * x.strips), columns)
+    inside = Side(source.dtype, (source.strides[3] * x.spacing, source.strides[4]))
+    outside = Side(source.dtype, (0, source.dtype.itemsize) if axis.mode == "zeros" else (None, source.strides[4]))
+    per_row = _move_cycles(side, inside, count, columns - border, channels)
+    per_row += 2 * _move_cycles(side, outside, count, ceil_div(border, 2), channels)
+    # Cells that lie apart bring in more memory than is copied.
+    gap = min(abs(stride) for stride, extent in zip(inside.strides, (columns + 1, channels), strict=True) if extent > 1)
+    per_row += columns * channels * min(gap, LINE) * tuning.STAGED_BYTE_CYCLES
+    copy_bytes = z.mean_halo * y.mean_halo * columns * channels * staging.dtype.itemsize * len(staging.segments)
+    if copy_bytes > tuning.L2_ROOM:
+        per_row += columns * channels * staging.dtype.itemsize * tuning.SPILLED_BYTE_CYCLES
+    if not staging.planar and not staging.dense:  # pixels are padded to whole vectors
+        per_row += columns * ceil_div(channels * staging.dtype.itemsize, VECTOR_BYTES) * tuning.COPIED_VECTOR_CYCLES
+    return len(staging.segments) * (planes * (1 + 2 * bool(border)) * tuning.MOVE_CYCLES + rows * per_row)
+
+
+def finish_cycles(problem: Problem, planar: bool, spare_outputs: int, x: Cut | None = None, bands: int = 1) -> float:
+    """For the whole pass, whose rows are cut as `x` says."""
+    y, x = problem.y, x or Cut.along(problem.axes[2])
+    columns, channels = ceil_div(x.outputs, x.subgrids * x.strips), ceil_div(y.shape[4], bands)
+    sums, rows = scratch_side(problem.sum_dtype, planar), problem.pixels / columns * bands
+    whole_vectors = not planar or columns * problem.sum_dtype.itemsize >= VECTOR_BYTES
+    if writes_in_place(problem, planar, spare_outputs) and whole_vectors:
+        return 0
+    result = Side(y.dtype, (y.strides[3] * x.subgrids, y.strides[4]))
+    per_row = _move_cycles(result, sums, channels if bands == 1 else None, columns, channels)
+    return rows * (per_row + columns * channels * y.dtype.itemsize * tuning.FINISHED_BYTE_CYCLES)
+
+
+def _move_cycles(target: Side, source: Side, last_count: int | None, columns: int, channels: int) -> float:
+    """For one row of pixels."""
+    if not columns:
+        return 0
+    name, lane_axis, ways, spread = find_pattern(target, source, last_count)
+    width = VECTOR_BYTES // max(target.dtype.itemsize, source.dtype.itemsize)
+    lanes, lines = (channels, columns) if lane_axis else (columns, channels)
+    if lane_axis and target.ways(0) == source.ways(0) == channels:
+        lanes, lines = lanes * lines, 1
+    vectors = lines * ceil_div(lanes, width)
+    if name == "scalar" or (name != "across" and ways > 1 and lanes < width):
+        return lines * (tuning.MOVED_LINE_CYCLES + lanes * tuning.MOVED_CELL_CYCLES)
+    spreading = vectors * (spread - 1) * tuning.SPREAD_CYCLES
+    if name == "across":
+        squares, whole = ceil_div(lanes, width) * ceil_div(lines, width), (lanes // width) * (lines // width)
+        transposing = whole * tuning.TRANSPOSE_CYCLES + (squares - whole) * tuning.PART_TRANSPOSE_CYCLES
+        return width * (transposing + squares * (ways - 1) * tuning.SPACED_READ_CYCLES) + spreading
+    per_vector = tuning.MOVED_VECTOR_CYCLES + (ways > 1) * ways * tuning.SHUFFLE_CYCLES
+    return lines * tuning.MOVED_LINE_CYCLES + vectors * per_vector + spreading
