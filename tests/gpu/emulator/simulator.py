@@ -9,6 +9,7 @@ from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numba
 import numpy as np
 
 from convjit.backend import numba_cuda
@@ -22,6 +23,7 @@ _ONE_AT_A_TIME = threading.Lock()
 def enable():
     """For the whole process, and before anything imports numba.cuda."""
     os.environ[SWITCH] = "1"
+    numba.config.reload_config()  # Numba itself may have been imported already
 
 
 @contextmanager
