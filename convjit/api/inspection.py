@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 from convjit import backend, dispatch
@@ -104,6 +105,8 @@ def _report_pass(problem: Problem, name: str) -> str:
     for kernel in kernels:
         if reason := kernel.declines(problem):
             lines.append(f"  {kernel.name}: declines, since {reason}")
+        elif kernel.cost(problem) == inf:
+            lines.append(f"  {kernel.name}: never faster at this size")
         elif kernel is not chosen:
             lines.append(f"  {kernel.name}: estimated {kernel.cost(problem) / chosen.cost(problem):.1f} times as slow")
     return "\n".join(lines)

@@ -11,7 +11,7 @@ L1_ROOM = L1_BYTES * 2 // 3
 L2_ROOM = L2_BYTES // 2
 
 # Threads
-CYCLES_PER_THREAD = 12_000  # less work than this does not repay waking a thread
+CYCLES_PER_THREAD = 20_000  # less work than this does not repay waking a thread
 CYCLES_PER_NEW_THREAD = 250_000  # or starting one, where Numba's cannot be used
 CYCLES_TO_STEAL = 60_000  # less of another thread's work does not repay moving its data
 MOST_CYCLES_PER_JOB = 40_000_000  # Ctrl-C is seen between jobs, so this leaves room for an estimate that is far off

@@ -24,8 +24,8 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
     border = min(ceil_div(axis.lead + max(axis.end - axis.size, 0), x.spacing * x.strips), columns)
     inside = Side(source.dtype, (source.strides[3] * x.spacing, source.strides[4]))
     outside = Side(source.dtype, (0, source.dtype.itemsize) if axis.mode == "zeros" else (None, source.strides[4]))
-    per_row = _move_cycles(side, inside, count, columns - border, channels)
-    per_row += 2 * _move_cycles(side, outside, count, ceil_div(border, 2), channels)
+    per_row = move_cycles(side, inside, count, columns - border, channels)
+    per_row += 2 * move_cycles(side, outside, count, ceil_div(border, 2), channels)
     # Cells that lie apart bring in more memory than is copied.
     gap = min(abs(stride) for stride, extent in zip(inside.strides, (columns + 1, channels), strict=True) if extent > 1)
     per_row += columns * channels * min(gap, LINE) * tuning.STAGED_BYTE_CYCLES
@@ -46,11 +46,11 @@ def finish_cycles(problem: Problem, planar: bool, spare_outputs: int, x: Cut | N
     if writes_in_place(problem, planar, spare_outputs) and whole_vectors:
         return 0
     result = Side(y.dtype, (y.strides[3] * x.subgrids, y.strides[4]))
-    per_row = _move_cycles(result, sums, channels if bands == 1 else None, columns, channels)
+    per_row = move_cycles(result, sums, channels if bands == 1 else None, columns, channels)
     return rows * (per_row + columns * channels * y.dtype.itemsize * tuning.FINISHED_BYTE_CYCLES)
 
 
-def _move_cycles(target: Side, source: Side, last_count: int | None, columns: int, channels: int) -> float:
+def move_cycles(target: Side, source: Side, last_count: int | None, columns: int, channels: int) -> float:
     """For one row of pixels."""
     if not columns:
         return 0

@@ -18,8 +18,8 @@ from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import fit_box
-from convjit.backend.cpu.transfer.costs import finish_cycles
-from convjit.backend.cpu.transfer.move import Side, find_pattern
+from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
+from convjit.backend.cpu.transfer.move import Side
 from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis, copies_input
@@ -128,12 +128,11 @@ def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
     products = 0 if depthwise else multiplied * (tile.cycles(columns) * inputs + columns / width)
     run_lanes, per_run = _run_lanes(run, axes[2].stride * (1 if planar else band), width)
     per_run += tuning.SCATTER_ROW_CYCLES / reaching(axes[2], cuts.x.extent) + 1
-    staging = find_pattern(
-        Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
-    ).cycles
+    sides = Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
+    staging = move_cycles(*sides, None, axes[2].outputs, band_inputs) / axes[2].outputs
     cycles = (
         channels / slab * (products + pixels * columns / run * per_run)
-        + problem.pixels * prod(halos) * bands * ceil_div(band_inputs, width) * staging
+        + problem.pixels * prod(halos) * bands * staging
         + finish_cycles(finish, planar, 1)
         + finish.pixels * channels / width
         + 2 * packing_cycles(problem, problem.taps)
