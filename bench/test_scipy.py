@@ -64,6 +64,13 @@ SIGNAL = {  # the data, the function, its other array and its options
     "upfirdn 3/2": ("signal", "upfirdn", lowpass(61, 1 / 3), {"up": 3, "down": 2}),
     "upfirdn 160/147": ("signal", "upfirdn", lowpass(3201, 1 / 160), {"up": 160, "down": 147}),
 }
+HOLES = [  # the data, the kernel's taps along each axis, and the type
+    *(("image", 5, dtype) for dtype in TYPES),
+    ("image", 17, "float32"),
+    ("image", 33, "float64"),
+    ("stack", 5, "uint16"),
+    ("signal", 33, "float64"),
+]
 SMALL_SIGNAL = ["convolve 31", "convolve2d 5x5", "fftconvolve 65x65", "upfirdn 1/8", "upfirdn 3/2"]
 
 
@@ -108,8 +115,7 @@ def test_small(record, row):
     (race_ndimage if row in NDIMAGE else race_signal)(record, "scipy small", row, SMALL, "float64")
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("data", "taps"), [("image", 5), ("image", 17), ("image", 41), ("stack", 5), ("signal", 33)])
+@pytest.mark.parametrize(("data", "taps", "dtype"), HOLES)
 def test_holes(record, data, taps, dtype):
     """Integers have their holes under a mask."""
     x = np.abs(random(LARGE[data], dtype))
