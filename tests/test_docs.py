@@ -1,4 +1,4 @@
-"""Every example in the docstrings, the README and the manual runs."""
+"""Every example in the docstrings and the manual runs."""
 
 import doctest
 import inspect
@@ -11,8 +11,8 @@ import convjit
 from tests.doc_examples import run_examples
 
 ROOT = Path(__file__).parents[1]
-NEED_PEERS = ("pytorch.md", "freeze.md", "padding.md")  # tests/peers runs these
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.name not in NEED_PEERS]
+NEED_PEERS = ("pytorch.md", "freeze.md", "padding.md")  # tests/peers runs these, and the README
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in NEED_PEERS]
 PUBLIC = {name: getattr(convjit, name) for name in convjit.__all__}
 
 

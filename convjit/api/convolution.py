@@ -47,7 +47,7 @@ def conv2d(
     Returns
     -------
     array
-        Of x's kind and layout, on x's device.
+        In x's layout and on x's device; of x's kind, or NumPy's for a list or a pandas object.
 
     Examples
     --------

@@ -20,7 +20,7 @@ from convjit.problem.missing import check_kernel_sum, omits_nan
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
     """Apply one kernel along two axes, to each other position on its own. The defaults match ``cv2.filter2D``.
 
-    Zero taps are skipped, so a NaN spreads only as it does in SciPy.
+    Zero taps are skipped, so a NaN reaches only the outputs that weigh it.
 
     Parameters
     ----------

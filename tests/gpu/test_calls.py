@@ -217,7 +217,7 @@ def test_a_divisor_divides_up_to_the_limit(value):
 @pytest.mark.skipif(hardware.has_gpu(), reason="there is a GPU")
 @pytest.mark.parametrize(("backend", "extra"), [("cuda", "cuda"), ("cupy", "cuda"), ("numba-cuda", "numba-cuda")])
 def test_without_a_gpu_the_error_has_the_install_command(backend, extra):
-    with pytest.raises(convjit.BackendUnavailableError, match=rf"pip install 'convjit\[{extra}13\]'"):
+    with pytest.raises(convjit.BackendUnavailableError, match=rf'pip install "\.\[{extra}13\]"` in convjit'):
         convjit.conv2d(X, W, backend=backend)
 
 

@@ -1,4 +1,4 @@
-"""docs/padding.md and docs/pytorch.md say what happens: their tables and examples are run as they are written."""
+"""The pages that need other libraries say what happens: their tables and examples are run as they are written."""
 
 from functools import partial
 from itertools import product, takewhile
@@ -24,7 +24,7 @@ def table(start):
     return [[cell.replace("`", "") for cell in line[2:-2].split(" | ")] for line in lines]
 
 
-@pytest.mark.parametrize("page", ["padding.md", "pytorch.md", "freeze.md"])
+@pytest.mark.parametrize("page", ["../README.md", "padding.md", "pytorch.md", "freeze.md"])
 def test_examples(page):
     assert run_examples(DOCS / page) == (DOCS / page).read_text(encoding="utf-8").count("```python")
 

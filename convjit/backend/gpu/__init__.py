@@ -21,7 +21,7 @@ def describe(name: str, extra: str, check: Callable[[], None]) -> str:
     except BackendUnavailableError as error:
         raise BackendUnavailableError(
             f"backend={name!r} cannot run: {error}. It needs an NVIDIA GPU with its driver, and "
-            f"`pip install 'convjit[{extra}13]'` (or {extra}12, with a driver older than 580)."
+            f'`python -m pip install ".[{extra}13]"` in convjit\'s clone (or {extra}12, before driver 580).'
         ) from error
     hardware = f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors"
     try:
