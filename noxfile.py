@@ -1,5 +1,6 @@
 """`python -m nox` lints and tests without a GPU; `python -m nox --list` shows the other sessions."""
 
+import re
 import shutil
 import subprocess
 
@@ -36,6 +37,15 @@ def tests(session):
     """Test every back end that can run or be emulated here against the reference."""
     install(session, "test", "emulation")
     session.run("pytest", "-n", "auto", "--ignore=tests/peers", *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """Test the CPU's runtime and kernels on the oldest versions that the package allows."""
+    lowest = [re.sub(r">=([\d.]+).*", r"~=\1.0", each) for each in PROJECT["project"]["dependencies"]]
+    session.install("-e", ".", *lowest, "pytest", "pytest-xdist", "hypothesis")
+    tests = [f"tests/test_{name}.py" for name in ("kernels", "prepare", "runtime", "stored")]
+    session.run("pytest", "-n", "auto", "--effort=0.1", "-k", "not cupy and not edges", *tests, *session.posargs)
 
 
 @nox.session
