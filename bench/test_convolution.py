@@ -28,6 +28,7 @@ AVX2_ALONE = {
 # Channel counts and lengths that fit no tile. Signals go channels first, as PyTorch has them.
 ODD_SHAPES = [
     Workload("dilated_8192", "", 1, (8192,), 32, 32, (11,), dilation=5),
+    Workload("dilated_by_128", "", 1, (16384,), 64, 64, (3,), dilation=128),
     Workload("pointwise_48_20", "", 1, (240, 320), 48, 20, (1, 1)),
     Workload("pointwise_3_16", "", 1, (240, 320), 3, 16, (1, 1)),
     Workload("classifier", "", 1, (1, 1), 2048, 1000, (1, 1)),

@@ -58,6 +58,7 @@ LOAD_SLOWDOWN = 0.2  # times the square of the loads for each multiply-add
 
 # The direct kernel
 LARGEST_UNCUT_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
+WIDEST_UNCUT_ROW = 2100  # cells; likewise, for the window along a row of planar channels
 SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
 DIRECT_TILES_PER_JOB = 64
 LEAST_DIRECT_TILES_PER_JOB = 8

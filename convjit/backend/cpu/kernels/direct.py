@@ -81,6 +81,23 @@ def _skips_padding(problem: Problem) -> bool:
     )
 
 
+def _cuts(problem: Problem) -> list[Cut]:
+    if _skips_padding(problem):
+        return [*map(Cut.whole, problem.axes)]
+    z, y, x = map(Cut.along, problem.axes)
+    # A sub-grid of a row that lies in a plane would be moved cell by cell, which costs more than a wider halo.
+    along_x = problem.axes[2]
+    is_scattered = x.spacing > tuning.MOST_SPREAD and problem.x.strides[3] == problem.x.dtype.itemsize
+    if (
+        is_scattered
+        and along_x.stride == 1
+        and along_x.span <= tuning.WIDEST_UNCUT_ROW
+        and not staging_for(problem).dense
+    ):
+        x = Cut.whole(along_x)
+    return [z, y, x]
+
+
 def _share_off_padding(axis: Axis, tile_extent: int) -> float:
     """Roughly, of all the taps of all the tiles."""
     if axis.mode != "zeros" or axis.kernel == 1:
@@ -91,7 +108,7 @@ def _share_off_padding(axis: Axis, tile_extent: int) -> float:
 
 
 def _tiling(problem: Problem, tile: ProductTile, blocks: Sequence[Block], cycles: float) -> Tiling:
-    cuts = list(map(Cut.whole if _skips_padding(problem) else Cut.along, problem.axes))
+    cuts = _cuts(problem)
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
     return tile_pixels(problem, staging_for(problem), blocks, cuts, most, least, cycles)
 
