@@ -70,10 +70,13 @@ def plan(make_form: Callable[[Problem], Form], problem: Problem) -> Pass:
     chain, cuts = longest_chain(problem.sum_dtype), tiling.cuts
     rows = at_once * cuts.z.extent * cuts.y.extent
     row_steps = ceil_div(cuts.x.extent, lanes(problem.sum_dtype) if planar else 1)
-    block_steps = chain * 3 // 4 if is_float(problem.sum_dtype) else rows * row_steps
+    block_steps = rows * row_steps
+    if is_float(problem.sum_dtype):  # whole rows, where that leaves blocks nearly as long
+        block_steps = max(chain * 7 // 8 // row_steps * row_steps, chain * 3 // 4)
     sum_blocks, batches = ceil_div(rows * row_steps, block_steps), ceil_div(tiling.boxes_per_job, at_once)
-    compensated = sum_blocks > chain // 10
-    long = problem.sum_dtype == FLOAT32 and batches > chain // 10
+    spare = chain - block_steps - (4 if planar else 0)  # for the sum across the lanes
+    compensated = sum_blocks > spare // 2 + 1
+    long = problem.sum_dtype == FLOAT32 and batches > spare // 2
     total_dtype = FLOAT64 if long else problem.sum_dtype
     layout = Format.of(replace(problem, sum_dtype=total_dtype), form.width)
     block_bytes = round_up(layout.nbytes + layout.strides[3], LINE)  # with a spare row
