@@ -14,14 +14,15 @@ class Job(NamedTuple):
     title: str
     against: str
     contests: Collection[str]
-    remedy: str | None = ""  # for its losses. None where another job has the same races, or it is an option's price.
+    remedy: str | None  # for its losses. None where another job has the same races, or it is an option's price.
     source: str | None = None  # a shapes file
     families: Collection[str] | None = None
     in_readme: bool = False
 
     @property
     def rival(self) -> str:
-        return "the best peer" if "," in self.against else self.against
+        """For a label, where a list of peers would be too long."""
+        return "" if "," in self.against else self.against
 
     def has(self, score: Score) -> bool:
         in_family = self.families is None or score.entry["family"] in self.families
@@ -46,8 +47,7 @@ class Section(NamedTuple):
 _ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
 _FREEZE = "For inference, use `freeze`."
 _TRAIN = "Leave such layers as PyTorch's."
-_FAST = 'Try `precision="fast"`.'
-_KEEP = "Keep the peer for such a shape."
+_KEEP = "Race your own case, and keep the peer if it wins."
 _NETWORK_FAMILIES = "dense", "border", "depthwise"
 
 
@@ -59,12 +59,12 @@ _LAYERS = _unseen("Network layers, `Conv(w)(x)`", _NETWORK_FAMILIES, None)
 
 _WHOLE_JOBS = [
     Job("Networks, `freeze`", "PyTorch", ["freeze torch"], None, in_readme=True),
-    Job("Networks, `freeze`", _ENGINES, ["freeze engines"], "Try it beside your engine.", in_readme=True),
+    Job("Networks, `freeze`", _ENGINES, ["freeze engines"], _KEEP, in_readme=True),
     Job("Networks, `convert`", "PyTorch", ["convert torch"], _FREEZE),
     Job("A training step, `convert`", "PyTorch", ["cpu step"], _TRAIN),
     Job("`ndimage` filters", "SciPy", ["ndimage"], _KEEP, in_readme=True),
     Job("`signal` convolutions and resampling", "SciPy", ["signal"], _KEEP, in_readme=True),
-    Job("Both, on 64 cells or fewer", "SciPy", ["scipy small"], _KEEP),
+    Job("`ndimage` and `signal` on tiny arrays", "SciPy", ["scipy small"], _KEEP),
     Job("Filters that skip missing cells", "astropy's `convolve`", ["holes convolve"], _KEEP),
     Job("Filters that skip missing cells", "astropy's `convolve_fft`", ["holes convolve_fft"], _KEEP),
     Job("Time loops, `prepare`", "Numba loops written by hand", ["time loop"], _KEEP, in_readme=True),
@@ -72,8 +72,8 @@ _WHOLE_JOBS = [
 ]
 _UNSEEN_JOBS = [
     _LAYERS._replace(in_readme=True),
-    _unseen("... dense ones", ["dense"], _FAST),
-    _unseen("... with reflected, repeated or circular borders", ["border"], _FAST),
+    _unseen("... dense ones", ["dense"]),
+    _unseen("... with reflected, repeated or circular borders", ["border"]),
     _unseen("... depthwise and grouped ones", ["depthwise"]),
     _LAYERS._replace(title='Network layers, `precision="fast"`', contests=["cpu fast Conv"]),
     _LAYERS._replace(title='Network layers, `precision="highest"`', contests=["cpu highest Conv"]),
@@ -81,7 +81,7 @@ _UNSEEN_JOBS = [
         "Network layers, `conv2d(x, w)`",
         "PyTorch",
         ["cpu conv2d"],
-        "`Conv(w)` packs its weights only once.",
+        _KEEP,
         "unseen",
         _NETWORK_FAMILIES,
     ),
@@ -96,7 +96,7 @@ _OTHER_JOBS = [
     Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], _KEEP),
     Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
     Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], _KEEP),
-    Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], _FAST),
+    Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], _KEEP),
     Job("Filters of 8- and 16-bit images", "OpenCV", ["integer filter"], _KEEP),
     Job("Blurs and edge filters", "OpenCV", ["separable opencv"], _KEEP),
     Job("Sliding means, maxima and blurs of any size", "OpenCV, SciPy, PyTorch, NumPy", ["windows"], _KEEP),

@@ -23,6 +23,10 @@ _FIGURES = {  # headings, and the benchmarks whose figures stand under each
     "The host's share of a GPU call": ("test_gpu_host", "test_gpu"),
 }
 _FOR_DEVELOPERS = re.compile(r"routines compiled|size on disk|kept for the backward pass,|Numba, whole|first launch")
+_WAYS = {  # by contender
+    "Conv": "Use `Conv(w)`, which packs the weights once.",
+    **dict.fromkeys(("fast", "convjit fast"), 'Use `precision="fast"`.'),
+}
 _PEERS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "opencv": "OpenCV"}
 _PEERS |= {"scipy": "SciPy", "numpy": "NumPy"}
 
@@ -89,10 +93,17 @@ def _losses(result: jobs.Result) -> list[str] | None:
     lost = [score for score in scores if score.ratio < LOSS]
     if job.remedy is None or not lost:
         return None
-    is_overhead = lost[0].ours < OVERHEAD_SECONDS
-    remedy = "The call takes microseconds, mostly in Python: use `prepare`." if is_overhead else job.remedy
-    title = job.title.replace("...", "Network layers:")
-    return [title, f"{len(lost)} of {len(scores)}", "<br>".join(map(_loss, lost[:3])), remedy]
+    title, worst = job.title.replace("...", "Network layers,"), lost[:3]
+    remedies = dict.fromkeys(_remedy(score) or job.remedy for score in worst)
+    return [title, f"{len(lost)} of {len(scores)}", "<br>".join(map(_loss, worst)), "<br>".join(remedies)]
+
+
+def _remedy(loss: Score) -> str | None:
+    """Another way to make the call, if it did not lose the same race."""
+    if loss.ours < OVERHEAD_SECONDS:
+        return "Calls this short are mostly Python: use `prepare`."
+    seconds = loss.entry["seconds"]
+    return next((text for way, text in _WAYS.items() if way in seconds and loss.theirs / seconds[way] >= LOSS), None)
 
 
 def _loss(score: Score) -> str:

@@ -27,7 +27,7 @@ def headline(devices: Sequence[Device]) -> Figure | None:
         return None
     heights = [len(rows) + 1 for rows in panels.values()]
     figure = Figure(figsize=(10, 0.33 * sum(heights) + 0.7), dpi=100, layout="constrained")
-    grid = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, rows) in zip(grid, panels.items(), strict=True):
         for place, row in enumerate(rows):
             ratios = np.array([score.ratio for score in row.scores])
@@ -43,11 +43,11 @@ def headline(devices: Sequence[Device]) -> Figure | None:
         axes.axvline(1, color="black", lw=0.8, ls="--")
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.tick_params(left=False, labelbottom=True)
+        axes.tick_params(left=False)
         axes.grid(color="#eeeeee")
         axes.set_axisbelow(True)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    grid[-1].set_xlabel("times as fast as the fastest peer; each dot is one race")
+    grid[-1].set_xlabel("times as fast as the peer that is named, or the fastest one; each dot is a race")
     return figure
 
 
