@@ -14,6 +14,7 @@ from convjit.arrays import device, driver, host, libraries, results, streams
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Kernel, Packs, Runner, sequence
 from convjit.problem import FIRST, OUT, Operation, Problem, Spec, temporaries
+from convjit.problem.host_passes import Pass
 from convjit.problem.options import parse_name
 
 Options = Mapping[str, Any]
@@ -105,17 +106,19 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
     return min((kernel for kernel in kernels if kernel.declines(problem) is None), key=lambda k: k.cost(problem))
 
 
-def link(problems: Sequence[Problem], name: str) -> Runner:
+def link(problems: Sequence[Pass], name: str) -> Runner:
     """What solves `problems` in order on back end `name`. Their views may name any number of operands."""
     module, passes = backend.load(name), lower(problems, name)
 
-    def plan(part: Any) -> Any:
-        return (choose(module.KERNELS, part).plan if isinstance(part, Problem) else module.PLANNERS[type(part)])(part)
+    def plan(part: Pass) -> Any:
+        if isinstance(part, Problem):
+            return choose(module.KERNELS, part).plan(part)
+        return module.PLANNERS[type(part)](part)  # type: ignore[attr-defined]  # only the CPU is given these
 
     return module.link([*map(plan, passes)], temporaries(passes))
 
 
-def lower(problems: Sequence[Problem], name: str) -> list[Problem]:
+def lower(problems: Sequence[Pass], name: str) -> list[Any]:
     module, spare = backend.load(name), -1 - len(temporaries(problems))
     return [part for each in problems for part in (module.lower(each, spare) if isinstance(each, Problem) else [each])]
 

@@ -53,7 +53,7 @@ def parse_activation(value: Any, channels: int) -> Activation | None:
     check_bare(split_slopes(value), "activation's slope")
     given = plain(value[1])
     slopes = [*map(plain, given)] if is_sequence(given) else [given]
-    if not all(isinstance(slope, Real) and abs(slope) < 2.0**127 for slope in slopes):
+    if not all(isinstance(slope, Real) and abs(float(slope)) < 2.0**127 for slope in slopes):
         raise TypeError(f"activation's slope must be a finite real number, or one per output channel, not {given!r}.")
     check_slopes(len(slopes), channels)
     return Leaky((*map(float, slopes),))

@@ -75,3 +75,6 @@ class Chain:
     def views(self) -> list[View]:
         between = {problem.y.slot for problem in self.problems[:-1]}
         return [view for problem in self.problems for view in problem.views if view.slot not in between]
+
+
+Pass = Problem | Formula | Moments | Resample | Chain

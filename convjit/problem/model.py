@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -198,7 +198,7 @@ class Problem:
         )
 
 
-def temporaries(problems: Iterable[Problem]) -> list[Spec]:
+def temporaries(problems: Iterable[Any]) -> list[Spec]:
     """The memory that these problems need in slots -1, -2 and so on."""
     ends: dict[int, int] = {}
     for view in (view for problem in problems for view in problem.views):

@@ -57,5 +57,7 @@ def learned_slopes(activation: Any) -> Tensor | None:
 
 def prelu(sums: Tensor, slopes: Tensor, channel_axis: int | None) -> Tensor:
     check_slopes(slopes.numel(), 1 if channel_axis is None else sums.shape[channel_axis])
-    shape = [-1 if axis == channel_axis else 1 for axis in range(sums.ndim)]
-    return torch.where(sums > 0, sums, sums * slopes.to(sums.dtype).reshape(shape))
+    slopes = slopes.to(sums.dtype).flatten()
+    if channel_axis in (None, 1):
+        return functional.prelu(sums, slopes)
+    return functional.prelu(sums.movedim(channel_axis, 1), slopes).movedim(1, channel_axis)

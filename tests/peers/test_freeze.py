@@ -96,6 +96,12 @@ def test_it_can_be_part_of_a_model_that_is_traced(model, x):
     agree(torch.compile(outer, backend="eager"), outer, x)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_model(x):
+    traced = torch.jit.trace(chain(nn.Conv2d(3, 16, 1), nn.ReLU()), x)
+    agree(cj.freeze(traced, x), traced, x[..., :5])
+
+
 def test_precision_reaches_the_kernels(x):
     chosen, choose = [], dispatch.choose
     with patch.object(dispatch, "choose", lambda kernels, problem: chosen.append(problem) or choose(kernels, problem)):

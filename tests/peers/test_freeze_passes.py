@@ -205,9 +205,18 @@ def test_each_rank_under_weight_norm_and_spectral_norm(rank):
     assert (len(ours), left) == (4, [])
 
 
+def test_results_share_no_more_memory_than_the_models_do():
+    model, x = Model(lambda m, x: (y := m.a(x), y.clone(), x.clone().view(2, -1)), a=conv(1)), image()
+    assert len({tensor.data_ptr() for tensor in (x, *checked(model, x)(x))}) == 4
+
+
 def test_our_own_layers_are_fused_too():
-    model = chain(cj.Conv2d(C, C, 3, 2, "same", padding_mode="symmetric"), nn.BatchNorm2d(C), nn.ReLU())
-    assert steps(checked(model, image())) == (["conv2d + batch_norm + relu"], [])
+    model = chain(
+        cj.Conv2d(C, C, 3, 2, "same", padding_mode="symmetric", activation="prelu"),
+        cj.Conv2d(C, C, 1),
+        nn.BatchNorm2d(C),
+    )
+    assert steps(checked(model, image())) == (["conv2d + prelu", "conv2d + batch_norm"], [])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.03)], ids=str)

@@ -6,9 +6,7 @@ from typing import Any
 
 from convjit.counts import round_up
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Chain, Formula, Moments, Resample
-
-Pass = Problem | Formula | Moments | Resample | Chain
+from convjit.problem.host_passes import Formula, Pass
 
 _ALIGNMENT = 256  # whole cache lines, and what a GPU's allocator gives
 
@@ -54,8 +52,10 @@ def lay_out(passes: Sequence[Pass], nbytes: Mapping[int, int]) -> dict[int, int]
 def _overwritable(one_pass: Pass) -> list[int]:
     """The slots that a pass reads only cell for cell with its result, which is then best written there."""
     if isinstance(one_pass, Formula):
-        candidates = [*one_pass.operands]
+        candidates = one_pass.operands
+    elif isinstance(one_pass, Problem) and one_pass.residual:
+        candidates = (one_pass.residual,)
     else:
-        candidates = [one_pass.residual] if isinstance(one_pass, Problem) and one_pass.residual else []
+        return []
     slots = [view.slot for view in one_pass.views]
     return [view.slot for view in candidates if view[1:] == one_pass.y[1:] and slots.count(view.slot) == 1]

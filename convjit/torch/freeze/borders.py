@@ -44,7 +44,7 @@ def _cells(value: Value, axis: int) -> tuple[Node | None, np.ndarray] | None:
             return itself
         return sources.pop(), np.concatenate([part[1] for part in parts if part])
     if target is aten.flip.default and [dim % len(shape) for dim in arguments["dims"]] == [axis]:
-        picks = np.arange(shape[axis])[::-1]
+        picks: np.ndarray | None = np.arange(shape[axis])[::-1]
     elif target in (aten.slice.Tensor, aten.narrow.default, aten.index_select.default, aten.index.Tensor):
         picks = _picks(value, axis)
     else:
@@ -65,7 +65,7 @@ def _picks(node: Node, axis: int) -> np.ndarray | None:
         return None
     if index is not None:
         return index.cpu().numpy() if index.ndim == 1 and index.dtype == torch.int64 else None
-    return node.target(**{**arguments, "self": torch.arange(shape[axis]), "dim": 0}).numpy()
+    return node.target(**{**arguments, "self": torch.arange(shape[axis], device="cpu"), "dim": 0}).numpy()
 
 
 def _paddings(cells: np.ndarray, size: int) -> Iterator[tuple[tuple[int, int], str]]:

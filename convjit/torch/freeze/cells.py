@@ -1,7 +1,8 @@
 """Where a value's cells lie. Shapes and strides are held in meta tensors, so PyTorch works out each view."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import product, takewhile
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,11 @@ class Cells(NamedTuple):
     def order(self) -> list[int]:
         return memory_order(self.layout.shape, self.layout.stride())
 
+    @property
+    def distinct(self) -> int:
+        """How many cells there are in memory."""
+        return prod(size for size, step in zip(self.layout.shape, self.layout.stride(), strict=True) if step)
+
     def seen_as(self, layout: Tensor) -> "Cells":
         return Cells(self.slot, layout)
 
@@ -45,7 +51,7 @@ class Cells(NamedTuple):
             return None
 
 
-def channels_last(ndim: int, channel_axis: int = 1) -> list[int]:
+def channels_last(ndim: int, channel_axis: int | None = 1) -> list[int]:
     return sorted(range(ndim), key=lambda axis: axis == channel_axis)
 
 
@@ -88,3 +94,28 @@ def with_axes(views: Sequence[View], count: int) -> Iterator[list[View]]:
             View(v.slot, at, v.shape[-count:], v.strides[-count:], v.dtype)
             for v, at in zip(views, offsets, strict=True)
         ]
+
+
+def as_pixels(both: Sequence[View]) -> Sequence[View]:
+    """The target and source of a copy, ending in an axis of many pixels and one of few channels, if they can."""
+    if len(both[0].shape) < 2:
+        return [with_axis(view, len(view.shape), 1, view.dtype.itemsize) for view in both]
+    shape = both[0].shape
+    innermost = {len(shape) - 1, memory_order(shape, both[1].strides)[-1]}
+    last = sorted(innermost, key=lambda axis: -shape[axis])
+    return [view.permute(*(axis for axis in range(len(shape)) if axis not in innermost), *last) for view in both]
+
+
+def split_for_moments(x: Cells, reduced: Sequence[int]) -> Cells | None:
+    """x as (sets, rows, groups, members), if it lies in memory as `Moments` needs."""
+    shape = x.layout.shape
+    axes = [axis for axis in reversed(x.order) if shape[axis] > 1]
+    members = [axis for axis in axes[:1] if axis in reduced]
+    groups = [*takewhile(lambda axis: axis not in reduced, axes[len(members) :])]
+    rows = [*takewhile(lambda axis: axis in reduced, axes[len(members) + len(groups) :])]
+    sets = axes[len(members) + len(groups) + len(rows) :]
+    sizes = [prod(shape[axis] for axis in part) for part in (sets, rows, groups, members)]
+    split = x.seen_as(x.layout.permute(x.order)).reshaped(sizes)
+    if split is None or not set(sets).isdisjoint(reduced):
+        return None
+    return split if split.layout[0, 0, 0 if not rows else slice(None)].is_contiguous() else None

@@ -57,8 +57,8 @@ def working_type(node: Node) -> torch.dtype:
 
 
 def substitute(node: Node, expression: Expression) -> None:
-    dtype = working_type(node)
-    typed = map_leaves(expression, lambda leaf: leaf if isinstance(leaf, Node) else torch.as_tensor(leaf, dtype=dtype))
+    like = {"dtype": working_type(node), "device": form(node).device}
+    typed = map_leaves(expression, lambda leaf: leaf if isinstance(leaf, Node) else torch.as_tensor(leaf, **like))
     formula = insert(node, FORMULA, expression=typed)
     formula.meta["names"] = [name_of(node)]
     replace(node, formula)

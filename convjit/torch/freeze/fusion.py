@@ -82,7 +82,7 @@ def _absorb(expression: Expression, node: Node, user: Node) -> Window | None:
         scale = vector if function == "multiply" else 1 / vector
         if scale.isfinite().all():
             w = _scale_outputs(
-                window["w"], scale, call.sliding.groups, transposed, channel_axis == len(shape_of(node)) - 1
+                window["w"], scale, call.problems[0].groups, transposed, channel_axis == len(shape_of(node)) - 1
             )
             return {**window, "w": w, "bias": None if window["bias"] is None else bias * scale}
     if function == "add" and not transposed:

@@ -5,15 +5,16 @@ and constants stand in the arguments as tensors.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 aten = torch.ops.aten
 
-Value = Node | Tensor
+Value: TypeAlias = Node | Tensor
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -106,6 +107,13 @@ def replace(node: Node, new: Node) -> None:
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def find_all(values: Any, kind: Any = Tensor) -> list[Any]:
+    """Those of this kind among nested arguments, in order."""
+    found: list[Any] = []
+    map_aggregate(values, found.append)
+    return [value for value in found if isinstance(value, kind)]
 
 
 def remove_unused(graph: Graph) -> None:

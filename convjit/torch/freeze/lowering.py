@@ -3,9 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, takewhile
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +12,20 @@ from torch.fx import Node
 from convjit.lowering import cellwise
 from convjit.problem import OPERATIONS, View
 from convjit.problem.dtypes import floating
-from convjit.problem.host_passes import Formula, Moments, Resample
+from convjit.problem.host_passes import Formula, Moments, Pass, Resample
 from convjit.torch.freeze import formulas, views, windows
-from convjit.torch.freeze.arena import Pass, with_views
-from convjit.torch.freeze.cells import Cells, channels_last, in_columns, merge_axes, with_axes, with_axis
+from convjit.torch.freeze.arena import with_views
+from convjit.torch.freeze.cells import (
+    Cells,
+    as_pixels,
+    channels_last,
+    in_columns,
+    merge_axes,
+    split_for_moments,
+    with_axes,
+    with_axis,
+)
+from convjit.torch.freeze.concatenations import find_homes, parts_of
 from convjit.torch.freeze.graph import (
     FORMULA,
     MOMENTS,
@@ -27,17 +35,8 @@ from convjit.torch.freeze.graph import (
     Value,
     aten,
     form,
-    memory_order,
     shape_of,
 )
-
-
-class _Home(NamedTuple):
-    """The part of a concatenation in which a value is made, so that it need not be copied there."""
-
-    whole: Node
-    axis: int
-    start: int
 
 
 class Lowering:
@@ -47,7 +46,7 @@ class Lowering:
         self.cells: dict[Value, Any] = {**given}
         self.passes: list[Pass] = []
         self.nbytes: dict[int, int] = {}  # of each new buffer
-        self._first_slot, self._wanted, self._homes = len(given), wanted, _find_homes(nodes, wanted)
+        self._first_slot, self._wanted, self._homes = len(given), wanted, find_homes(nodes, wanted)
         lower = {
             WINDOW: self._window,
             FORMULA: self._formula,
@@ -59,10 +58,8 @@ class Lowering:
             self.cells[node] = self._view(node) if views.is_view(node) else lower[node.target](node)
 
     def _new(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Cells:
-        slot, layout = (
-            self._first_slot + len(self.nbytes),
-            torch.empty_permuted(shape, order, dtype=dtype, device="meta"),
-        )
+        slot = self._first_slot + len(self.nbytes)
+        layout = torch.empty_permuted(shape, order, dtype=dtype, device="meta")
         self.nbytes[slot] = layout.nbytes
         return Cells(slot, layout)
 
@@ -79,7 +76,7 @@ class Lowering:
         return self.cells.setdefault(node, cells)
 
     def _copy(self, source: Cells, target: Cells) -> Cells:
-        both = _as_pixels(merge_axes([target.view, source.view]))
+        both = as_pixels(merge_axes([target.view, source.view]))
         for y, x in with_axes(both, 5) if source.view != target.view else ():
             self.passes.append(cellwise.copy(x, y, floating(y.dtype).sum))
         return target
@@ -107,7 +104,7 @@ class Lowering:
         return result
 
     def _cat(self, node: Node) -> Cells:
-        axis, parts = _parts(node)
+        axis, parts = parts_of(node)
         whole = self._place(node, self.cells[parts[0][0]].order)
         for part, start in parts:
             self._copy(self.cells[part], whole.seen_as(whole.layout.narrow(axis, start, shape_of(part)[axis])))
@@ -116,7 +113,10 @@ class Lowering:
     def _window(self, node: Node) -> Cells:
         window, ndim = node.kwargs, len(shape_of(node))
         y = self._place(node, channels_last(ndim, windows.parse(window).sliding.channel_axis))
-        operands = [*(None if value is None else self.cells[value] for value in windows.operands_of(window)), y]
+        operands: list[Any] = [
+            *(None if value is None else self.cells[value] for value in windows.operands_of(window)),
+            y,
+        ]
         call = OPERATIONS[window["name"]].describe([cells and cells.spec for cells in operands], window["options"])
 
         def in_its_buffer(view: View) -> View:
@@ -133,7 +133,7 @@ class Lowering:
             leaf: cells.seen_as(cells.layout[(None,) * (len(shape) - cells.layout.ndim)])
             for leaf, cells in leaves.items()
         }
-        y = self._place(node, max(leaves.values(), key=_distinct_cells).order)
+        y = self._place(node, max(leaves.values(), key=lambda cells: cells.distinct).order)
         lined_up = (self._along_rows(cells, y) for cells in leaves.values())
         merged = merge_axes([y.view, *(cells.seen_as(cells.layout.expand(shape)).view for cells in lined_up)])
         numbered = formulas.map_leaves(expression, {leaf: number for number, leaf in enumerate(leaves)}.get)
@@ -163,9 +163,9 @@ class Lowering:
 
     def _moments(self, node: Node) -> Cells:
         x, reduced, epsilon = self.cells[node.kwargs["x"]], node.kwargs["axes"], node.kwargs["epsilon"]
-        if (split := _split_for_moments(x, reduced)) is None:
+        if (split := split_for_moments(x, reduced)) is None:
             x = self._copied(x, sorted(x.order, key=lambda axis: axis in reduced))
-            split = _split_for_moments(x, reduced)
+            split = split_for_moments(x, reduced)
         assert split is not None
         order = x.order if epsilon is None else [0, *(axis + 1 for axis in x.order)]
         y = self._new(shape_of(node), form(node).dtype, order)
@@ -173,56 +173,3 @@ class Lowering:
         results = y.seen_as(y.layout.permute(order).view(-1, sets, groups))
         self.passes.append(Moments(split.view, results.view, epsilon))
         return y
-
-
-def _as_pixels(both: Sequence[View]) -> Sequence[View]:
-    """The target and source of a copy, ending in an axis of many pixels and one of few channels, if they can."""
-    if len(both[0].shape) < 2:
-        return [with_axis(view, len(view.shape), 1, view.dtype.itemsize) for view in both]
-    shape = both[0].shape
-    innermost = {len(shape) - 1, memory_order(shape, both[1].strides)[-1]}
-    last = sorted(innermost, key=lambda axis: -shape[axis])
-    return [view.permute(*(axis for axis in range(len(shape)) if axis not in innermost), *last) for view in both]
-
-
-def _distinct_cells(cells: Cells) -> int:
-    return prod(size for size, step in zip(cells.layout.shape, cells.layout.stride(), strict=True) if step)
-
-
-def _split_for_moments(x: Cells, reduced: Sequence[int]) -> Cells | None:
-    """x as (sets, rows, groups, members), if it lies in memory as `Moments` needs."""
-    shape = x.layout.shape
-    axes = [axis for axis in reversed(x.order) if shape[axis] > 1]
-    members = [axis for axis in axes[:1] if axis in reduced]
-    groups = [*takewhile(lambda axis: axis not in reduced, axes[len(members) :])]
-    rows = [*takewhile(lambda axis: axis in reduced, axes[len(members) + len(groups) :])]
-    sets = axes[len(members) + len(groups) + len(rows) :]
-    sizes = [prod(shape[axis] for axis in part) for part in (sets, rows, groups, members)]
-    split = x.seen_as(x.layout.permute(x.order)).reshaped(sizes)
-    if split is None or not set(sets).isdisjoint(reduced):
-        return None
-    return split if split.layout[0, 0, 0 if not rows else slice(None)].is_contiguous() else None
-
-
-def _parts(cat: Node) -> tuple[int, list[tuple[Value, int]]]:
-    """The axis of a concatenation, and each part with its start."""
-    axis, parts = cat.kwargs["dim"] % len(shape_of(cat)), cat.kwargs["tensors"]
-    return axis, [*zip(parts, accumulate((shape_of(part)[axis] for part in parts), initial=0), strict=False)]
-
-
-def _find_homes(nodes: Sequence[Node], wanted: Mapping[Node, Form]) -> dict[Node, _Home]:
-    """The last concatenations choose first. An earlier one whose parts already lie in a row is then only a view."""
-    homes: dict[Node, _Home] = {}
-    movable = {
-        node for node in nodes if node.target in (WINDOW, FORMULA, RESAMPLE, aten.cat.default) and node not in wanted
-    }
-    for cat in (node for node in reversed(nodes) if node.target is aten.cat.default):
-        axis, parts = _parts(cat)
-        first = homes.get(parts[0][0])
-        lined_up = first and all(homes.get(part) == (first.whole, axis, first.start + start) for part, start in parts)
-        if first and lined_up and cat in movable:
-            homes.setdefault(cat, first)
-        for part, start in parts:
-            if part in movable:
-                homes.setdefault(part, _Home(cat, axis, start))
-    return homes

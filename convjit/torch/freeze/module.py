@@ -1,6 +1,8 @@
 """The module that `freeze` returns."""
 
 from collections.abc import Callable, Hashable
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from convjit.torch.freeze.snapshot import snapshot, stand_in, tensors_of
 from convjit.torch.freeze.trace import TraceError, trace
 
 _MOST_PROGRAMS = 32
-_PLAIN = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
+_PLAIN = (type(None), Number, Enum, str, bytes, torch.dtype, torch.device)
 
 
 def freeze(model: nn.Module, *example_inputs: Any, precision: str = "high") -> nn.Module:
@@ -61,10 +63,12 @@ def freeze(model: nn.Module, *example_inputs: Any, precision: str = "high") -> n
 class Frozen(nn.Module):
     """Keeps a program for each recent signature: the arguments, with tensors by their shape, layout and type."""
 
+    _programs: dict[Hashable, tuple[Program, Any]]  # with the structure of each one's result
+
     def __init__(self, model: nn.Module, precision: str) -> None:
         super().__init__()
         # As a submodule, it would follow `train` and `load_state_dict`.
-        vars(self).update(snapshot=model, precision=precision, training=False)
+        self.__dict__.update(snapshot=model, precision=precision, training=False)
         self._forget()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +96,7 @@ class Frozen(nn.Module):
 
     def _forget(self) -> None:
         self._constants = Constants()
-        self._programs: dict[Hashable, tuple[Program, Any]] = {}
+        self._programs = {}
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """What `to`, `cuda` and `double` call."""
@@ -110,7 +114,7 @@ class Frozen(nn.Module):
         return "\n".join([title, *(line for program in latest for line in program.describe())])
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
         return Tensor, leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     if not isinstance(leaf, _PLAIN):

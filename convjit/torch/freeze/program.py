@@ -34,7 +34,9 @@ class Program:
         wanted = {node: result for node, result in self._results if isinstance(node, Node)}
         self._steps: list[_Foreign | Stretch] = []
         for foreign, ours in _rounds(graph):
-            self._steps += [*map(_Foreign, foreign), *([Stretch(ours, wanted, constants)] if ours else [])]
+            self._steps += map(_Foreign, foreign)
+            for device in dict.fromkeys(map(_device, ours)):
+                self._steps.append(Stretch([node for node in ours if _device(node) == device], wanted, constants))
         last_uses = {node: number for number, step in enumerate(self._steps) for node in step.inputs}
         self._spent = [
             [node for node in step.inputs if last_uses[node] == number and node not in wanted]
@@ -58,6 +60,10 @@ class Program:
                 yield f"left to PyTorch: {_describe(node)}"
 
 
+def _device(node: Node) -> torch.device:
+    return form(node if "form" in node.meta else views.source_of(node)).device
+
+
 def _describe(node: Node) -> str:
     return f"{name_of(node)} -> {form(node).shape}" if "form" in node.meta else name_of(node)
 
@@ -73,7 +79,7 @@ def _deliver(result: Any, wanted: Form | None, values: dict[Node, Any]) -> Any:
 
 
 def _rounds(graph: Graph) -> list[tuple[list[Node], list[Node]]]:
-    """Each round is PyTorch's operators and then a stretch. A node goes into the first one that has its inputs."""
+    """Each round is PyTorch's operators and then ours. A node goes into the first one that has its inputs."""
     rounds: dict[int, tuple[list[Node], list[Node]]] = defaultdict(lambda: ([], []))
     round_of: dict[Node, int] = {}
     ours: set[Node] = set()

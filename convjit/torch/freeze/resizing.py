@@ -54,7 +54,7 @@ def shuffle_pixels(node: Node, constants: Constants) -> None:
     ):
         return
     (batch, outputs, rows, columns), channels = shape_of(x), shape_of(node)[1]
-    order = torch.arange(outputs).view(channels, -1).T.flatten()
+    order = torch.arange(outputs, device="cpu").view(channels, -1).T.flatten()
     for name in "w", "bias":
         if x.kwargs[name] is not None:
             x.update_kwarg(name, constants.intern(x.kwargs[name][order]))

@@ -38,6 +38,7 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [value for value in chain(model.parameters(), model.buffers(), attributes) if isinstance(value, Tensor)]
 
 
+@torch.no_grad()
 def _copy(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor]) -> nn.Module:
     def copied(tensor: Tensor) -> Tensor:
         copy = copy_tensor(tensor)

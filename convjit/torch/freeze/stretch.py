@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from convjit import backend, dispatch, hosting
 from convjit.arrays import device, driver
@@ -16,7 +15,7 @@ from convjit.problem import View, temporaries
 from convjit.torch.freeze import arena
 from convjit.torch.freeze.cells import Cells
 from convjit.torch.freeze.constants import Constants
-from convjit.torch.freeze.graph import WINDOW, Form
+from convjit.torch.freeze.graph import WINDOW, Form, find_all
 from convjit.torch.freeze.lowering import Lowering
 
 
@@ -37,8 +36,8 @@ class Stretch:
         self.nodes, self._wanted = nodes, wanted
         self.inputs = [*dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)]
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
-        weights = _tensors([[node.kwargs["w"], node.kwargs["bias"]] for node in nodes if node.target is WINDOW])
-        self._constants = _tensors([weights, [node.kwargs for node in nodes]])
+        weights = find_all([[node.kwargs["w"], node.kwargs["bias"]] for node in nodes if node.target is WINDOW])
+        self._constants = [*dict.fromkeys(weights + find_all([node.kwargs for node in nodes]))]
         self._arrays = [device.as_input(constant, "a weight") for constant in self._constants]
         self._packs = constants.packs_for(weights)
         self._plans: dict[tuple, _Plan] = {}
@@ -83,9 +82,3 @@ class Stretch:
 def _on_device_of(array: Any, function: Any, *arguments: Any) -> Any:
     on_gpu = isinstance(array, DeviceArray)
     return driver.call_on(array.stream.device, function, *arguments) if on_gpu else function(*arguments)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    found: dict[Tensor, None] = {}
-    map_aggregate(values, lambda value: isinstance(value, Tensor) and found.setdefault(value))
-    return [*found]

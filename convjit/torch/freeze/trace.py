@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from convjit import torch_internals
-from convjit.torch.freeze.graph import Form, Value, aten, form, remove_unused
+from convjit.torch.freeze.graph import Form, Value, aten, find_all, form, remove_unused
 
 _DROPOUTS = {
     getattr(aten, f"{kind}dropout{suffix}")
@@ -113,9 +113,9 @@ class _Recorder(torch_internals.DispatchMode):
         if op.overloadpacket in _DROPOUTS and not arguments["train"]:  # on fake tensors it would be a copy
             return args[0]
         written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and p.name in given]
-        varies = any(_is_fake(tensor) or _storage(tensor) in self._memories for tensor in _tensors(given))
+        varies = any(_is_fake(tensor) or _storage(tensor) in self._memories for tensor in find_all(given))
         if not varies and torch.Tag.nondeterministic_seeded not in op.tags:
-            return self._compute(op, given, _tensors([given[name] for name in written]))
+            return self._compute(op, given, find_all([given[name] for name in written]))
         return self._record(op, given, arguments, written)
 
     def _compute(self, op: Any, given: dict[str, Any], targets: list[Tensor]) -> Any:
@@ -129,7 +129,7 @@ class _Recorder(torch_internals.DispatchMode):
         return result
 
     def _record(self, op: Any, given: dict[str, Any], arguments: dict[str, Any], written: list[str]) -> Any:
-        targets = _tensors([given[name] for name in written])
+        targets = find_all([given[name] for name in written])
         for target in targets:
             self._allow_writes(target)
         values = _map_tensors(arguments, self.read)
@@ -142,14 +142,14 @@ class _Recorder(torch_internals.DispatchMode):
             self._record_writes(op, values, written, targets, result)
         elif op is aten.as_strided.default:  # it depends on the layout, so it is read as the model had it
             self._seen.append(result)
-        elif not any(result is fake for fake in _tensors(fakes)):
+        elif not any(result is fake for fake in find_all(fakes)):
             self._bind(result, self._add(op, values))
-        originals = {id(fake): tensor for fake, tensor in zip(_tensors(fakes), _tensors(given), strict=True)}
+        originals = {id(fake): tensor for fake, tensor in zip(find_all(fakes), find_all(given), strict=True)}
         return originals.get(id(result), result)
 
     def _record_writes(self, op: Any, values: Any, written: list[str], targets: list[Tensor], result: Any) -> None:
         twin = _out_of_place(op) if written == ["self"] and len(targets) == 1 else None
-        if twin and all(form(value).dtype == targets[0].dtype for value in _tensors(values, Value)):
+        if twin and all(form(value).dtype == targets[0].dtype for value in find_all(values, Value)):
             contents = [self._add(twin, values)]
         else:
             node = self._add(write_copies, {"op": op, "written": written, "arguments": values})
@@ -215,7 +215,7 @@ def write_alias(whole: Tensor, nbytes: int, whole_form: Form, alias_form: Form, 
 def write_copies(op: Any, written: Sequence[str], arguments: dict[str, Any]) -> list[Any]:
     """What an operator returns, and then the tensors that it writes, which here are copies."""
     copies = {name: _map_tensors(arguments[name], torch.clone) for name in written}
-    return [op(**{**arguments, **copies}), *_tensors(copies)]
+    return [op(**{**arguments, **copies}), *find_all(copies)]
 
 
 def _restore(whole: Tensor, nbytes: int, *forms: Form) -> list[Tensor]:
@@ -240,9 +240,3 @@ def _storage(tensor: Tensor) -> Any:
 
 def _map_tensors(values: Any, function: Callable[[Tensor], Any]) -> Any:
     return map_aggregate(values, lambda value: function(value) if isinstance(value, Tensor) else value)
-
-
-def _tensors(values: Any, kind: Any = Tensor) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate(values, lambda value: isinstance(value, kind) and found.append(value))
-    return found

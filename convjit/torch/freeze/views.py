@@ -40,7 +40,9 @@ def respell(node: Node) -> None:
     x = arguments.get("self")
     if not isinstance(x, Node) or "form" not in node.meta or form(x).dtype != form(node).dtype:
         return
-    if kind in _COPIES and (kind is not aten.clone or all(user.op != "output" for user in node.users)):
+    # A result that is a clone, or a view of one, must not share memory with another.
+    may_escape = any(user.op == "output" or getattr(user.target, "is_view", False) for user in node.users)
+    if kind in _COPIES and not (kind is aten.clone and may_escape):
         replace(node, x)
     elif kind in _RESHAPES:
         replace(node, reshaped(x, shape_of(node), node))

@@ -126,6 +126,7 @@ def _our_call(arguments: Arguments, _shape: Sequence[int]) -> dict[str, Any] | N
 
 _READERS: dict[Any, Callable[[Arguments, Sequence[int]], dict[str, Any] | None]] = {
     aten.convolution: partial(_convolution, False),
+    aten._convolution: partial(_convolution, False),  # as TorchScript spells it
     aten.linear: _linear,
     aten.pad: _pad,
     aten.constant_pad_nd: _pad,

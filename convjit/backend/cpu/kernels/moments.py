@@ -66,9 +66,14 @@ def plan(moments: Moments) -> Pass:
     # The parts do not depend on the thread count, so neither do the bits of the result.
     parts = max(min(tuning.MOMENT_PARTS // sets, rows // tuning.LEAST_MOMENT_ROWS), 1)
     data = _Moments(
-        place(x),
-        *x.strides[:3],
-        *x.shape,
+        x=place(x),
+        set_stride=x.strides[0],
+        row_stride=x.strides[1],
+        group_stride=x.strides[2],
+        sets=sets,
+        rows=rows,
+        groups=groups,
+        members=members,
         y=place(moments.y),
         epsilon=tables.keep(np.array([moments.epsilon or 0.0])),
         shares=min(jobs, sets * groups),

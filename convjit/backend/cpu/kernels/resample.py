@@ -1,6 +1,5 @@
 """A `Resample`: each row of the result is a blend of two rows of x."""
 
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +38,17 @@ class _Resample(NamedTuple):
 
 def plan(resample: Resample) -> Pass:
     x, y, positions, tables = resample.x, resample.y, resample.positions, Tables()
-    cycles = prod(y.shape[:3]) * ceil_div(y.shape[3], lanes(positions.dtype)) * 2 * tuning.STREAMED_VECTOR_CYCLES
+    sets, rows, lines, columns = y.shape
+    cycles = sets * rows * lines * ceil_div(columns, lanes(positions.dtype)) * 2 * tuning.STREAMED_VECTOR_CYCLES
     lows = np.minimum(positions.astype(np.int64), x.shape[1] - 1)
     data = _Resample(
-        _Operand(place(x), *x.strides[:3]),
-        _Operand(place(y), *y.strides[:3]),
-        *y.shape,
-        jobs=min(streaming_jobs(cycles), prod(y.shape[:2])),
+        x=_Operand(place(x), *x.strides[:3]),
+        y=_Operand(place(y), *y.strides[:3]),
+        sets=sets,
+        rows=rows,
+        lines=lines,
+        columns=columns,
+        jobs=min(streaming_jobs(cycles), sets * rows),
         lows=tables.list(lows).address,
         highs=tables.list(np.minimum(lows + 1, x.shape[1] - 1)).address,
         weights=tables.keep(np.minimum(positions - lows, 1).astype(positions.dtype)),

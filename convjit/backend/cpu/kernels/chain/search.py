@@ -32,7 +32,8 @@ def find_chains(passes: Sequence[Any], spare_slots: Container[int]) -> list[Any]
     layers = [*map(_as_layer, passes)]
     best: list[tuple[float, list[Any]]] = [(0, [])]  # for the first n passes: the cycles saved, and how
     for stop, each in enumerate(passes, 1):
-        options, run = [(best[-1][0], [*best[-1][1], each])], []
+        options = [(best[-1][0], [*best[-1][1], each])]
+        run: list[_Layer] = []
         for layer in reversed(layers[max(stop - tuning.LONGEST_CHAIN, 0) : stop]):
             if layer is None or (run and not _feeds(layer.problem.y, run[0].problem.x, uses, spare_slots)):
                 break
