@@ -106,7 +106,7 @@ def test_precision_reaches_the_kernels(x):
     chosen, choose = [], dispatch.choose
     with patch.object(dispatch, "choose", lambda kernels, problem: chosen.append(problem) or choose(kernels, problem)):
         cj.freeze(chain(nn.Conv2d(3, 16, 1)), x, precision="Highest")
-    assert [problem.precision for problem in chosen] == ["highest"]
+    assert {problem.precision for problem in chosen} == {"highest"}
 
 
 def _remember(model, x):

@@ -196,7 +196,7 @@ def finish_routine(averages: bool) -> FinishBox:
                     plane, sums, addends, addend_strides, plane if moves else target, sums if moves else result,
                     rows, columns, channels, bias, slopes, depths + z * WORD, row_counts, column_counts,
                 )  # fmt: skip
-            if moves:
+            if finish.result.move and not box.in_place:
                 finish.result.move(
                     target, result.y, result.x, result.channel,
                     plane, sums.y, sums.x, sums.channel, rows, columns, channels,
