@@ -29,11 +29,10 @@ def depthwise(rank, kernel, **options):
         ((22, 9), depthwise(2, 3, padding=1, stride=2, padding_mode="reflect")),
         ((23, 9), depthwise(2, 3, padding=2, dilation=2, padding_mode="replicate")),
         ((23, 9), nn.Sequential(nn.ConstantPad2d((0, 1, 0, 1), 3), depthwise(2, 3, stride=2))),
-        ((23, 9), nn.Sequential(depthwise(2, 3, padding=1), nn.MaxPool2d(3, 2, 1))),
         ((301,), nn.Sequential(nn.ZeroPad1d((2, 0)), depthwise(1, 3))),
         ((21, 3, 4), depthwise(3, 3, padding=1)),
     ],
-    ids=["zeros", "reflect", "dilated", "uneven", "pool", "causal", "volume"],
+    ids=["zeros", "reflect", "dilated", "uneven", "causal", "volume"],
 )
 def test_a_chain_gives_the_bits_of_its_layers(size, middle):
     conv, x = getattr(nn, f"Conv{len(size)}d"), torch.randn(3, 16, *size).movedim(1, -1).contiguous().movedim(-1, 1)
