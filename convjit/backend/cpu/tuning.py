@@ -134,6 +134,7 @@ STAGED_VECTOR_CYCLES = 8
 TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
+FOLDED_BYTES_PER_CYCLE = 36  # fitted to the times of random pools and filters
 SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 
 # The matvec kernel

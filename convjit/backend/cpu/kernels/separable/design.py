@@ -26,6 +26,7 @@ class Design(NamedTuple):
     is_square: bool  # a square fold does all the work
     is_staged: bool  # the input's rows have gaps, so the first fold reads a copy
     pixels: int  # of a strip along x
+    traffic: int  # the bytes of the input and the result
 
     @property
     def is_deep(self) -> bool:
@@ -86,9 +87,8 @@ class Design(NamedTuple):
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
         row += folds * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / self.y.cut.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
-        return (
-            row * self.strips * prod(each.axis.outputs for each in (grid.images, grid.channel_images, grid.z, grid.y))
-        )
+        rows = prod(each.axis.outputs for each in (grid.images, grid.channel_images, grid.z, grid.y))
+        return row * rows * self.strips + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
 
     @property
     def is_efficient(self) -> bool:
@@ -120,7 +120,8 @@ def design(problem: Problem) -> Design:
         recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
     square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, width)
-    least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs)
+    traffic = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y))
+    least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs, traffic)
     return _with_more_rows(least if square else least._replace(pixels=_strip_pixels(least)))
 
 
