@@ -59,6 +59,10 @@ class Windows:
         return [(size + sum(pads) - span) // self.stride + 1 for size, pads, span in along]
 
     @property
+    def is_global(self) -> bool:
+        return self.kernel == self.size and not self.mode
+
+    @property
     def terms(self) -> int:
         """How many cells all the windows hold."""
         return self.batch * self.channels * prod(self.outputs) * prod(self.kernel)

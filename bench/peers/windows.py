@@ -44,7 +44,7 @@ def _spread(job: Windows, taps: np.ndarray) -> np.ndarray:
 
 def _opencv(job: Windows, x: np.ndarray) -> Contender | None:
     planar = job.layout == "channels_first"
-    if job.rank == 3 or job.kernel == job.size or (job.channels > _MOST_OPENCV_CHANNELS and not planar):
+    if job.rank == 3 or job.is_global or (job.channels > _MOST_OPENCV_CHANNELS and not planar):
         return None
     if job.operation in POOLS and (job.dilation > 1 or job.stride > 4 or prod(job.size) * max(job.kernel) > 4e9):
         return None
@@ -71,7 +71,7 @@ def _opencv(job: Windows, x: np.ndarray) -> Contender | None:
 def _ndimage(job: Windows, x: np.ndarray) -> Contender | None:
     options = {"mode": "constant" if job.mode == "zeros" else "mirror"}
     if job.operation in POOLS:
-        if job.dilation > 1 or job.kernel == job.size:
+        if job.dilation > 1 or job.is_global:
             return None
         name, options["cval"] = {
             "max_pool": ("maximum", x.min()), "min_pool": ("minimum", x.max()), "avg_pool": ("uniform", 0)
@@ -122,7 +122,7 @@ def _pytorch(job: Windows, x: np.ndarray) -> Contender | None:
     tensor, lead = (tensor[:, :, None], (1,)) if job.rank == 1 else (tensor, ())
     kernel, rank, padding = (*lead, *job.kernel), max(job.rank, 2), (*[0] * len(lead), *(pads[0] for pads in job.pads))
     run: Callable[[], torch.Tensor]
-    if job.operation in POOLS and job.kernel == job.size and not job.mode:
+    if job.operation in POOLS and job.is_global:
         reduce = tensor.amax if job.operation == "max_pool" else tensor.mean
         run = partial(reduce, tuple(range(2, rank + 2)), keepdim=True)
     elif job.operation in POOLS:

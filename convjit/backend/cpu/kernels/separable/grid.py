@@ -40,7 +40,7 @@ class Grid(NamedTuple):
         axes = UNIT_AXIS.over(x.shape[0]), *problem.axes, UNIT_AXIS.over(x.shape[4])
         *others, channels = map(Dimension, axes, x.strides, y.strides, (None, *factors, None))
         own_fill = len(problem.padding_value) > 1
-        dimensions = _merged(others if own_fill else [*others, channels])
+        dimensions = _merged(others if own_fill else [*others, channels], x.dtype.itemsize)
         windows = sum(not dimension.is_plain for dimension in dimensions)
         if not own_fill:
             in_pixels = len(dimensions) > 1 and dimensions[-1].is_plain and _follows(*dimensions[-2:])
@@ -82,22 +82,23 @@ def _follows(outer: Dimension, inner: Dimension) -> bool:
     return outer.x_pitch == inner.x_pitch * inner.axis.size
 
 
-def _merged(dimensions: list[Dimension]) -> list[Dimension]:
+def _merged(dimensions: list[Dimension], item_size: int) -> list[Dimension]:
     """Outermost first, without single cells, and with neighbours joined where that changes no window."""
     merged: list[Dimension] = []
     for outer in sorted(dimensions, key=lambda dimension: -(abs(dimension.x_pitch) or inf))[::-1]:
-        if merged and (joined := _joined(outer, merged[0])):
+        if merged and (joined := _joined(outer, merged[0], item_size)):
             merged[0] = joined
         elif not outer.is_plain or outer.axis.size > 1:
             merged.insert(0, outer)
     return merged
 
 
-def _joined(outer: Dimension, inner: Dimension) -> Dimension | None:
+def _joined(outer: Dimension, inner: Dimension, item_size: int) -> Dimension | None:
     axis, cells = inner.axis, outer.axis.size * inner.axis.size
     if not _follows(outer, inner) or outer.factor or inner.factor:
         return None
-    if outer.axis.is_whole and axis.is_whole:
+    # A few channels fill vectors only as part of a row, so such rows are pooled down first.
+    if outer.axis.is_whole and axis.is_whole and not item_size < inner.x_pitch < tuning.WIDE_PIXEL_BYTES:
         return inner._replace(axis=UNIT_AXIS._replace(size=cells, kernel=cells))
     if axis.outputs == 1:
         axis, inner = axis._replace(stride=axis.size), inner._replace(y_pitch=outer.y_pitch)
