@@ -66,6 +66,15 @@ def test_long_windows(operation, effort):
         check(Target("cpu"), case)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 5])
+@pytest.mark.parametrize(("pool", "dtype"), [(convjit.max_pool1d, "uint8"), (convjit.avg_pool1d, "float32")])
+def test_long_windows_side_by_side(pool, dtype, channels):
+    x = np.random.default_rng(0).normal(100, 20, (2, 2100, channels)).astype(dtype)
+    for window, stride, padding in (700, 700, 0), (2100, 1, 0), (301, 150, 9):
+        result, expected = (pool(x, window, stride=stride, padding=padding, backend=name) for name in ("cpu", "numpy"))
+        np.testing.assert_allclose(result, expected, rtol=2e-7)
+
+
 @pytest.mark.parametrize("taps", [2, 3, 5])
 @pytest.mark.parametrize("operation", SEPARABLE)
 def test_small_square_windows(operation, taps, effort):
@@ -108,6 +117,7 @@ def test_every_back_end_runs_those_passes(target):
         ((90, 400), 13, {"stride": 5, "padding": "SAME", "padding_mode": "reflect"}),
         ((1009, 1013), (1009, 1013), {}),
         ((1, 1_000_003), (1, 1_000_003), {}),
+        ((1, 30_011, 3), (1, 30_011), {}),
         ((307, 311, 3), (307, 311), {}),
     ],
     ids=str,

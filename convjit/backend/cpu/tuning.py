@@ -112,6 +112,7 @@ WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors st
 MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
 LARGEST_SQUARE = 5 if VECTOR_BYTES == LINE else 0  # it shifts too, and needs 32 registers
 LONGEST_SQUARE_ROW = 1 << 16  # elements
+MOST_TOTALLED_CHANNELS = 4
 TOTALS_PREFETCH_BYTES = 4096
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
 STRIP_BYTES = 8 << 10  # of a row, unless its window needs more

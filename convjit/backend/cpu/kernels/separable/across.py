@@ -75,7 +75,8 @@ def plan_row(
         if method == "direct":
             fold = fold._replace(run=direct_routine(own, total, None, shifts_for(taps, line)))
         elif method == "totals":
-            fold, length, entries = fold._replace(run=totals_routine(plain), stride=axis.stride), cells, 1
+            fold = fold._replace(run=totals_routine(plain, channels), stride=axis.stride)
+            length, entries = cells * channels, 1
         elif method == "scan":
             fold = fold._replace(run=scan_routine(plain, False), target_pitch=line * size)
             outputs, length = ceil_div(length, line), line

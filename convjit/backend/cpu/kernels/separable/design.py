@@ -15,6 +15,8 @@ from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Problem
 
+_UNSHARED = 2 * tuning.CYCLES_PER_THREAD  # work that one thread would do alone anyway
+
 
 class Design(NamedTuple):
     grid: Grid
@@ -98,14 +100,14 @@ class Design(NamedTuple):
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
-        if self.cycles <= tuning.FOLD_JOB_CYCLES:
+        if self.cycles <= _UNSHARED:
             return True
         if self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size:
             return False
         if all(each.axis.outputs > 1 or each.axis.kernel == 1 for each in self.grid):
             return True
         share = min(self.cycles / tuning.SHARES_OF_ONE_WINDOW, tuning.MOST_CYCLES_PER_JOB)
-        return self.cycles / self.boxes <= max(share, tuning.FOLD_JOB_CYCLES)
+        return self.cycles / self.boxes <= max(share, _UNSHARED)
 
 
 @lru_cache(maxsize=16)

@@ -125,8 +125,8 @@ class _Row(NamedTuple):
 
     def in_totals(self) -> Iterator[Recipe]:
         taps = self.axis.kernel
-        if self.channels == self.axis.dilation == 1 and taps > 1:
-            cycles = taps / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES
+        if self.channels <= tuning.MOST_TOTALLED_CHANNELS and self.axis.dilation == 1 and taps > 1:
+            cycles = self.channels * (taps / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES)
             yield self.ending(cycles, [Level("totals", taps, 1)], [Taps(1, range(1))], 1)
 
     def in_parts(self) -> Iterator[Recipe]:

@@ -1,6 +1,6 @@
-"""The totals fold: each window is a long run of adjacent elements, and gives one number."""
+"""The totals fold: each window is a long run of adjacent pixels, and gives one pixel."""
 
-from functools import partial, reduce
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,38 +9,53 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.folds.common import Arithmetic, Folder, Lines, fold_function
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import LINE
-from convjit.backend.cpu.simd import Register, constant, loop, prefetch, select, splat, store, word
-from convjit.backend.cpu.simd.reductions import across_lanes, join
+from convjit.backend.cpu.simd import Register, Value, constant, loop, prefetch, select, shuffle, splat, store, word
+from convjit.backend.cpu.simd.reductions import across_lanes
 
-_LANE_NUMBER = np.dtype("int8")
+_LANE_NUMBER = np.dtype("int16")
 
 
 @routine
-def totals_routine(arithmetic: Arithmetic) -> Folder:
-    """Here `taps` and `stride` count elements of a line, and each output has one entry in the table."""
-    size, both = arithmetic.source.itemsize, partial(join, arithmetic.reduction)
-    paired = arithmetic.paired
+def totals_routine(arithmetic: Arithmetic, channels: int) -> Folder:
+    """Here `taps` and `stride` count the pixels of a line, and each output has one entry in the table."""
+    size, paired, reduction = arithmetic.source.itemsize, arithmetic.paired, arithmetic.reduction
+    pixel, pile = channels * size, tuning.PILE_ROWS * paired.width
+
+    def join_groups(vectors: Sequence[Value]) -> list[Value]:
+        """A group of as many vectors as channels holds whole pixels, so the lanes of all groups match."""
+        return [part for number in range(channels) for part in arithmetic.join_pairs(vectors[number::channels])]
+
+    def total_of(start: Value, taps: Value) -> list[Register]:
+        piled, whole = (taps // pixels * pixels for pixels in (pile, paired.width))
+        rest = []
+        for first in range(0, channels * paired.width, paired.width):
+            count, lanes = (
+                (taps - whole) * channels - first,
+                constant([*range(paired.width)], _LANE_NUMBER, paired.width),
+            )
+            (cells,) = paired.read(start + whole * pixel + first * size, 1, count)
+            rest.append(
+                select(lanes < splat(count.cast("trunc", _LANE_NUMBER), paired.width), cells, paired.identity())
+            )
+        totals = [Register(vector) for vector in join_groups(rest)]
+        for line in loop(start, start + piled * pixel, pile * pixel):
+            for ahead in range(0, pile * pixel, LINE):
+                prefetch(line + (ahead + tuning.TOTALS_PREFETCH_BYTES))
+            arithmetic.take(totals, join_groups(paired.read(line, tuning.PILE_ROWS * channels, None)))
+        for line in loop(start + piled * pixel, start + whole * pixel, paired.width * pixel):
+            arithmetic.take(totals, arithmetic.read(line, len(totals), None))
+        return totals
 
     def emit(fold: Any, _factors: Any, lines: Lines) -> None:
-        wide, whole = (fold.taps // piece * piece for piece in (tuning.PILE_ROWS * paired.width, paired.width))
-        rest, lanes = fold.taps - whole, constant(list(range(paired.width)), _LANE_NUMBER, paired.width)
-        in_rest = lanes < splat(rest.cast("trunc", _LANE_NUMBER), paired.width)
-        windows = (lines.length - fold.taps) // fold.stride + 1
+        windows = (lines.length // channels - fold.taps) // fold.stride + 1
         for output in loop(0, lines.outputs):
             line, target = word(lines.table, output) + lines.start, lines.target + output * fold.target_pitch
             for window in loop(0, windows):
-                start = line + window * fold.stride * size
-                (last,) = paired.read(start + whole * size, 1, rest)
-                totals = [Register(each) for each in arithmetic.join_pairs([select(in_rest, last, paired.identity())])]
-                for first in loop(0, wide, tuning.PILE_ROWS * paired.width):
-                    for ahead in range(0, tuning.PILE_ROWS * paired.width * size, LINE):
-                        prefetch(start + first * size + (ahead + tuning.TOTALS_PREFETCH_BYTES))
-                    arithmetic.take(
-                        totals, arithmetic.join_pairs(paired.read(start + first * size, tuning.PILE_ROWS, None))
+                totals = [total.value for total in total_of(line + window * fold.stride * pixel, fold.taps)]
+                for channel in range(channels):
+                    own = shuffle(totals, range(channel, len(totals) * arithmetic.width, channels))
+                    store(
+                        target + (window * channels + channel) * arithmetic.total.itemsize, across_lanes(own, reduction)
                     )
-                for first in loop(wide, whole, paired.width):
-                    arithmetic.take(totals, arithmetic.read(start + first * size, len(totals), None))
-                total = across_lanes(reduce(both, [each.value for each in totals]), arithmetic.reduction)
-                store(target + window * arithmetic.total.itemsize, total)
 
     return fold_function(emit)
