@@ -195,6 +195,7 @@ def test_new_windows_strides_and_lengths_need_few_routines():
 def test_a_global_pool_reads_its_input_once_in_little_memory(shape):
     passes = passes_of("avg_pool2d", "cpu", shape, window=shape[:2])
     assert sum(part.pixels * part.taps for part in passes) < 1.01 * prod(shape[:2])
+    assert len(passes) <= 5
     scratch = max(each.tables.scratch_bytes for each in planned(passes))
     assert 2 * scratch + sum(spec.nbytes for spec in temporaries(passes)) < 4 << 20
 

@@ -124,6 +124,7 @@ FOLD_BOX_BYTES = 64 << 10  # short rows come in boxes this large, which share th
 MOST_FOLD_BOX_BYTES = 4 << 20  # beyond this, a temporary between the axes is cheaper
 TOTALS_BOX_CYCLES = 10_000
 FOLD_JOB_CYCLES = 100_000
+LEAST_SPLIT_CYCLES = 50_000  # less work than this does not repay a second pass
 SHARES_OF_ONE_WINDOW = 8  # a long window that is alone on its axis is cut up, unless there are this many boxes
 SHIFTED_TAP_CYCLES = 0.5  # these six are for a vector, against 1 for a tap that is loaded
 SLIDING_TAP_CYCLES = 0.6

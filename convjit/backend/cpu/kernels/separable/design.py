@@ -15,8 +15,6 @@ from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Problem
 
-_UNSHARED = 2 * tuning.CYCLES_PER_THREAD  # work that one thread would do alone anyway
-
 
 class Design(NamedTuple):
     grid: Grid
@@ -28,7 +26,7 @@ class Design(NamedTuple):
     is_square: bool  # a square fold does all the work
     is_staged: bool  # the input's rows have gaps, so the first fold reads a copy
     pixels: int  # of a strip along x
-    traffic: int  # the bytes of the input and the result
+    traffic: int  # the bytes that are read and written
 
     @property
     def is_deep(self) -> bool:
@@ -100,14 +98,14 @@ class Design(NamedTuple):
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
-        if self.cycles <= _UNSHARED:
+        if self.cycles <= tuning.LEAST_SPLIT_CYCLES:
             return True
         if self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size:
             return False
         if all(each.axis.outputs > 1 or each.axis.kernel == 1 for each in self.grid):
             return True
         share = min(self.cycles / tuning.SHARES_OF_ONE_WINDOW, tuning.MOST_CYCLES_PER_JOB)
-        return self.cycles / self.boxes <= max(share, _UNSHARED)
+        return self.cycles / self.boxes <= max(share, tuning.LEAST_SPLIT_CYCLES)
 
 
 @lru_cache(maxsize=16)
@@ -122,7 +120,8 @@ def design(problem: Problem) -> Design:
         recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
     square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, width)
-    traffic = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y))
+    cells = prod(min(each.axis.size, each.axis.outputs * each.axis.kernel) for each in grid)
+    traffic = cells * problem.x.dtype.itemsize + prod(problem.y.shape) * problem.y.dtype.itemsize
     least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs, traffic)
     return _with_more_rows(least if square else least._replace(pixels=_strip_pixels(least)))
 
