@@ -1,4 +1,4 @@
-"""`convjit::call`, the operator behind every layer and every public call that PyTorch has to know about."""
+"""Public calls on tensors: which of them PyTorch has to see, and the operator that shows them to it."""
 
 import marshal
 from collections.abc import Mapping, Sequence
@@ -16,16 +16,13 @@ from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import check_dtype, is_bfloat16
 from convjit.problem.filters import join_factors
-from convjit.problem.layout import Layout, result_spec
+from convjit.problem.layout import Layout
 from convjit.problem.options import parse_layout
 from convjit.shortcut import VALUES_ONLY, is_plain_value
 from convjit.torch import activations, rules, shortcut, standard
-from convjit.torch.calls import Operands, TensorCall, array_spec, parse
-from convjit.torch.kernel import LIBRARY, OPERANDS
-from convjit.torch.memory import format_strides
-from convjit.torch.recipe import as_size, decode, encode, filled, holds_array, with_blanks
-
-_AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+from convjit.torch.calls import Operands, TensorCall, parse
+from convjit.torch.composite import call, call_with, write
+from convjit.torch.recipe import as_size, decode, encode, holds_array, with_blanks
 
 
 def route(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any], packs: Packs | None) -> Any:
@@ -72,7 +69,7 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
     if out is None:
         return invoke(operation, inputs, options)
     with torch.autocast("cuda" if isinstance(out, Tensor) and out.is_cuda else "cpu", enabled=False):
-        torch.ops.convjit.write.default(out, invoke(operation, inputs, options))
+        write(out, invoke(operation, inputs, options))
     return out
 
 
@@ -94,7 +91,7 @@ def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any],
         values: list[Tensor] = []
         options = {name: with_blanks(value, values) for name, value in options.items()}
         if values:
-            return torch.ops.convjit.call_with.default(*operands, encode(operation.name, options, None, folded), values)
+            return call_with(*operands, encode(operation.name, options, None, folded), values)
     # Sizes may be symbolic, so they travel beside the text.
     size = None
     if operation.size_option and (size := as_size(options.get(operation.size_option))) is not None:
@@ -113,9 +110,9 @@ def _attempt(operation: Operation, operands: Operands, options: Any, folded: Any
         return None
 
     def parse_plain(operands: Operands) -> TensorCall | None:
-        return (
-            parse(operands, decode(encode(operation.name, options, None, folded))) if is_plain_value(options) else None
-        )
+        if not is_plain_value(options):
+            return None
+        return parse(operands, decode(encode(operation.name, options, None, folded)))
 
     call = shortcut.direct_call((operation, spelling), operands, parse_plain)
     return call and rules.run(operands, call, call.compute)
@@ -163,54 +160,3 @@ def _as_tensor(array: Any, name: str, device: torch.device | None) -> Tensor:
     check_dtype(name, array.dtype)
     readable = np.array(array, np.float32 if is_bfloat16(array.dtype) else None, order="C")
     return torch.from_numpy(readable).to(device=device, dtype=tensors.torch_type(array.dtype))
-
-
-def _autocast_type(x: Tensor) -> torch.dtype | None:
-    device = "cuda" if x.is_cuda else "cpu"
-    casts = torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if casts else None
-
-
-def _call(
-    first: Tensor,
-    second: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    text: str,
-    size: Sequence[int] | None,
-    channels_last: bool | None = None,
-) -> Tensor:
-    """With `channels_last`, the caller chooses the memory format of the result."""
-    recipe = decode(text)
-    # Kernels round the other operands to x's type as they read them, so only x needs the cast.
-    if (dtype := _autocast_type(first)) is not None and recipe.operation.name in _AUTOCAST:
-        first = first.to(dtype)
-    operands, strides = (first, second, bias, residual), None
-    if torch_internals.is_exporting_to_onnx():
-        return standard.compute(recipe.operation, operands, recipe.sized(size))
-    if channels_last is not None:
-        strides = format_strides(parse(operands, recipe, size).result.shape, channels_last)
-    return rules.step(operands, recipe, size, strides)
-
-
-def _call_with(first: Tensor, second: Any, bias: Any, residual: Any, text: str, values: Sequence[Tensor]) -> Tensor:
-    """`call`, for a recipe with blanks. `torch.jit.trace` records it whole, so each run fills them afresh."""
-    return _call(first, second, bias, residual, filled(text, values), None)
-
-
-def _write(out: Tensor, result: Tensor) -> Tensor:
-    """`copy_`, where `out` must fit as it must outside a trace."""
-    shape, _, dtype = array_spec(result.shape, result.stride(), result.dtype)
-    result_spec(shape, dtype, None, array_spec(out.shape, out.stride(), out.dtype))
-    return out.copy_(result)
-
-
-for _name, _schema, _function in (
-    ("call", f"({OPERANDS}, str recipe, SymInt[]? size, bool? channels_last=None) -> Tensor", _call),
-    ("call_with", f"({OPERANDS}, str recipe, Tensor[] values) -> Tensor", _call_with),
-    ("write", "(Tensor(a!) out, Tensor result) -> Tensor(a!)", _write),
-):
-    LIBRARY.define(_name + _schema, tags=torch.Tag.pt2_compliant_tag)
-    for _key in "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Functionalize":
-        LIBRARY.impl(_name, _function, _key)
-call = torch.ops.convjit.call.default

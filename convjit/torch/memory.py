@@ -38,3 +38,8 @@ def preferring(preferred: Sequence[int], shape: Sequence[int], strides: Sequence
     """`strides`, or `preferred` if the two differ only on axes of one cell, and so place every cell alike."""
     alike = all(extent == 1 or one == other for extent, one, other in zip(shape, preferred, strides, strict=True))
     return (*(preferred if alike else strides),)
+
+
+def along_channels(values: torch.Tensor, channel_axis: int | None, ndim: int) -> torch.Tensor:
+    """A value for each channel, shaped to broadcast."""
+    return values.reshape([-1 if axis == channel_axis else 1 for axis in range(ndim)])

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from convjit import torch_internals
-from convjit.problem import Sliding
 from convjit.torch import activations, shortcut
 from convjit.torch.calls import Operands, TensorCall, parse
 from convjit.torch.kernel import LIBRARY, kernel
+from convjit.torch.memory import along_channels
 from convjit.torch.recipe import Recipe, decode
 
 
@@ -115,7 +115,7 @@ class _Convjit(torch.autograd.Function):
             first, second, result = map(torch_internals.primal, ctx.saved_tensors)
             terms = _rule(call).tangent(call, first, second, first_tangent, second_tangent)
             if bias_tangent is not None:
-                terms.append(along_channels(bias_tangent, call.sliding, result.ndim))
+                terms.append(along_channels(bias_tangent, call.sliding.channel_axis, result.ndim))
             if residual_tangent is not None:
                 terms.append(residual_tangent)
             tangent = sum(terms, torch.zeros_like(result)).to(result.dtype)
@@ -123,10 +123,6 @@ class _Convjit(torch.autograd.Function):
 
 
 _apply = torch_internals.bare_apply(_Convjit)
-
-
-def along_channels(bias: Tensor, sliding: Sliding, ndim: int) -> Tensor:
-    return bias.reshape([-1 if axis == sliding.channel_axis else 1 for axis in range(ndim)])
 
 
 def _differentiate(*arguments: Any) -> Tensor:

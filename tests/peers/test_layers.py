@@ -230,5 +230,5 @@ def test_bad_input_is_explained():
         layer(torch.zeros(1, 5, 8, 8))
     with pytest.raises(TypeError, match="must be a tensor, not ndarray"):
         layer(torch.zeros(1, 3, 8, 8).numpy())
-    with pytest.raises(TypeError, match="complex64"):
-        layer(torch.zeros(1, 3, 8, 8, dtype=torch.complex64))
+    with pytest.raises(TypeError, match="uint64"):
+        layer(torch.zeros(1, 3, 8, 8, dtype=torch.uint64))

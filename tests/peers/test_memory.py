@@ -2,6 +2,8 @@
 
 import random
 
+import dask.array as da
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -33,6 +35,15 @@ def test_no_storage_is_pinned(name, dtype, trains):
     for tensor in result, *tensors, *(tensor.grad for tensor in tensors if tensor.grad is not None):
         values = tensor.detach().flatten().clone()
         assert_close(tensor.detach().resize_(10_000)[: len(values)], values, rtol=0, atol=0)
+
+
+def test_what_outlives_a_call_does_not_point_into_a_tensor():
+    x, w = np.arange(5.0), torch.tensor([1.0, 10], dtype=torch.float64)
+    conv, step, lazy = convjit.Conv(w), convjit.prepare(convjit.conv1d, x, w), convjit.conv1d(da.from_array(x), w)
+    w.zero_().resize_(100_000)
+    out = np.empty(4)
+    step(x, out)
+    assert conv(x).tolist() == out.tolist() == lazy.compute().tolist() == [10, 21, 32, 43]
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused():
