@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import _C, Tensor, nn
+from torch import _C, Tensor, get_num_threads, nn
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -30,6 +31,11 @@ _RECORDING = _bits("Tracer", "Python", "PreDispatch")
 _INTERCEPTING = ~_bits("BackendSelect", "ADInplaceOrView")
 PLAIN_TYPES = Tensor, nn.Parameter
 
+# Looked up once, since every call of a layer asks them all.
+_thread_keys, _has_transform = _C._dispatch_tls_local_include_set, _C._are_functorch_transforms_active
+_has_autocast, _has_function_mode = _C._is_any_autocast_enabled, _C._is_torch_function_mode_enabled
+_has_profiler, _has_onednn = _C._autograd._profiler_enabled, _C._get_mkldnn_enabled
+
 
 def is_plain(value: Any) -> bool:
     """Whether it is a CPU or CUDA tensor whose operators go straight to autograd and its device."""
@@ -48,22 +54,22 @@ def holds_cells(tensor: Tensor) -> bool:
 
 def is_recording() -> bool:
     """Whether `torch.jit.trace` or a dispatch mode, such as `make_fx`'s, follows this thread's operators."""
-    return bool(_C._dispatch_tls_local_include_set().raw_repr() & _RECORDING)
+    return bool(_thread_keys().raw_repr() & _RECORDING)
 
 
 def is_intercepted() -> bool:
     """Whether any tracer, dispatch mode or transform does."""
-    return torch.compiler.is_dynamo_compiling() or bool(_C._dispatch_tls_local_include_set().raw_repr() & _INTERCEPTING)
+    return is_dynamo_compiling() or _thread_keys().raw_repr() & _INTERCEPTING != 0
 
 
 def is_observed() -> bool:
     """Whether autocast, the profiler or a function mode is on. They do no harm to a call that they miss."""
-    return _C._is_any_autocast_enabled() or _C._is_torch_function_mode_enabled() or _C._autograd._profiler_enabled()
+    return _has_autocast() or _has_function_mode() or _has_profiler()
 
 
 def has_tangents() -> bool:
     """Whether tensors may have forward-mode gradients, or gradients that a transform hides."""
-    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _has_transform()
 
 
 def is_exporting_to_onnx() -> bool:
@@ -137,7 +143,7 @@ COMPUTING_METHODS = "forward", "_conv_forward", "_output_padding"  # of a convol
 
 def kernel_settings() -> tuple[bool, int]:
     """The settings that sway PyTorch's choice of kernel on the CPU, and so of memory format."""
-    return _C._get_mkldnn_enabled(), torch.get_num_threads()
+    return _has_onednn(), get_num_threads()
 
 
 def keeps_channels_last(x_shape: Sequence[int], w_shape: Sequence[int], dtype: torch.dtype, *arguments: Any) -> bool:

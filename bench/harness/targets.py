@@ -65,6 +65,7 @@ CONTESTS = {
     "convert torch": Contest("whole networks: `convert` against PyTorch", 1.3, 0.95),
     "time loop": Contest("time loops with `prepare`: against a hand-written Numba loop", 1.0, 1.0),
     "zero taps": Contest("a star of 25 taps in a 9x9x9 kernel: against 25 adjacent taps", worst=0.7),
+    "small layer": Contest("small converted layers against `torch.nn`", 1.0, 0.9),
     "dask": Contest("Zarr to Zarr, against dask-image", 3.0),
     "numba-cuda direct": Contest("numba-cuda against cupy's direct kernels", 0.5),
     "cupy copy": Contest("pooling and `pad` against a copy of the same bytes", 0.7),

@@ -6,7 +6,9 @@
 import ctypes
 import mmap
 import sys
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -83,16 +85,21 @@ def needs_gradient(tensor: Tensor) -> bool:
 
 
 def empty(spec: Spec) -> Tensor:
-    strides = tuple(stride // spec.dtype.itemsize for stride in spec.strides)
-    return empty_strided(spec.shape, strides, torch_type(spec.dtype))
+    strides = [stride // spec.dtype.itemsize for stride in spec.strides]
+    return maker(spec.shape, strides, torch_type(spec.dtype))()
 
 
-def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A large one asks for huge pages, as NumPy's arrays do: small ones take longer to fault in than to fill."""
-    tensor = torch_internals.empty_on_cpu(shape, strides, dtype)
-    if tensor.nbytes >= _HUGE_FROM and sys.platform == "linux":
-        start, nbytes = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE), ctypes.c_size_t(tensor.nbytes)
-        ctypes.pythonapi.madvise(start, nbytes, mmap.MADV_HUGEPAGE)
+def maker(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """What makes new tensors of this form, without gaps."""
+    is_huge = prod(shape) * dtype.itemsize >= _HUGE_FROM and sys.platform == "linux"
+    return partial(_on_huge_pages if is_huge else torch_internals.empty_on_cpu, (*shape,), (*strides,), dtype)
+
+
+def _on_huge_pages(*form: Any) -> Tensor:
+    """As NumPy's large arrays are: small pages take longer to fault in than to fill."""
+    tensor = torch_internals.empty_on_cpu(*form)
+    start, nbytes = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE), ctypes.c_size_t(tensor.nbytes)
+    ctypes.pythonapi.madvise(start, nbytes, mmap.MADV_HUGEPAGE)
     return tensor
 
 

@@ -47,7 +47,7 @@ class TensorCall:
     def compute(self, first: Tensor, second: Any, bias: Any, residual: Any) -> Tensor:
         """The result for plain tensors, behind PyTorch's back."""
         if self._is_addressable and (plan := self._plan() or self._find_plan()):
-            result = tensors.empty_strided(*self.result)
+            result = self._allocate()
             addresses = (
                 first.data_ptr(),
                 None if second is None else second.data_ptr(),
@@ -64,6 +64,10 @@ class TensorCall:
         with hosting.at_most_threads(torch.get_num_threads()):
             dispatch.execute(self.recipe.operation, arrays, self.recipe.sized(shape))
         return result
+
+    @hosting.cached_attribute
+    def _allocate(self) -> Callable[[], Tensor]:
+        return tensors.maker(*self.result)
 
     def _find_plan(self) -> dispatch.Plan | None:
         """A plan that runs on addresses, if the back end has such. The dispatcher alone decides how long it is kept."""

@@ -7,25 +7,25 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
-from convjit import dispatch, torch_internals
+from convjit import dispatch
 from convjit.torch.calls import Operands, TensorCall
 from convjit.torch.recipe import holds_array
-from convjit.torch_internals import kernel_settings
+from convjit.torch_internals import PLAIN_TYPES, guard, is_intercepted, is_observed, is_plain, kernel_settings
 
 _MOST_VARIANTS = 4  # of strides and types, for the same settings and shape
 
 
 def is_direct(operands: Operands) -> bool:
     """Whether nothing but autograd would see an operator, so that we may save its cost."""
-    if torch_internals.is_intercepted() or torch_internals.is_observed():
+    if is_intercepted() or is_observed():
         return False
-    return all(operand is None or torch_internals.is_plain(operand) for operand in operands)
+    return all(operand is None or is_plain(operand) for operand in operands)
 
 
 def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operands], Any]) -> TensorCall | None:
     """`parse(operands)` if the call is direct, or None. `settings` are all else that `parse` depends on."""
     x, w, bias, residual = operands
-    if type(x) not in torch_internals.PLAIN_TYPES or torch_internals.is_intercepted() or torch_internals.is_observed():
+    if type(x) not in PLAIN_TYPES or is_intercepted() or is_observed():
         return None
     given = (x,) if w is None else (x, w) if bias is None else (x, w, bias)
     if residual is not None:
@@ -40,7 +40,7 @@ def direct_call(settings: Hashable, operands: Operands, parse: Callable[[Operand
     if not is_direct(operands) or holds_array(settings):
         return None
     if call := parse(operands):
-        variants[:] = (torch_internals.guard(given), call), *variants[: _MOST_VARIANTS - 1]
+        variants[:] = (guard(given), call), *variants[: _MOST_VARIANTS - 1]
     return call
 
 
