@@ -26,6 +26,7 @@ def attempt(
     x, second, bias, residual, out = operands
     dtype = options.get("dtype")
     has_type = dtype is not None and isinstance(dtype, type | np.dtype)  # which marshal does not take
+    spelling: bytes | None
     try:
         spelling = options_key or marshal.dumps({**options, "dtype": None} if has_type else options, VALUES_ONLY)
     except ValueError:

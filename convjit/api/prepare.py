@@ -48,7 +48,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
     requests, result = requests_of("prepare", function, x, *arguments, **options)
     if len(requests) != 1 or requests[0].operands[FIRST] is not x or requests[0].result is not result:
         raise TypeError(f"prepare takes one convolution, filter or pool of x, which this call of {function!r} is not.")
-    operation, operands, arrays, options, call, _ = requests[0]
+    operation, operands, arrays, parsed, call, _ = requests[0]
 
     def held(slot: int) -> Any:
         if operands[slot] is None:
@@ -59,7 +59,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
 
     first = Spec(arrays[FIRST].shape, arrays[FIRST].strides, arrays[FIRST].dtype)
     on_host = not isinstance(arrays[FIRST], DeviceArray)
-    return Prepared(operation, [*map(held, (SECOND, BIAS, RESIDUAL))], deepcopy(options), first, call.result, on_host)
+    return Prepared(operation, [*map(held, (SECOND, BIAS, RESIDUAL))], deepcopy(parsed), first, call.result, on_host)
 
 
 class Prepared:

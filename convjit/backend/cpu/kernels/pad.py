@@ -10,7 +10,7 @@ from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import Tables, quotient
-from convjit.backend.cpu.runtime.records import record, size_of
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, place
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
@@ -56,7 +56,7 @@ def plan(problem: Problem) -> Pass:
     tiling = plan_jobs(problem.batch, cuts, [Block(0, channels, 0, channels)], cycles, pixels, 1)
     strides = Strides(*y.strides)
     source = plan_source(problem, Staging(False, y.dtype, always_copy=True, into=y), tiling, tables)
-    result = Output(place(y), strides, strides, None)
+    result = Output(place(y), strides, strides, NO_ROUTINE)
     data = _Copy(
         tiling.cuts,
         tiling.boxes,

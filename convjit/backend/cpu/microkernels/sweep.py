@@ -55,7 +55,7 @@ def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> 
         if sums + weights + 1 <= REGISTERS:
             # Most loads straddle two cache lines, and count twice.
             products, loads = sums * taps, 2 * (positions + taps - 1) * vectors + taps * together
-            slots = max(products, loads, tuning.SUMS_TO_HIDE_LATENCY * taps)
+            slots: float = max(products, loads, tuning.SUMS_TO_HIDE_LATENCY * taps)
             slots += (loads + tuning.TERM_INSTRUCTIONS) / tuning.INSTRUCTIONS_PER_SLOT
             cycles = slots / tuning.MULTIPLY_ADDS_PER_CYCLE
             shapes.append(

@@ -89,7 +89,9 @@ class Linked:
             addresses = tables.list([memory.ctypes.data for memory in fresh.values()]).address
             most_threads = threads.available() if threads.useful_threads(plan.cycles) > 1 else 1
             self._run(tables.add(plan), tuple(operands), addresses, most_threads)
-        kept = np.array([packs.setdefault(key, fresh.get(key)).ctypes.data for key in self._keepable], np.int64)
+        for key, memory in fresh.items():
+            packs.setdefault(key, memory)
+        kept = np.array([packs[key].ctypes.data for key in self._keepable], np.int64)
         return packs.setdefault(self._kept_key, (kept.ctypes.data, kept))
 
     @hosting.cached_attribute

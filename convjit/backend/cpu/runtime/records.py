@@ -26,6 +26,7 @@ from convjit.backend.cpu.runtime.compiler import WORD_TYPE, AttributeTemplate, P
 WORD = 8
 
 Record = Any  # one that a routine writes to, which a NamedTuple's type would forbid
+NO_ROUTINE: Any = None  # for a field that is never called in this plan
 
 
 class Address(int):
@@ -54,7 +55,7 @@ def _is_signature(kind: Any) -> bool:
 
 
 @cache
-def _fields(kind: type) -> dict[str, _Field]:
+def _fields(kind: Any) -> dict[str, _Field]:
     fields, offset = {}, 0
     for name, annotation in kind.__annotations__.items():
         fields[name] = _Field(offset, _required(annotation))
@@ -63,7 +64,7 @@ def _fields(kind: type) -> dict[str, _Field]:
 
 
 @cache
-def size_of(kind: type) -> int:
+def size_of(kind: Any) -> int:
     return sum(size_of(field.kind) for field in _fields(kind).values()) if _is_record(kind) else WORD
 
 
@@ -73,7 +74,7 @@ def offset_of(kind: type, name: str) -> int:
 
 def words_of(item: Any, kind: Any = None) -> Iterator[int]:
     """A record as it lies in memory. `kind` is the record type, if `item` is a plain tuple."""
-    for (name, field), value in zip(_fields(kind or type(item)).items(), item, strict=True):
+    for (name, field), value in zip(_fields(kind or item.__class__).items(), item, strict=True):
         if field.kind is int:
             yield value
         elif _is_record(field.kind):

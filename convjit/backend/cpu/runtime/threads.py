@@ -26,7 +26,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime import compiler
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import Cell, address, c_function, exchange, fetch_add, get, stack_bytes
-from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, record, size_of
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, Record, item, offset_of, record, size_of
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
 
@@ -93,14 +93,14 @@ class Team(NamedTuple):
     """The threads of the process. Times are in nanoseconds."""
 
     busy: int = 0  # a call has them
-    driver: _Driver | None = None
+    driver: _Driver = NO_ROUTINE
     cycles_per_thread: int = 0
-    member: _Member | None = None
-    thread_main: _ThreadMain | None = None
-    users_threads: _Getter | None = None  # what `numba.set_num_threads` has set
-    in_openmp: _Getter | None = None
-    get_prange_threads: _Getter | None = None
-    set_prange_threads: _Setter | None = None
+    member: _Member = NO_ROUTINE
+    thread_main: _ThreadMain = NO_ROUTINE
+    users_threads: _Getter = NO_ROUTINE  # what `numba.set_num_threads` has set
+    in_openmp: _Getter = NO_ROUTINE
+    get_prange_threads: _Getter = NO_ROUTINE
+    set_prange_threads: _Setter = NO_ROUTINE
     limit: int = 0  # on threads, until `limit_ends`
     limit_ends: int = 0
     backoff: int = 0

@@ -27,7 +27,7 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
     per_row = move_cycles(side, inside, count, columns - border, channels)
     per_row += 2 * move_cycles(side, outside, count, ceil_div(border, 2), channels)
     # Cells that lie apart bring in more memory than is copied.
-    gap = min(abs(stride) for stride, extent in zip(inside.strides, (columns + 1, channels), strict=True) if extent > 1)
+    gap = min(abs(source.strides[3] * x.spacing), abs(source.strides[4]) if channels > 1 else LINE)
     per_row += columns * channels * min(gap, LINE) * tuning.STAGED_BYTE_CYCLES
     copy_bytes = z.mean_halo * y.mean_halo * columns * channels * staging.dtype.itemsize * len(staging.segments)
     if copy_bytes > tuning.L2_ROOM:

@@ -8,7 +8,7 @@ import numpy as np
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch, skewed
 from convjit.backend.cpu.runtime.memory import Tables, put, quotient
-from convjit.backend.cpu.runtime.records import WORD
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import activate
@@ -49,7 +49,7 @@ class Output(NamedTuple):
     start: Place
     strides: Strides
     box_strides: Strides
-    move: Mover | None
+    move: Mover
 
 
 class Finish(NamedTuple):
@@ -101,7 +101,7 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
     scratch = scratch_side(dtype, planar)
     fixed_channels = problem.y.shape[4] if len(tiling.bands) == 1 and problem.y.shape[4] <= MOST_WAYS else None
 
-    def output(view: View, move: Callable[[Side], Mover | None]) -> Output:
+    def output(view: View, move: Callable[[Side], Mover]) -> Output:
         image, *spatial, channel = view.strides
         z, y, x = (pitch * cut.subgrids for pitch, cut in zip(spatial, cuts, strict=True))
         side = Side(view.dtype, (x, channel))
@@ -115,13 +115,16 @@ def plan_finish(problem: Problem, planar: bool, spare_outputs: int, tiling: Tili
     stages = (averages, problem.bias is not None, problem.residual is not None, activation_name(problem.activation))
     result = output(
         problem.y,
-        lambda side: None if is_direct(side) or (in_place and not planar) else mover(side, scratch, fixed_channels),
+        lambda side: (
+            NO_ROUTINE if is_direct(side) or (in_place and not planar) else mover(side, scratch, fixed_channels)
+        ),
     )
-    residual = result._replace(move=None)
+    residual = result._replace(move=NO_ROUTINE)
     if problem.residual:
         via = problem.operand_dtype
         residual = output(
-            problem.residual, lambda side: None if is_direct(side) and via == dtype else mover(scratch, side, via=via)
+            problem.residual,
+            lambda side: NO_ROUTINE if is_direct(side) and via == dtype else mover(scratch, side, via=via),
         )
 
     def counted(axis: Axis, subgrids: int, extent: int) -> Counted:

@@ -37,13 +37,13 @@ class Source(NamedTuple):
     fill: int
     fill_row: int
     item_size: int
-    move_inside: Mover | None
-    move_border: Mover | None
-    move_fill: Mover | None
+    move_inside: Mover
+    move_border: Mover
+    move_fill: Mover
     copy: Strides  # of the halo's copy; `image` is from one box's to the next
     segments: List  # a copied row holds these runs of halo cells, given as position offsets
     segment_bytes: int
-    gather: Gather | None  # unless the input is read in place
+    gather: Gather  # unless the input is read in place
     edges: int  # scratch
 
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, pixel_pitch, skewed
-from convjit.backend.cpu.runtime.memory import Tables, put, quotient
-from convjit.backend.cpu.runtime.records import WORD, item, size_of
+from convjit.backend.cpu.runtime.memory import Tables, address, put, quotient
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.boxes import Box, Strides
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.gather import Source, gather_routine, look_up, plan_border
-from convjit.backend.cpu.transfer.move import Mover, Side, mover
+from convjit.backend.cpu.transfer.move import Side, mover
 from convjit.counts import round_up
 from convjit.geometry import ZERO
 from convjit.problem import Problem, View
@@ -82,7 +82,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
     takes_planes = staging.into and staging.into.strides[4] != size  # a few at a time
     channels = x.shape[4] if len(tiling.bands) == 1 and not takes_planes else None
     readable = staging.reads_in_place(problem)
-    movers: list[Mover | None] = [None] * 3
+    movers = [NO_ROUTINE] * 3
     if not readable:
         copied, inside = staging.side(tiling.inputs_per_job), x.strides[3] * tiling.cuts.x.spacing
         sources = (inside, x.strides[4]), (None, x.strides[4]), (0, size)
@@ -106,7 +106,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         copy=Strides(*staging.into.strides) if staging.into else strides,
         segments=tables.list(staging.segments),
         segment_bytes=segment_bytes,
-        gather=None if readable else gather_routine(),
+        gather=NO_ROUTINE if readable else gather_routine(),
         edges=tables.scratch(columns.halo * size_of(_Edge) if readable else 0),
     )
 
@@ -133,12 +133,12 @@ def _copy_pixels_routine() -> Stage:
 
 @routine
 def _list_pixels_routine() -> Stage:
-    def list_pixels(source: Source, context: Context, box: Box, first_channel: int, _channels: int, _copy: int) -> None:
+    def list_pixels(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
         width, pitch = box.x.cells, source.x.halo * WORD
         strides, spacing, edges = source.strides, source.x.spacing, context.scratch + source.edges
         image = locate(context, source.start) + box.image * strides.image + first_channel * strides.channel
         fill = source.fill + first_channel * strides.channel
-        box.zero = fill + ~ZERO * source.fill_row
+        record(Box, address(box)).zero = fill + ~ZERO * source.fill_row
         # Rows are listed as if they had no border, and then the cells of the border are put right.
         count = x = 0
         while x < width:

@@ -22,7 +22,7 @@ from convjit.backend.cpu.runtime.link import Linked, Packing, Pass
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
 from convjit.backend.cpu.runtime.nested import Nested, plan_nested, run_nested
-from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, place
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, blocks_across_groups
@@ -103,7 +103,7 @@ def plan(problem: Problem) -> Pass:
         boxes=tiling.boxes,
         bands=tables.list(tiling.bands),
         source=values,
-        mask=source(mask, mask_fill) if mask else values._replace(gather=None),
+        mask=source(mask, mask_fill) if mask else values._replace(gather=NO_ROUTINE),
         split=split_routine(dtype, problem.reduction, nan, mask is not None),
         inner=inner,
         merge=merge_routine(dtype, problem.reduction, marks_empty),

@@ -18,7 +18,7 @@ from convjit.problem import Problem
 
 Pattern = tuple[tuple[int, int], ...]  # the row and column of each tap
 
-SQUARE: Pattern = tuple(product(range(3), range(3)))  # type: ignore[arg-type]
+SQUARE: Pattern = tuple(product(range(3), range(3)))
 CROSS: Pattern = ((0, 1), (1, 0), (1, 1), (1, 2), (2, 1))
 COLUMN: Pattern = ((0, 0), (1, 0), (2, 0))
 ROW: Pattern = ((0, 0), (0, 1), (0, 2))
@@ -75,7 +75,10 @@ def plan_listing(
         for pattern in patterns
     ]
     uncovered = tables.scratch(problem.taps * WORD)
-    listing = _Listing(target, keeps_zeros, tables.list(placings), depth, rows, columns, *pitches, uncovered)  # type: ignore[call-arg]
+    z_entries, y_entries, x_shift = pitches
+    listing = _Listing(
+        target, keeps_zeros, tables.list(placings), depth, rows, columns, z_entries, y_entries, x_shift, uncovered
+    )
     return Step(_listing_routine(problem.sum_dtype), tables.add(listing), 1)
 
 
