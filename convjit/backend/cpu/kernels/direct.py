@@ -68,6 +68,7 @@ def declines(problem: Problem) -> str | None:
 
 def staging_for(problem: Problem) -> Staging:
     merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN and problem.axes[2].kernel > 1
+    merges &= all(axis.stride <= axis.kernel for axis in problem.axes)  # or the copy would hold cells that nobody reads
     return Staging(planar=False, dtype=problem.sum_dtype, always_copy=merges, dense=merges)
 
 

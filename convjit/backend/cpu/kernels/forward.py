@@ -22,7 +22,7 @@ from convjit.problem import Problem
 class Compute(Protocol):
     """Reads the `sources` of each of `count` boxes, and writes its `target`."""
 
-    def __call__(self, data: Any, context: Context, boxes: int, count: int, band: Band) -> None: ...
+    def __call__(self, data: Any, context: Context, boxes: int, count: int, band: Band, /) -> None: ...
 
 
 class Core(NamedTuple):
