@@ -1,5 +1,6 @@
 """Keeps forks and Ctrl-C away from imports and compilations, which neither may leave half done."""
 
+import logging  # noqa: F401  # so that a fork takes its lock after ours: imports and compilations need it
 import os
 import signal
 import sys

@@ -157,6 +157,24 @@ def fork_during_first_calls():
         assert child.exitcode == 0
 
 
+def fork_while_an_import_logs():
+    import logging
+
+    from convjit import hosting
+
+    def log_in_an_import():
+        with hosting.undisturbed():
+            inside.set()
+            time.sleep(0.3)
+            logging.getLogger("a library")
+
+    inside = threading.Event()
+    threading.Thread(target=log_in_an_import).start()
+    inside.wait()
+    if not os.fork():
+        os._exit(0)
+
+
 def print_unguarded_imports():
     """A child that is forked while another thread imports a module can never import it."""
     from convjit import hosting

@@ -45,6 +45,10 @@ def test_forks_while_another_thread_imports_and_compiles(tmp_path):
     run(programs.fork_during_first_calls, CONVJIT_CACHE_DIR=tmp_path)
 
 
+def test_a_fork_waits_for_an_import_that_logs():
+    run("-c", "import convjit; from tests import programs; programs.fork_while_an_import_logs()")
+
+
 def test_a_call_imports_only_where_a_fork_has_to_wait():
     assert run(programs.print_unguarded_imports).split() == []
 
