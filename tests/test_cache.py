@@ -11,6 +11,7 @@ import pytest
 
 import convjit
 from convjit import cache
+from convjit.backend.cpu.runtime import compiler
 from tests import programs
 from tests.programs import finish, run, start
 
@@ -120,6 +121,12 @@ def test_the_cache_stays_bounded_and_removes_only_its_oldest_entries(folder, mon
 def test_numbas_optimisation_level_does_not_reach_the_kernels(warm, tmp_path):
     run(programs.pad_a_row, CONVJIT_CACHE_DIR=tmp_path / "other", NUMBA_OPT=0, NUMBA_DEBUGINFO=1)
     assert all(path.read_bytes() == (warm / path.name).read_bytes() for path in (tmp_path / "other").iterdir())
+
+
+def test_another_python_has_its_own_entries(monkeypatch):
+    own = compiler.settings()
+    monkeypatch.setattr("sys.implementation.cache_tag", "cpython-399")
+    assert compiler.settings() != own
 
 
 def test_ever_new_windows_strides_and_lengths_compile_a_bounded_set():

@@ -6,6 +6,7 @@ takes a third of the time of `@njit`, and Numba's settings for users' own code d
 
 import ctypes
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, reduce
@@ -228,7 +229,8 @@ def _compile(function: Any, parameters: Sequence[Any], uses_prange: bool = False
 def settings() -> tuple[Any, ...]:
     """All that the machine code depends on, beside our source."""
     checks = config.BOUNDSCHECK, config.DEBUG_JIT, config.DEBUG_NRT, getattr(config, "JIT_COVERAGE", 0)
-    return numba.__version__, llvmlite.__version__, _TRIPLE, CPU_NAME, _FEATURES, checks
+    objects = sys.implementation.cache_tag, object.__basicsize__  # routines read Python's tuples
+    return objects, numba.__version__, llvmlite.__version__, _TRIPLE, CPU_NAME, _FEATURES, checks
 
 
 def translate(function: Any, parameters: Sequence[Any], symbol: str, uses_prange: bool = False) -> Any:
