@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import convjit
+from convjit import ndimage
 from tests.cases import OPERATIONS, samples
 from tests.checks import assert_matches_reference, assert_same
 from tests.targets import REFERENCE, Target
@@ -132,6 +133,43 @@ def test_arrays_that_do_not_match_or_that_overlap_are_refused(call, misfit):
     with pytest.raises(ValueError, match=r"prepared for|overlaps|read-only"):
         call(step, *MISFITS[misfit])
     assert not MEMORY.any()
+
+
+def test_a_misfit_inside_prange_is_raised_from_any_thread():
+    @numba.njit(parallel=True)
+    def each_field(step, fields, out, misfit):
+        for number in numba.prange(len(fields)):
+            step(fields[number], fields[number] if number == misfit else out[number])
+
+    step, fields = convjit.prepare(convjit.filter2d, X, HEAT), np.ones((4, 8, 8))
+    for misfit in 0, 3:
+        with pytest.raises(ValueError, match="overlaps"):
+            each_field(step, fields, np.empty_like(fields), misfit)
+    each_field(step, fields, out := np.empty_like(fields), -1)
+    assert_same(out, fields)
+
+
+def test_an_empty_batch():
+    step, out = convjit.prepare(convjit.max_pool1d, np.ones((0, 6, 2)), 2), np.empty((0, 3, 2))
+    assert step(np.ones((0, 6, 2)), out) is out
+
+
+def test_true_counts_as_one_whatever_its_byte():
+    mask = np.uint8([0, 255, 255, 0, 1]).view(bool)
+    step, out = convjit.prepare(convjit.conv1d, mask, np.int8([1, 1])), np.empty(4, np.int32)
+    assert step(mask, out).tolist() == [1, 2, 1, 1]
+    from_njit(step, mask.view(np.uint8) == 0, out)
+    assert out.tolist() == [1, 0, 1, 1]
+    with pytest.raises(ValueError, match="byte other than 1"):
+        from_njit(step, mask, out)
+
+
+def test_an_example_is_never_written_to():
+    x = np.arange(64.0).reshape(8, 8)
+    assert "chosen" in convjit.explain(ndimage.convolve, x, HEAT, output=x)
+    with pytest.raises(TypeError, match="one convolution, filter or pool"):
+        convjit.prepare(ndimage.convolve, x, HEAT, output=x)
+    assert_same(x, np.arange(64.0).reshape(8, 8))
 
 
 def test_what_cannot_be_prepared_is_refused():

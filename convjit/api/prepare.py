@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convjit import dispatch, hosting
+from convjit import dispatch, hosting, xarray
 from convjit.api.recording import requests_of
 from convjit.api.route import route
 from convjit.api.types import Array
@@ -46,6 +46,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
     array([1., 2., 1., 0.])
     """
     requests, result = requests_of("prepare", function, x, *arguments, **options)
+    x, result = xarray.unlabel(x, "x"), xarray.unlabel(result, "out")
     if len(requests) != 1 or requests[0].operands[FIRST] is not x or requests[0].result is not result:
         raise TypeError(f"prepare takes one convolution, filter or pool of x, which this call of {function!r} is not.")
     operation, operands, arrays, parsed, call, _ = requests[0]
@@ -77,7 +78,9 @@ class Prepared:
         self._run_checked: Callable[..., int] = lambda *_: 1
         self._for_njit = None
         if on_host and (plan := dispatch.find_plan(operation, self._options, examples)).checks_operands:
-            self._run_checked, linked = plan.run_checked, plan.run_checked.__self__  # type: ignore[attr-defined]
+            if x.dtype != bool:  # whose bytes need a look first
+                self._run_checked = plan.run_checked
+            linked = plan.run_checked.__self__  # type: ignore[attr-defined]
             njit = hosting.imported("convjit.backend.cpu.runtime.njit")
             self._for_njit = njit.CompiledStep(linked, [FIRST, *held, OUT], self._packs, x, out)
 
@@ -102,10 +105,11 @@ class Prepared:
     def _check(self, x: Array, out: Array) -> None:
         if out is None:
             raise ValueError("A step needs an array as out.")
-        first = device.as_input(x, "x")
+        first, out = device.as_input(xarray.unlabel(x, "x"), "x"), xarray.unlabel(out, "out", x)
         for name, array, spec in zip(("x", "out"), (first, device.as_output(out, first)), self._specs, strict=True):
             same_form = (array.shape, array.dtype) == (spec.shape, spec.dtype)
-            if not same_form or np.any(np.not_equal(array.strides, spec.strides) & np.greater(spec.shape, 1)):
+            moves = np.greater(spec.shape, 1) & all(spec.shape)
+            if not same_form or np.any(np.not_equal(array.strides, spec.strides) & moves):
                 raise ValueError(
                     f"{name} has shape {array.shape}, strides {array.strides} and type {array.dtype}, but the step was "
                     f"prepared for {spec.shape}, {spec.strides} and {spec.dtype}. Give prepare an example of it."

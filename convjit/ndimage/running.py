@@ -7,6 +7,7 @@ import numpy as np
 
 from convjit import xarray
 from convjit.api.kinds import astype, dtype_of, give, is_masked, namespace, take
+from convjit.api.recording import recording
 from convjit.api.route import is_lazy, route
 from convjit.arrays import device, host, libraries
 from convjit.ndimage.arguments import names_a_type, parse_output_type
@@ -66,7 +67,8 @@ def apply(
             result = _convert(result, dtype)
     if out is None:
         return give(result, input)
-    out[...] = result
+    if recording.get() is None:  # or nothing was computed
+        out[...] = result
     return output
 
 

@@ -156,3 +156,10 @@ assert convjit.conv1d(x, [1, 1]).device == x.device
 
 def test_a_jax_result_stays_on_the_device_of_x():
     subprocess.run([sys.executable, "-c", SECOND_DEVICE], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
+
+
+def test_a_prepared_step_takes_labelled_arrays():
+    x = xr.DataArray(np.arange(72.0).reshape(8, 9), dims=("lat", "lon"))
+    step, out = convjit.prepare(convjit.filter1d, x, [1.0, 2], axes="lon"), x * 0
+    assert step(x, out) is out
+    np.testing.assert_array_equal(out.data, convjit.filter1d(x.data, [1.0, 2], axes=1))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numba import NumbaTypeError, types
 from numba.extending import NativeValue, lower_builtin, register_model, unbox
 
@@ -21,7 +22,16 @@ from convjit.backend.cpu.runtime.operands import (
     ArrayObject,
     Expected,
 )
-from convjit.backend.cpu.runtime.records import WORD, AddressModel, Record, call_address, item, size_of, word_at
+from convjit.backend.cpu.runtime.records import (
+    WORD,
+    AddressModel,
+    Record,
+    call_address,
+    item,
+    offset_of,
+    size_of,
+    word_at,
+)
 from convjit.backend.cpu.runtime.run import NO_MEMORY, Plan, Run, run_routine
 from convjit.backend.cpu.runtime.threads import MOST_THREADS, Team
 from convjit.problem import FIRST, OUT, Spec
@@ -36,7 +46,7 @@ _frozen_in: list[Any] = []  # steps that compiled functions hold as constants
 
 
 class _Enter(Protocol):
-    """x and `out` each list an array's address, shape and strides."""
+    """x and `out` each list an array's address, shape and strides. x is 0 if either has the wrong type or rank."""
 
     def __call__(self, step: Any, x: int, out: int, in_prange: int, /) -> int: ...
 
@@ -48,6 +58,10 @@ class _Step(NamedTuple):
     kept_weights: int
     operands: int  # for each slot: an object, or FIRST or OUT to take that argument
     most_threads: int
+    failure: int = 0  # of a call inside `prange`, where Numba loses errors
+
+
+_FAILURE = offset_of(_Step, "failure") // WORD
 
 
 class StepType(types.Callable):
@@ -102,7 +116,17 @@ def _unbox(_kind: StepType, step: Any, c: Any) -> Any:
         c.builder.ret(c.pyapi.get_null_object())
     value = c.pyapi.long_as_longlong(number)
     c.pyapi.decref(number)
-    return NativeValue(value)
+    lost = word_at(c.builder, value, WORD_TYPE(_FAILURE))
+    c.builder.store(WORD_TYPE(0), lost)
+
+    def raise_lost_error() -> None:
+        status = c.builder.load(lost)
+        for failure, (error, message) in _ERRORS.items():
+            with c.builder.if_then(c.builder.icmp_signed("==", status, WORD_TYPE(failure)), likely=False):
+                c.pyapi.err_set_string(f"PyExc_{error.__name__}", message)
+                c.builder.ret(c.pyapi.get_null_object())
+
+    return NativeValue(value, cleanup=raise_lost_error)
 
 
 @lower_constant(StepType)
@@ -123,16 +147,27 @@ def _call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             builder.store(word, builder.gep(words, [WORD_TYPE(index)]))
         return builder.ptrtoint(words, WORD_TYPE)
 
-    status = WORD_TYPE(DIFFERS)
-    if step_type.arrays == [(str(kind.dtype), kind.ndim) for kind in kinds] and kinds[1].mutable:
-        # TBB cannot tell that the caller's own thread is in a loop, but Numba names the loop's body.
-        in_prange = WORD_TYPE(int("parfor_gufunc" in builder.function.name))
-        enter = builder.load(word_at(builder, step, WORD_TYPE(0)))
-        status = call_address(builder, enter, [step, *map(listed, kinds, arrays), in_prange])
+    fits = step_type.arrays == [(str(kind.dtype), kind.ndim) for kind in kinds] and kinds[1].mutable
+    if fits and kinds[0].dtype == types.boolean:
+        context.compile_internal(builder, _check_bools, types.none(kinds[0]), arrays[:1])
+    # TBB cannot tell that the caller's own thread is in a loop, but Numba names the loop's body.
+    in_prange = WORD_TYPE(int("parfor_gufunc" in builder.function.name))
+    enter = builder.load(word_at(builder, step, WORD_TYPE(0)))
+    lists = map(listed, kinds, arrays) if fits else [WORD_TYPE(0)] * 2
+    status = call_address(builder, enter, [step, *lists, in_prange])
     for failure, (error, message) in _ERRORS.items():
         with builder.if_then(builder.icmp_signed("==", status, WORD_TYPE(failure)), likely=False):
             context.call_conv.return_user_exc(builder, error, (message,))
     return context.get_dummy_value()
+
+
+def _check_bools(x: Any) -> None:
+    """Kernels read bools as bytes, and PIL writes True as 255."""
+    bits = np.uint8(0)
+    for byte in x.view(np.uint8).flat:
+        bits |= byte
+    if bits > 1:
+        raise ValueError("x holds True as a byte other than 1; pass x.view(np.uint8) != 0.")
 
 
 @helper
@@ -149,14 +184,19 @@ def _enter_routine() -> _Enter:
     tuple_room, array_room = stack_bytes(ITEMS_OFFSET + (OUT + 1) * WORD), stack_bytes(2 * size_of(ArrayObject))
 
     def enter(step: _Step, x: int, out: int, in_prange: int) -> int:
-        operands, arrays, plan = tuple_room(), array_room(), step.plan
-        x = _stand_in(item(ArrayObject, arrays, 0), x, item(Expected, plan.expected, FIRST))
-        out = _stand_in(item(ArrayObject, arrays, 1), out, item(Expected, plan.expected, OUT))
-        put(operands + TYPE_OFFSET, 1, OUT + 1)
-        for slot in range(OUT + 1):
-            source = get(step.operands, slot)
-            put(operands + ITEMS_OFFSET, slot, x if source == FIRST else out if source == OUT else source)
-        alone = step.most_threads == 1 or in_prange or threads.in_users_prange(item(Team, plan.team, 0))
-        return step.run(plan, operands, step.kept_weights, 1 if alone else step.most_threads)
+        operands, arrays, plan, status = tuple_room(), array_room(), step.plan, DIFFERS
+        team = item(Team, plan.team, 0)
+        if x:
+            x = _stand_in(item(ArrayObject, arrays, 0), x, item(Expected, plan.expected, FIRST))
+            out = _stand_in(item(ArrayObject, arrays, 1), out, item(Expected, plan.expected, OUT))
+            put(operands + TYPE_OFFSET, 1, OUT + 1)
+            for slot in range(OUT + 1):
+                source = get(step.operands, slot)
+                put(operands + ITEMS_OFFSET, slot, x if source == FIRST else out if source == OUT else source)
+            alone = step.most_threads == 1 or in_prange or threads.in_users_prange(team)
+            status = step.run(plan, operands, step.kept_weights, 1 if alone else step.most_threads)
+        if status and (in_prange or threads.in_users_prange(team)):
+            put(address(step), _FAILURE, status)
+        return status
 
     return enter
