@@ -19,7 +19,7 @@ ROWS = pytest.StashKey[list]()
 EARLIER = pytest.StashKey[list]()  # the benchmarks that the JSON held before this run
 TRIED = pytest.StashKey[list]()
 IS_SAVED = pytest.StashKey[bool]()
-SHAPE_FILES = "workloads", "other", "unseen"
+SHAPE_FILES = "workloads", "unseen"  # other.csv is for tuning, and runs with --shapes
 
 
 def pytest_addoption(parser):

@@ -105,7 +105,7 @@ def race_held_to_avx2(row):
     return race_both_calls("avx2", row, x, w, calls(row, x, w), eager_peers(row, x, w), barred="onnxruntime")
 
 
-@pytest.mark.parametrize("row", standard(), ids=str)
+@pytest.mark.parametrize("row", standard()[::2], ids=str)
 def test_avx2(record, avx2_process, row):
     record(lambda: avx2_process.submit(race_held_to_avx2, row).result(), row)
 

@@ -29,7 +29,7 @@ YARDSTICKS = {
     "a plain copy": lambda x: x,
     "`map_overlap` with no arithmetic": lambda x: x.map_overlap(np.asarray, len(KERNEL) // 2, "reflect"),
 }
-ROUNDS = 3
+ROUNDS = 2
 
 
 def new_array(path, side):

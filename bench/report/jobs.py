@@ -94,6 +94,7 @@ _UNSEEN_JOBS = [
 _OTHER_JOBS = [
     Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Put channels last."),
     Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], _KEEP),
+    Job("A tiny PyTorch layer", "PyTorch", ["small layer"], _FREEZE),
     Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
     Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], _KEEP),
     Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], _KEEP),
