@@ -47,11 +47,11 @@ class Section(NamedTuple):
 _ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
 _FREEZE = "For inference, use `freeze`."
 _TRAIN = "Leave such layers as PyTorch's."
-_KEEP = "Race your own case, and keep the peer if it wins."
+KEEP = "Race your own case, and keep the peer if it wins."
 _NETWORK_FAMILIES = "dense", "border", "depthwise"
 
 
-def _unseen(title: str, families: Collection[str], remedy: str | None = _KEEP, against: str = _ENGINES) -> Job:
+def _unseen(title: str, families: Collection[str], remedy: str | None = KEEP, against: str = _ENGINES) -> Job:
     return Job(title, against, ["cpu Conv"], remedy, "unseen", families)
 
 
@@ -59,16 +59,16 @@ _LAYERS = _unseen("Network layers, `Conv(w)(x)`", _NETWORK_FAMILIES, None)
 
 _WHOLE_JOBS = [
     Job("Networks, `freeze`", "PyTorch", ["freeze torch"], None, in_readme=True),
-    Job("Networks, `freeze`", _ENGINES, ["freeze engines"], _KEEP, in_readme=True),
+    Job("Networks, `freeze`", _ENGINES, ["freeze engines"], KEEP, in_readme=True),
     Job("Networks, `convert`", "PyTorch", ["convert torch"], _FREEZE),
     Job("A training step, `convert`", "PyTorch", ["cpu step"], _TRAIN),
-    Job("`ndimage` filters", "SciPy", ["ndimage"], _KEEP, in_readme=True),
-    Job("`signal` convolutions and resampling", "SciPy", ["signal"], _KEEP, in_readme=True),
-    Job("`ndimage` and `signal` on tiny arrays", "SciPy", ["scipy small"], _KEEP),
-    Job("Filters that skip missing cells", "astropy's `convolve`", ["holes convolve"], _KEEP),
-    Job("Filters that skip missing cells", "astropy's `convolve_fft`", ["holes convolve_fft"], _KEEP),
-    Job("Time loops, `prepare`", "Numba loops written by hand", ["time loop"], _KEEP, in_readme=True),
-    Job("Filtering a Zarr array with Dask", "dask-image", ["dask"], _KEEP),
+    Job("`ndimage` filters", "SciPy", ["ndimage"], KEEP, in_readme=True),
+    Job("`signal` convolutions and resampling", "SciPy", ["signal"], KEEP, in_readme=True),
+    Job("`ndimage` and `signal` on tiny arrays", "SciPy", ["scipy small"], KEEP),
+    Job("Filters that skip missing cells", "astropy's `convolve`", ["holes convolve"], KEEP),
+    Job("Filters that skip missing cells", "astropy's `convolve_fft`", ["holes convolve_fft"], KEEP),
+    Job("Time loops, `prepare`", "Numba loops written by hand", ["time loop"], KEEP, in_readme=True),
+    Job("Filtering a Zarr array with Dask", "dask-image", ["dask"], KEEP),
 ]
 _UNSEEN_JOBS = [
     _LAYERS._replace(in_readme=True),
@@ -81,7 +81,7 @@ _UNSEEN_JOBS = [
         "Network layers, `conv2d(x, w)`",
         "PyTorch",
         ["cpu conv2d"],
-        _KEEP,
+        KEEP,
         "unseen",
         _NETWORK_FAMILIES,
     ),
@@ -89,19 +89,19 @@ _UNSEEN_JOBS = [
     _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
     _unseen("Layers in float64", ["double"], against="PyTorch"),
     _unseen("Tiny layers", ["small"], against=f"OpenCV, {_ENGINES}"),
-    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], _KEEP, in_readme=True),
+    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], KEEP, in_readme=True),
 ]
 _OTHER_JOBS = [
-    Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Put channels last."),
-    Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], _KEEP),
+    Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Try channels last."),
+    Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], KEEP),
     Job("A tiny PyTorch layer", "PyTorch", ["small layer"], _FREEZE),
     Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
-    Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], _KEEP),
-    Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], _KEEP),
-    Job("Filters of 8- and 16-bit images", "OpenCV", ["integer filter"], _KEEP),
-    Job("Blurs and edge filters", "OpenCV", ["separable opencv"], _KEEP),
-    Job("Sliding means, maxima and blurs of any size", "OpenCV, SciPy, PyTorch, NumPy", ["windows"], _KEEP),
-    Job("Networks' pools, and `pad`", "PyTorch, NumPy", ["pool", "pad"], _KEEP),
+    Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], KEEP),
+    Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], KEEP),
+    Job("Filters of 8- and 16-bit images", "OpenCV", ["integer filter"], KEEP),
+    Job("Blurs and edge filters", "OpenCV", ["separable opencv"], KEEP),
+    Job("Sliding means, maxima and blurs of any size", "OpenCV, SciPy, PyTorch, NumPy", ["windows"], KEEP),
+    Job("Networks' pools, and `pad`", "PyTorch, NumPy", ["pool", "pad"], KEEP),
 ]
 _SECTIONS = {
     "Whole jobs": (
@@ -123,7 +123,7 @@ def sections(device: Device) -> list[Section]:
     """Those that were measured on the device."""
     scores = sorted(results.scores(device.entries), key=lambda score: score.ratio)
     on_gpu = {score.contest for score in scores if "gpu" in score.entry}
-    gpu_jobs = [Job(contest.title, "", [name], _KEEP) for name, contest in CONTESTS.items() if name in on_gpu]
+    gpu_jobs = [Job(contest.title, "", [name], KEEP) for name, contest in CONTESTS.items() if name in on_gpu]
     listed = _SECTIONS | {"On the GPU": ("The peers are cuDNN and cupyx, unless a row names another.", gpu_jobs)}
     found = (Section(title, note, _results(jobs, scores)) for title, (note, jobs) in listed.items())
     return [section for section in found if section.results]

@@ -94,7 +94,7 @@ def _losses(result: jobs.Result) -> list[str] | None:
     if job.remedy is None or not lost:
         return None
     title, worst = job.title.replace("...", "Network layers,"), lost[:3]
-    remedies = dict.fromkeys(_remedy(score) or job.remedy for score in worst)
+    remedies = dict.fromkeys((job.remedy == jobs.KEEP and _remedy(score)) or job.remedy for score in worst)
     return [title, f"{len(lost)} of {len(scores)}", "<br>".join(map(_loss, worst)), "<br>".join(remedies)]
 
 
