@@ -33,7 +33,7 @@ def empty(spec: Spec, nbytes: int) -> np.ndarray:
         memory = _recycled(nbytes + _CACHE_LINE) if nbytes in _RECYCLED else np.empty(nbytes + _CACHE_LINE, np.uint8)
     except MemoryError:
         raise MemoryError(f"No memory for the result: shape {spec.shape}, {spec.dtype}, {nbytes:,} bytes.") from None
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # four times as fast as `memory.ctypes.data`
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # several times as fast as `memory.ctypes.data`
     return np.ndarray(spec.shape, spec.dtype, memory, -address % _CACHE_LINE, spec.strides)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.machine import lanes
+from convjit.backend.cpu.runtime.records import NO_ROUTINE
 from convjit.backend.cpu.simd import (
     Register,
     Value,
@@ -63,7 +64,7 @@ class Fold(NamedTuple):
     weights: int = 0  # bytes from `Factors.weights`
 
 
-NO_FOLD = Fold(cast(Folder, None))
+NO_FOLD = Fold(NO_ROUTINE)
 
 
 class Lines(NamedTuple):
