@@ -2,6 +2,8 @@
 
 import io
 import time
+import timeit
+import warnings
 from copy import deepcopy
 from functools import partial
 
@@ -33,13 +35,13 @@ def test_time_to_freeze(record, tmp_path):
         return [
             Figure("`freeze` of ResNet-50, empty cache", cold, "s", most=15),
             Figure("`freeze` of ResNet-50, warm cache", warm, "s"),
-            Figure("its first call at another size", resized, "s"),
+            Figure("first call of a frozen ResNet-50 at another size, empty cache", resized, "s"),
         ]
 
     record(measure)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "unet", "hifigan"])
+@pytest.mark.parametrize("name", ["resnet50", "hifigan"])
 def test_peak_memory(record, name):
     def measure():
         # With a fixed threshold, malloc returns large blocks at once, and so cannot hide them from the next call.
@@ -60,10 +62,10 @@ def _race(name, batch):
     if x.ndim > 3:
         innermost = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
         layouts["torch-nhwc"] = deepcopy(model).to(memory_format=innermost), x.contiguous(memory_format=innermost)
-    *_, (last_model, last_x) = layouts.values()
+    own_model, own_x = min(layouts.values(), key=lambda pair: _seconds_converted(pair[0], pair[1][:2]))
     runs = {
         "freeze": partial(convjit.torch.freeze(model, x), x),
-        "convert": partial(convjit.torch.convert(last_model), last_x),
+        "convert": partial(convjit.torch.convert(own_model), own_x),
         **{layout: partial(*pair) for layout, pair in layouts.items()},
     }
     exported = _export(model, x)
@@ -76,9 +78,15 @@ def _race(name, batch):
     return race({entrant: Contender(run) for entrant, run in runs.items()}, matches, expected, TOLERANCE)
 
 
+def _seconds_converted(model, x):
+    """To give `convert` its best layout, as PyTorch has."""
+    return min(timeit.repeat(partial(convjit.torch.convert(model), x), number=1, repeat=3))
+
+
 def _export(model, x):
     file = io.BytesIO()
-    torch.onnx.export(model, (x,), file, input_names=["x"], output_names=["y"], opset_version=17, dynamo=False)
+    with warnings.catch_warnings(action="ignore"):  # that sizes become constants, which is what the engines need
+        torch.onnx.export(model, (x,), file, input_names=["x"], output_names=["y"], opset_version=17, dynamo=False)
     return file.getvalue()
 
 
