@@ -1,11 +1,13 @@
 """A masked array in, a masked array out. Kernels read the mask where it lies, beside the data."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from convjit import dispatch
+from convjit.api.recording import note, recording
 from convjit.arrays import device
 from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
@@ -27,9 +29,11 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
     if len(operation.inputs) > SECOND:
         check_kernel_sum(factors_of(device.as_host_input(kernel, "kernel"), options))
     inputs = x.data, kernel, np.broadcast_to(np.ma.getmask(x), x.shape), None
-    values = dispatch.execute(operation, (*inputs, None if out is None else out.data), options)
-    empty = dispatch.execute(operation, (*inputs, None), {**options, "marks_empty": True})
+    run: Any = dispatch.execute if (requests := recording.get()) is None else partial(note, requests)
+    values = run(operation, (*inputs, None if out is None else out.data), options)
+    empty = run(operation, (*inputs, None), {**options, "marks_empty": True})
     if out is None:
         return np.ma.MaskedArray(values, empty, fill_value=x.fill_value if values.dtype == x.dtype else None)
-    out.mask = empty
+    if requests is None:
+        out.mask = empty
     return out

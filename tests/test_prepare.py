@@ -172,6 +172,14 @@ def test_an_example_is_never_written_to():
     assert_same(x, np.arange(64.0).reshape(8, 8))
 
 
+def test_a_masked_array_can_be_explained_but_not_prepared():
+    x, out = np.ma.masked_less(np.arange(8.0), 2), np.ma.masked_greater(np.arange(4.0), 2)
+    assert "omit: chosen" in convjit.explain(convjit.max_pool1d, x, 2, out=out)
+    assert out.tolist() == [0, 1, 2, None]
+    with pytest.raises(TypeError, match="mask would be lost"):
+        convjit.prepare(convjit.max_pool1d, x, 2)
+
+
 def test_what_cannot_be_prepared_is_refused():
     with pytest.raises(TypeError, match="function of convjit's"):
         convjit.prepare(np.convolve, X, HEAT)

@@ -14,6 +14,7 @@ from convjit.arrays import device
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Packs
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Operation, Spec
+from convjit.problem.bare import check_bare
 from convjit.problem.operations import for_fixed_weights
 
 
@@ -45,6 +46,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
     >>> step(u, v)
     array([1., 2., 1., 0.])
     """
+    check_bare(x, "x")
     requests, result = requests_of("prepare", function, x, *arguments, **options)
     x, result = xarray.unlabel(x, "x"), xarray.unlabel(result, "out")
     if len(requests) != 1 or requests[0].operands[FIRST] is not x or requests[0].result is not result:

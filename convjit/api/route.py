@@ -41,7 +41,7 @@ def route(
                 "An example must be in memory; for a Dask array, pass a chunk, as in x.blocks[0].compute()."
             )
         return hosting.imported("convjit.dask").execute(operation, operands, options)
-    if isinstance(operands[0], np.ma.MaskedArray) and recording.get() is None:
+    if isinstance(operands[0], np.ma.MaskedArray):
         return masked.execute(operation, operands, options)
     if any(map(is_torch, operands)) and (_is_compiling() or recording.get() is None):
         return torch_adapter().route(operation, operands, options, packs)

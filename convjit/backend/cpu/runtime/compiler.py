@@ -294,6 +294,10 @@ def load(code: bytes, symbol: str) -> int:
     return engine.get_function_address(symbol)
 
 
+def is_prange_body(function: ir.Function) -> bool:
+    return "parfor_gufunc" in function.name
+
+
 def threading_layer(name: str) -> ModuleType:
     """Its attributes are the addresses of its C functions."""
     return import_module(f"numba.np.ufunc.{_LAYER_MODULES[name]}")

@@ -9,7 +9,7 @@ from numba.extending import NativeValue, lower_builtin, register_model, unbox
 
 from convjit.backend import Packs
 from convjit.backend.cpu.runtime import threads
-from convjit.backend.cpu.runtime.compiler import WORD_TYPE, lower_constant
+from convjit.backend.cpu.runtime.compiler import WORD_TYPE, is_prange_body, lower_constant
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.runtime.memory import Tables, address, get, on_stack, put, stack_bytes
@@ -150,8 +150,7 @@ def _call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     fits = step_type.arrays == [(str(kind.dtype), kind.ndim) for kind in kinds] and kinds[1].mutable
     if fits and kinds[0].dtype == types.boolean:
         context.compile_internal(builder, _check_bools, types.none(kinds[0]), arrays[:1])
-    # TBB cannot tell that the caller's own thread is in a loop, but Numba names the loop's body.
-    in_prange = WORD_TYPE(int("parfor_gufunc" in builder.function.name))
+    in_prange = WORD_TYPE(int(is_prange_body(builder.function)))  # which TBB cannot tell on the caller's own thread
     enter = builder.load(word_at(builder, step, WORD_TYPE(0)))
     lists = map(listed, kinds, arrays) if fits else [WORD_TYPE(0)] * 2
     status = call_address(builder, enter, [step, *lists, in_prange])
