@@ -202,3 +202,14 @@ def test_zero_taps_pass_nan_on_in_a_convolution_and_not_in_a_filter(function, mo
         x[0, 5, 39] = value
         expected = REFERENCE.run(function, x, star, padding="SAME", padding_mode=mode)
         assert_same(step(x, np.empty_like(x)), expected)
+
+
+def test_a_nan_leaves_the_bits_of_other_windows_alone():
+    """Or they would depend on how the threads' boxes are cut."""
+    x, star = RNG.random((40, 50)), np.zeros((9, 9))
+    star[4], star[:, 4] = RNG.random((2, 9))
+    with Target("cpu", "stencil").active():
+        step = convjit.prepare(convjit.conv2d, x, star)
+    expected = step(x, np.empty((32, 42)))
+    x[0, 0] = expected[0, 0] = np.nan
+    np.testing.assert_array_equal(step(x, np.empty((32, 42))), expected)

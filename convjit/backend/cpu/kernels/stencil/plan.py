@@ -8,8 +8,11 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.stencil.job import Stencil, job_routine
 from convjit.backend.cpu.kernels.stencil.terms import (
+    AS_POINTS,
     COLUMN,
     CROSS,
+    DROPPED,
+    JOINED,
     POINT,
     ROW,
     SQUARE,
@@ -150,7 +153,8 @@ def plan(problem: Problem) -> Pass:
     dimensions = [Dimension(n, pitch * size, r) for n, pitch, r in zip(lengths, pitches, raw, strict=True)]
     terms, drops_zeros = round_up(kernels * kernel_bytes, WORD), _drops_zeros(problem)
     screens = drops_zeros and not problem.skip_zeros and is_float(problem.x.dtype)
-    lists = [(terms, not drops_zeros), *[(terms + list_bytes(problem, tile.patterns), True)] * screens]
+    lists = [(terms, DROPPED if drops_zeros else JOINED)]
+    lists += [(terms + list_bytes(problem, tile.patterns), AS_POINTS)] * screens
     listing = tile.patterns, (y_cut.halo * WORD * z.dilation, WORD * y.dilation, row.channels * x.dilation)
     steps = [plan_copy(problem, problem.w, dimensions, tables)]
     steps += [plan_listing(problem, *listing, *each, tables) for each in lists]

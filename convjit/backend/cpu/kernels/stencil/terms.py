@@ -24,6 +24,9 @@ COLUMN: Pattern = ((0, 0), (1, 0), (2, 0))
 ROW: Pattern = ((0, 0), (0, 1), (0, 2))
 POINT: Pattern = ((0, 0),)
 
+# What a list does with zero taps. As lone points they leave the order of the others, and so the sum's bits, alone.
+DROPPED, AS_POINTS, JOINED = range(3)
+
 
 class Term(NamedTuple):
     entry: int  # bytes from a row's own entry in the table of rows
@@ -42,7 +45,7 @@ class _Placing(NamedTuple):
 
 class _Listing(NamedTuple):
     target: int  # in shared memory, which starts with the weights
-    keeps_zeros: bool
+    zeros: int
     placings: List
     depth: int
     rows: int
@@ -65,7 +68,7 @@ def plan_listing(
     patterns: Sequence[Pattern],
     pitches: Sequence[int],
     target: int,
-    keeps_zeros: bool,
+    zeros: int,
     tables: Tables,
 ) -> Step:
     """`pitches` are those of a term's entry along z and y, and of its shift, from one tap to the next."""
@@ -77,7 +80,7 @@ def plan_listing(
     uncovered = tables.scratch(problem.taps * WORD)
     z_entries, y_entries, x_shift = pitches
     listing = _Listing(
-        target, keeps_zeros, tables.list(placings), depth, rows, columns, z_entries, y_entries, x_shift, uncovered
+        target, zeros, tables.list(placings), depth, rows, columns, z_entries, y_entries, x_shift, uncovered
     )
     return Step(_listing_routine(problem.sum_dtype), tables.add(listing), 1)
 
@@ -87,26 +90,27 @@ def _listing_routine(dtype: np.dtype) -> Job:
     size = dtype.itemsize
 
     @unrolled
-    def is_used(weight: Value, keeps_zeros: Value) -> Value:
-        return select(load(weight, dtype).equals(0), keeps_zeros, weight.like(1))
+    def use_of(weight: Value, zeros: Value) -> Value:
+        return select(load(weight, dtype).equals(0), zeros, weight.like(JOINED))
 
     def list_terms(plan: _Listing, context: Context, _job: int) -> None:
         heads, uncovered = context.shared + plan.target, context.scratch + plan.uncovered
         for tap in range(plan.depth * plan.rows * plan.columns):
-            put(uncovered, tap, is_used(context.shared + tap * size, plan.keeps_zeros))
+            put(uncovered, tap, use_of(context.shared + tap * size, plan.zeros))
         end = heads + (plan.placings.length + 1) * WORD
         for number in range(plan.placings.length):
             placing = item(_Placing, plan.placings.address, number)
+            least = AS_POINTS if placing.taps.length == 1 else JOINED
             put(heads, number, end)
             for z in range(plan.depth):
                 for y in range(placing.rows):
                     for x in range(placing.columns):
                         corner, taps, found = (z * plan.rows + y) * plan.columns + x, placing.taps, 0
-                        while found < taps.length and get(uncovered, corner + get(taps.address, found)):
+                        while found < taps.length and get(uncovered, corner + get(taps.address, found)) >= least:
                             found += 1
                         if found == taps.length:
                             for tap in range(found):
-                                put(uncovered, corner + get(taps.address, tap), 0)
+                                put(uncovered, corner + get(taps.address, tap), DROPPED)
                             term, end = record(Term, end), end + TERM_BYTES
                             term.entry, term.shift = z * plan.z_entries + y * plan.y_entries, x * plan.x_shift
                             term.weights, term.weights_pitch = corner * size, plan.columns * size
