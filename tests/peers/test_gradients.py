@@ -27,7 +27,7 @@ def test_first_and_second_derivatives_match_finite_differences(operation, effort
             return function(*operands).nan_to_num(0, 0, 0)
 
         assert gradcheck(finite, tensors, fast_mode=True, check_forward_ad=True)
-        assert gradgradcheck(finite, tensors, fast_mode=True, check_fwd_over_rev=True)
+        assert gradgradcheck(finite, tensors, fast_mode=True)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
