@@ -65,7 +65,8 @@ def _with_views(problem: Problem, views: dict[Any, Any]) -> Problem:
 
 
 def _into(problem: Problem, target: View, **addends: Any) -> Problem:
-    return replace(problem, **addends | {_TARGETS[problem.direction]: target})
+    views: dict[str, Any] = addends | {_TARGETS[problem.direction]: target}
+    return replace(problem, **views)
 
 
 def _added_to(problem: Problem, target: View, slot: int) -> list[Problem]:

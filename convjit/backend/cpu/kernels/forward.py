@@ -6,7 +6,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
-from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.boxes import Box, Cuts, expect_rows, find_box
@@ -38,9 +38,9 @@ class _Forward(NamedTuple):
     stage: Stage
     source: Source
     core: Core
-    mend: Mend | None
+    mend: Mend
     mending: int
-    finish_box: FinishBox | None
+    finish_box: FinishBox
     finish: Finish
     table_bytes: int
     box_list: int  # these four are scratch, with room for each box of a job
@@ -79,9 +79,9 @@ def plan_forward(
         stage=stage_routine(problem, staging),
         source=source,
         core=core,
-        mend=mend_routine(problem) if problem.skip_padding else None,
+        mend=mend_routine(problem) if problem.skip_padding else NO_ROUTINE,
         mending=tables.add(plan_mending(problem, tiling.cuts)) if problem.skip_padding else 0,
-        finish_box=finish_routine(finish.averages) if has_work else None,
+        finish_box=finish_routine(finish.averages) if has_work else NO_ROUTINE,
         finish=finish,
         table_bytes=table_bytes,
         box_list=tables.scratch(boxes * size_of(Box)),

@@ -72,7 +72,7 @@ def _fill_rows(problem: Problem) -> np.ndarray:
 def _drops_zeros(problem: Problem) -> bool:
     """Where zero taps must pass NaN on, dropping them needs a look at all of x first."""
     screens = problem.zero_taps >= tuning.SCREENING_TAPS and problem.axes[2].size <= tuning.STENCIL_BOX_CELLS
-    return problem.skip_zeros or (screens and _has_one_kernel(problem) and np.isfinite(problem.padding_value).all())
+    return problem.skip_zeros or (screens and _has_one_kernel(problem) and all(np.isfinite(problem.padding_value)))
 
 
 def _used_taps(problem: Problem) -> int:
