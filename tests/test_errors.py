@@ -112,7 +112,10 @@ BAD_TYPES = [
     (shape, {"x_shape": np.int64}, "x_shape must be a sequence"),
     (shape, {"x_shape": X}, r"x_shape.*array of shape \(2, 6, 8, 4\)"),
     (transpose, {"output_padding": 1}, "Here that is 'output_size'"),
-    *((conv, {"x": X.astype(dtype)}, f"x has type {np.dtype(dtype)}.*float32") for dtype in ("u8", "c8", "O", "U1")),
+    *(
+        (conv, {"x": X.astype(dtype)}, f"x has type {np.dtype(dtype)}.*float32")
+        for dtype in ("u8", "clongdouble", "O", "U1")
+    ),
     (conv, {"x": np.ma.masked_array(X)}, "x is a masked array"),
     (conv, {"x": None}, "x must be an array"),
     (conv, {"x": "photo.png"}, "x has type"),
