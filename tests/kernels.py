@@ -15,6 +15,7 @@ class Expected(NamedTuple):
     fast_error: float = 0  # the same at precision="fast", if that is larger
     precisions: tuple[str, ...] = ("highest", "high", "fast")
     declines: tuple[str, ...] = ()  # floating types
+    adds_residual: bool = True
 
     def bound(self, precision):
         return max(self.error, self.fast_error) if precision == "fast" else self.error
@@ -27,7 +28,7 @@ _CPU = {
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 5e-7),
     "matvec": Expected(CONVOLUTIONS, 1e-6, declines=("float16", "bfloat16")),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 5e-7),
-    "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7),
+    "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7, adds_residual=False),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases

@@ -10,10 +10,12 @@ import pytest
 import convjit
 from tests.cases import layer, pairings, samples
 from tests.checks import assert_matches_reference, assert_same
+from tests.kernels import expected_of
 from tests.memory import ORDERS, place
 from tests.targets import REFERENCE, TARGETS
 
 CONVOLVING = [target for target, _ in pairings(TARGETS, ["conv"])]
+ADDING = [target for target in CONVOLVING if not target.kernel or expected_of(target).adds_residual]
 
 
 class OnlyDLPack:
@@ -68,7 +70,7 @@ def test_channels_are_innermost_if_they_are_in_x_and_otherwise_the_result_is_c_o
         assert result.flags.writeable
 
 
-@pytest.mark.parametrize("target", CONVOLVING, ids=str)
+@pytest.mark.parametrize("target", ADDING, ids=str)
 @pytest.mark.parametrize("spoil", [0, np.inf], ids=["finite", "infinite"])
 def test_out_may_be_the_residual(target, spoil, effort):
     """A kernel that goes back over what it made non-finite must still add the residual that it was given."""

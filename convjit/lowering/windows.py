@@ -18,6 +18,7 @@ from convjit.problem import Problem, Reduction, Spec, View
 from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float
 
 _SHORTEST_BLOCK = 4
+_COST_OF_A_REST = 1.5
 _SEARCH = 100  # lengths of block that are tried, on either side of the root of the window
 
 
@@ -147,7 +148,7 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Prob
     def work(length: int) -> float:
         """A rest takes more passes, so blocks that leave none may be further from the best length."""
         taps = sum(each.outputs * each.kernel for each in blocks_of(length))
-        return taps * (1.5 if axis.kernel % length else 1) + abs(length - root) / root
+        return taps * (_COST_OF_A_REST if axis.kernel % length else 1) + abs(length - root) / root
 
     length = min(range(max(root // 2, root - _SEARCH, _SHORTEST_BLOCK), root + min(root, _SEARCH)), key=work)
     inner, outer = blocks_of(length)

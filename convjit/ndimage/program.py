@@ -19,7 +19,7 @@ _POOLS = {Reduction.AVERAGE: "uniform_filter", Reduction.MAXIMUM: "maximum_filte
 _ONE_CELL = Line(0, (0, 0), "replicate", np.ones(1))
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     operation: Operation
     kernel: np.ndarray | None
     options: dict[str, Any]
@@ -29,13 +29,13 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    terms: Sequence[Sequence[Step]]  # each starts from the input
+    terms: Sequence[Sequence[Instruction]]  # each starts from the input
     kernel_index: tuple[Any, ...] | None
     input_type: np.dtype  # these two are the kernels' stand-ins for types that they lack
     result_type: np.dtype
     takes_masks: bool
     joins_apart: bool  # the root of the terms' squares is left to the arrays' own arithmetic, as kernels' is only real
-    only_step: Step | None  # if that is all there is to do, which decides the speed of small calls
+    only_instruction: Instruction | None  # if that is all there is to do, which decides the speed of small calls
 
 
 @remembered
@@ -59,7 +59,7 @@ def compile_design(
         between = x
     elif selects and result.kind == "b":
         result = np.dtype("int8")
-    terms = [list(_steps(design, lines, cval, between)) for lines in design.terms]
+    terms = [list(_instructions(design, lines, cval, between)) for lines in design.terms]
     takes_masks = selects or (len(terms) == len(terms[0]) == 1 and not design.differentiates)
     if _is_cross(design):
         terms = [[_cross([line for [line] in design.terms], cval, between)]]
@@ -69,10 +69,12 @@ def compile_design(
     if not joins_apart:
         _join(terms, design.magnitude)
     terms[-1][-1].options["dtype"] = None if result.kind == "b" else result.name
-    terms = [[step._replace(options_key=options_key(step.options)) for step in term] for term in terms]
-    is_one_step = len(terms) == len(terms[0]) == 1 and not joins_apart and not design.kernel_index
-    only_step = terms[0][0] if is_one_step and ndim and (x, result) == (given, wanted) else None
-    return Program(terms, design.kernel_index, x, result, takes_masks, joins_apart, only_step)
+    terms = [
+        [instruction._replace(options_key=options_key(instruction.options)) for instruction in term] for term in terms
+    ]
+    is_one_instruction = len(terms) == len(terms[0]) == 1 and not joins_apart and not design.kernel_index
+    only_instruction = terms[0][0] if is_one_instruction and ndim and (x, result) == (given, wanted) else None
+    return Program(terms, design.kernel_index, x, result, takes_masks, joins_apart, only_instruction)
 
 
 def _stand_in(dtype: np.dtype) -> np.dtype:
@@ -85,7 +87,7 @@ def _stand_in(dtype: np.dtype) -> np.dtype:
 
 
 def _floating(x: np.dtype, result: np.dtype) -> np.dtype:
-    """The type of what lies between two steps."""
+    """The type of what lies between two instructions."""
     narrow = all(dtype.itemsize <= 2 or dtype in (FLOAT32, np.complex64) for dtype in (x, result))
     real = FLOAT32 if narrow else FLOAT64
     return np.promote_types(real, np.complex64) if x.kind == "c" else real
@@ -103,7 +105,7 @@ def _holds(dtype: np.dtype, value: complex) -> bool:
         return np.array(value).astype(dtype).item() == value
 
 
-def _steps(design: Design, lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Iterator[Step]:
+def _instructions(design: Design, lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Iterator[Instruction]:
     if not lines:
         yield _copy(dtype, dtype) if design.reduction.selects else _filter([_ONE_CELL], 0, dtype)
     # SciPy pads each axis's result with cval afresh. One padding gives the same if the kernels keep a constant.
@@ -114,9 +116,9 @@ def _steps(design: Design, lines: Sequence[Line], cval: complex, dtype: np.dtype
         given = design.kernel_index is not None
         if design.reduction is not Reduction.MULTIPLY:
             window = {"window": tuple(line.size for line in group)}
-            yield Step(OPERATIONS[_POOLS[design.reduction]], None, options | window, given)
+            yield Instruction(OPERATIONS[_POOLS[design.reduction]], None, options | window, given)
         elif given:
-            yield Step(OPERATIONS[f"filter{len(group)}d"], None, options | {"flip": design.flip}, given)
+            yield Instruction(OPERATIONS[f"filter{len(group)}d"], None, options | {"flip": design.flip}, given)
         else:
             yield _filter(group, cval, dtype)
 
@@ -137,12 +139,12 @@ def _sparse(zero_taps: int | None) -> dict[str, Any]:
     return {"skip_zeros": zero_taps != 0, "zero_taps": zero_taps or 0}
 
 
-def _filter(lines: Sequence[Any], cval: complex, dtype: np.dtype) -> Step:
+def _filter(lines: Sequence[Any], cval: complex, dtype: np.dtype) -> Instruction:
     factors = [_in_float32(line.taps) if real_type(dtype) == FLOAT32 else line.taps for line in lines]
     taps, options = np.concatenate(factors), _options(lines, cval, dtype)
     if len(lines) == 1:
-        return Step(OPERATIONS["filter1d"], taps, options)
-    return Step(OPERATIONS["separable_filter"], taps, options | {"lengths": tuple(line.size for line in lines)})
+        return Instruction(OPERATIONS["filter1d"], taps, options)
+    return Instruction(OPERATIONS["separable_filter"], taps, options | {"lengths": tuple(line.size for line in lines)})
 
 
 def _in_float32(taps: np.ndarray) -> np.ndarray:
@@ -158,11 +160,11 @@ def _in_float32(taps: np.ndarray) -> np.ndarray:
     return rounded[where]
 
 
-def _copy(x: np.dtype, dtype: np.dtype) -> Step:
+def _copy(x: np.dtype, dtype: np.dtype) -> Instruction:
     """Integers are picked and not multiplied, which keeps every digit of an int64."""
     if x.kind == "c":
         return _filter([_ONE_CELL], 0, dtype)
-    return Step(OPERATIONS["maximum_filter"], None, _options([_ONE_CELL], 0, dtype) | {"window": (1,)})
+    return Instruction(OPERATIONS["maximum_filter"], None, _options([_ONE_CELL], 0, dtype) | {"window": (1,)})
 
 
 def _is_cross(design: Design) -> bool:
@@ -171,22 +173,22 @@ def _is_cross(design: Design) -> bool:
     return 1 < len(axes) == len(design.terms) <= _MOST_AXES and not design.magnitude
 
 
-def _cross(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Step:
+def _cross(lines: Sequence[Line], cval: complex, dtype: np.dtype) -> Instruction:
     """The sum of such terms as one sparse kernel."""
     kernel = np.zeros((3,) * len(lines))
     for place, line in enumerate(lines):
         np.moveaxis(kernel, place, -1)[(1,) * (len(lines) - 1)] += line.taps
-    return Step(
+    return Instruction(
         OPERATIONS[f"filter{len(lines)}d"],
         kernel,
         _options(lines, cval, dtype) | _sparse(kernel.size - int(np.count_nonzero(kernel))),
     )
 
 
-def _join(terms: list[list[Step]], magnitude: bool) -> None:
+def _join(terms: list[list[Instruction]], magnitude: bool) -> None:
     """Have each term add itself, or its square, to those before it."""
     for number, term in enumerate(terms):
         if number or magnitude:
             root = "sqrt" if magnitude and term is terms[-1] else None
             options = term[-1].options | {"squares": magnitude, "activation": root}
-            term[-1] = Step(OPERATIONS["derivative"], term[-1].kernel, options, adds=number > 0)
+            term[-1] = Instruction(OPERATIONS["derivative"], term[-1].kernel, options, adds=number > 0)

@@ -24,9 +24,10 @@ def apply(
     """Filter `input` with `design(input.ndim, axes, *arguments)`, and with the caller's kernel if it takes one."""
     if output is None and type(input) is np.ndarray and (kernel is None or kernel.dtype is FLOAT64):
         dtype = input.dtype
-        if (step := compile_design(design, input.ndim, dtype, dtype, cval, axes, *arguments).only_step) and input.size:
-            operands = input, kernel if step.takes_kernel else step.kernel, None, None, None
-            return route(step.operation, operands, step.options, None, step.options_key)
+        instruction = compile_design(design, input.ndim, dtype, dtype, cval, axes, *arguments).only_instruction
+        if instruction and input.size:
+            operands = input, kernel if instruction.takes_kernel else instruction.kernel, None, None, None
+            return route(instruction.operation, operands, instruction.options, None, instruction.options_key)
     x, out = input, None
     if type(x) is not np.ndarray:
         x, axes = take(input, "input", honours_mask=True), xarray.number_axes(axes, input)
@@ -73,7 +74,7 @@ def apply(
 
 
 def _is_apart(out: Any, x: Any, kernel: Any) -> bool:
-    """Whether the last step can write `out` itself. SciPy lets it be the input."""
+    """Whether the last instruction can write `out` itself. SciPy lets it be the input."""
     if type(out) is type(x) is np.ndarray:
         return not (np.may_share_memory(x, out) or (type(kernel) is np.ndarray and np.may_share_memory(kernel, out)))
     if host.is_tensor(out) or not (libraries.view(x) and libraries.view(out)):
@@ -106,13 +107,18 @@ def _run(program: Program, x: Any, kernel: Any, out: Any) -> Any:
     total, last = None, program.terms[-1][-1]
     for term in program.terms:
         y = x
-        for step in term:
-            weights = kernel if step.takes_kernel else step.kernel
-            target = out if step is last else None
-            if target is None and step.adds and type(total) is np.ndarray and total.dtype == step.options["dtype"]:
+        for instruction in term:
+            weights = kernel if instruction.takes_kernel else instruction.kernel
+            target = out if instruction is last else None
+            if (
+                target is None
+                and instruction.adds
+                and type(total) is np.ndarray
+                and total.dtype == instruction.options["dtype"]
+            ):
                 target = total  # fresh memory would cost more than the filter
-            operands = y, weights, None, total if step.adds else None, target
-            y = route(step.operation, operands, step.options, None, step.options_key)
+            operands = y, weights, None, total if instruction.adds else None, target
+            y = route(instruction.operation, operands, instruction.options, None, instruction.options_key)
         total = y * y + (0 if total is None else total) if program.joins_apart else y
     return namespace(total).sqrt(total) if program.joins_apart else total
 

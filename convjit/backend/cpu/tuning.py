@@ -68,6 +68,7 @@ COPIED_BOX_PIXELS = 384
 COPIED_BOX_WIDTH = 64
 
 # The Winograd kernels
+LEAST_WINOGRAD_INPUTS = 16  # of a group; fewer do not repay the transforms
 MOST_PATCH_BYTES = 256 << 10
 WINOGRAD_INPUT_CHUNK = 32  # input channels that one packing job transforms
 WINOGRAD_TILES_PER_JOB = 24

@@ -11,7 +11,14 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
-from convjit.backend.cpu.microkernels.product import Ending, Multiply, ProductTile, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import (
+    Ending,
+    InputRun,
+    Multiply,
+    ProductTile,
+    plan_panels,
+    product_routine,
+)
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
@@ -201,7 +208,7 @@ def plan_direct(
         range(0, c.window, max(a.dilation // c.spacing, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
     )
     taps = product(depth, rows, columns[::merged])
-    runs = [Run((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
+    runs = [InputRun((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
     list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
     return Direct(
         multiply=product_routine(tile, skips, activation),

@@ -95,7 +95,7 @@ class ProductTile(NamedTuple):
         return vectors / tuning.MULTIPLY_ADDS_PER_CYCLE * (1 + loads**2 * tuning.LOAD_SLOWDOWN)
 
 
-class Run(NamedTuple):
+class InputRun(NamedTuple):
     """Inputs that lie together: `length` elements, from element `start` of the pixel at table entry `entry`."""
 
     entry: int
@@ -120,7 +120,9 @@ class Panel(NamedTuple):
     in_blocks: bool
 
 
-def plan_panels(tile: ProductTile, sums: Iterable[tuple[int, Sequence[Run]]], tables: Tables, chain: int = 0) -> List:
+def plan_panels(
+    tile: ProductTile, sums: Iterable[tuple[int, Sequence[InputRun]]], tables: Tables, chain: int = 0
+) -> List:
     """Panels for `sums`: each a target offset, and its runs of inputs. The caller adds `chain` roundings."""
     size = tile.dtype.itemsize
     spans: list[Span] = []
@@ -142,7 +144,7 @@ def plan_panels(tile: ProductTile, sums: Iterable[tuple[int, Sequence[Run]]], ta
     return tables.list([Panel(base + panel[0] * pitch, base + panel[1] * pitch, *panel[2:]) for panel in panels])
 
 
-def _cut_sum(tile: ProductTile, runs: Sequence[Run], chain: int) -> list[list[list[Run]]]:
+def _cut_sum(tile: ProductTile, runs: Sequence[InputRun], chain: int) -> list[list[list[InputRun]]]:
     """A sum as panels of blocks of runs. A block's terms and the panels together make at most `chain` additions."""
     terms, deepest = sum(run.length for run in runs), tuning.PANEL_BYTES // (tile.width * tile.dtype.itemsize)
     depth = min(longest_block(terms, chain) or 1, deepest) if is_float(tile.dtype) else deepest
@@ -154,17 +156,17 @@ def _cut_sum(tile: ProductTile, runs: Sequence[Run], chain: int) -> list[list[li
     return [blocks[first : first + together] for first in range(0, len(blocks), together)]
 
 
-def _cut_runs(runs: Sequence[Run], count: int) -> list[list[Run]]:
+def _cut_runs(runs: Sequence[InputRun], count: int) -> list[list[InputRun]]:
     """At most `count` blocks of equally many inputs, but for the last."""
     depth, room = ceil_div(sum(run.length for run in runs), count), 0
-    blocks: list[list[Run]] = []
+    blocks: list[list[InputRun]] = []
     for entry, start, length in runs:
         while length:
             if not room:
                 blocks.append([])
                 room = depth
             taken = min(length, room)
-            blocks[-1].append(Run(entry, start, taken))
+            blocks[-1].append(InputRun(entry, start, taken))
             start, length, room = start + taken, length - taken, room - taken
     return blocks
 

@@ -10,7 +10,7 @@ from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, 
 from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, sum_cycles
 from convjit.backend.cpu.kernels.fft.spread import spread_routine
 from convjit.backend.cpu.kernels.fft.sums import careful_sum_routine, quick_sums_routine
-from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, Tile, Types, Work, correlate_routine
+from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Tile, Types, correlate_routine
 from convjit.backend.cpu.kernels.fft.transform import LANES, ROUNDOFF, error_bound, plan_transform
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
@@ -140,7 +140,7 @@ def plan_result(problem: Problem, cuts: Cuts, bands: list[Band], tables: Tables)
         finish_box=finish_routine(False),
         finish=finish,
         box=tables.scratch(size_of(Box)),
-        work=tables.scratch(size_of(Work)),
+        work=tables.scratch(size_of(OpenTile)),
         doubts=tables.scratch(vectors * size_of(Doubt)),
         carries=tables.scratch(vectors * VECTOR_BYTES),
         sums=tables.scratch(finish.sums.image),
@@ -158,7 +158,7 @@ def stage_cells(plan: Input, context: Context, box: Record, group: int, cells: i
 @helper
 def prepare_result(plan: Result, context: Context, box: Record, first_output: int) -> None:
     """Say where the box's sums go, and its doubts."""
-    finish, work = plan.finish, record(Work, context.scratch + plan.work)
+    finish, work = plan.finish, record(OpenTile, context.scratch + plan.work)
     work.doubts, work.carries, work.listed = context.scratch + plan.doubts, context.scratch + plan.carries, 0
     box.in_place = box.x.length >= finish.least_columns and plan.cuts.x.subgrids == 1
     if box.in_place:

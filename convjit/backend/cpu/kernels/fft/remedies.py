@@ -13,7 +13,7 @@ from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, ONE, TINY
 from convjit.backend.cpu.kernels.fft.rounding import BLOCK, CARRY, ROUND, SPOIL, tidy
 from convjit.backend.cpu.kernels.fft.spread import COARSE, FINE, LOUD, SIGNS, WHOLE
 from convjit.backend.cpu.kernels.fft.sums import sum_directly
-from convjit.backend.cpu.kernels.fft.tile import Doubt, Tile, Types, Work, spread_cells, spread_taps
+from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Tile, Types, spread_cells, spread_taps
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
@@ -32,12 +32,12 @@ _NOT_FLAT = -1
 class Remedy(Protocol):
     """Takes `work.step` if it would pay, and returns the next step."""
 
-    def __call__(self, tile: Tile, work: Work) -> int: ...
+    def __call__(self, tile: Tile, work: OpenTile) -> int: ...
 
 
 @routine
 def remedy_routine(types: Types) -> Remedy:
-    def sum_integers(tile: Tile, work: Work) -> int:
+    def sum_integers(tile: Tile, work: OpenTile) -> int:
         sum_directly(tile, work)
         return _DIRECT
 
@@ -45,7 +45,7 @@ def remedy_routine(types: Types) -> Remedy:
         return sum_integers
     settle_non_finite, settle_flat = _non_finite_helper(types.sums), _flat_helper(types.sums)
 
-    def remedy(tile: Tile, work: Work) -> int:
+    def remedy(tile: Tile, work: OpenTile) -> int:
         step = work.step
         if step == NON_FINITE:
             _lift_ceiling(work)
@@ -100,7 +100,7 @@ def _lower_ceiling(tile: Tile, work: Record) -> None:
 
 
 @helper
-def _correlate_quiet(tile: Tile, work: Work) -> None:
+def _correlate_quiet(tile: Tile, work: OpenTile) -> None:
     if _repays(tile, work.open, 1) or not tile.bounds.transform:
         norms = tile.correlate(tile, work, COARSE, work.ceiling, 0, work.taps, WHOLE, 0, 0)
         tile.settle(tile, work, ROUND, product(norms, tile.bounds.transform), 0)
@@ -154,7 +154,7 @@ def _non_finite_helper(dtype: np.dtype) -> Any:
             store(address, select(cell.apply("fabs") < np.inf, cell, cell.like(0.0)))
 
     @helper
-    def settle_non_finite(tile: Tile, work: Work) -> None:
+    def settle_non_finite(tile: Tile, work: OpenTile) -> None:
         """Count each output's non-finite terms, and add up their signs. The others go on without those cells."""
         taps = counted = work.taps
         tile.correlate(tile, work, SIGNS, INFINITY, 0, taps, SIGNS, TINY, 0)
@@ -196,7 +196,7 @@ def _flat_helper(dtype: np.dtype) -> Any:
         store(target, load(source, dtype))
 
     @helper
-    def settle_flat(tile: Tile, work: Work) -> None:
+    def settle_flat(tile: Tile, work: OpenTile) -> None:
         """Windows whose cells are all at one level, zero above all, share a direct sum."""
         levels = work.cells
         for number in range(tile.shifts.length):

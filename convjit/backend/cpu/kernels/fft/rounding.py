@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.floats import as_vector, product, rounded
-from convjit.backend.cpu.kernels.fft.tile import Doubt, Settle, Tile, Types, Work
+from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Settle, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
@@ -26,7 +26,7 @@ _ALL_LANES = (1 << LANES) - 1
 class ReadBox(Protocol):
     """Writes a box from the first correlation, and lists the doubts. Its first output is at `origin`."""
 
-    def __call__(self, tile: Tile, work: Work, box: Box, origin: int, target: int) -> None: ...
+    def __call__(self, tile: Tile, work: OpenTile, box: Box, origin: int, target: int) -> None: ...
 
 
 @unrolled
@@ -83,7 +83,7 @@ def read_box_routine(types: Types) -> ReadBox:
             agree &= value.apply("fabs") < 2.0**62
         return (~agree).any()
 
-    def read_box(tile: Tile, work: Work, box: Box, origin: int, target: int) -> None:
+    def read_box(tile: Tile, work: OpenTile, box: Box, origin: int, target: int) -> None:
         data, length, scale, bound = work.data, tile.length, tile.scale, product(work.norms, tile.bounds.transform)
         count, columns = 0, box.x.length
         for z in range(box.z.length):
@@ -132,7 +132,7 @@ def settle_routine(types: Types) -> Settle:
         _store_lanes(target, types.narrowed(value), spoiled := (terms > 0.5).any() & lanes)
         return spoiled
 
-    def settle(tile: Tile, work: Work, action: int, amount: int, quantum: int) -> None:
+    def settle(tile: Tile, work: OpenTile, action: int, amount: int, quantum: int) -> None:
         data, length, scale = work.data, tile.length, tile.scale
         for number in range(work.listed):
             doubt, carry, settled = item(Doubt, work.doubts, number), work.carries + number * VECTOR_BYTES, 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.fft.floats import as_float
-from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, QuickSums, Tile, Types, Work
+from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, OpenTile, QuickSums, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.records import Record, item
@@ -59,7 +59,7 @@ def sum_directly(tile: Tile, work: Record) -> None:
 
 
 @helper
-def _sum_carefully(tile: Tile, work: Work, outputs: int, chosen: int) -> None:
+def _sum_carefully(tile: Tile, work: OpenTile, outputs: int, chosen: int) -> None:
     for number in range(_TOGETHER):
         if chosen >> number & 1:
             output = item(_Output, outputs, number)
@@ -117,7 +117,7 @@ def careful_sum_routine(types: Types) -> CarefulSum:
 
     sum_window = sum_floats if types.are_floats else sum_integers
 
-    def careful_sum(tile: Tile, work: Work, position: int, target: int) -> None:
+    def careful_sum(tile: Tile, work: OpenTile, position: int, target: int) -> None:
         cells = work.cells + position * tile.cell_size
         sum_window(cells, work.taps, tile.rows.address, tile.rows.length, tile.row_taps, target)
 
@@ -153,7 +153,7 @@ def quick_sums_routine(types: Types) -> QuickSums:
             undecided |= (~least.equals(most)).any() << number
         return undecided
 
-    def quick_sums(tile: Tile, work: Work, outputs: int) -> int:
+    def quick_sums(tile: Tile, work: OpenTile, outputs: int) -> int:
         rows, bound = tile.rows, tile.bounds.quick_sum
         return sum_windows(work.cells, work.taps, rows.address, rows.length, tile.row_taps, bound, outputs)
 

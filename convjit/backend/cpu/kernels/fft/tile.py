@@ -38,7 +38,7 @@ class Types(NamedTuple):
         return convert(convert(value, self.rounding) + 0, self.sums)
 
 
-class Work(NamedTuple):
+class OpenTile(NamedTuple):
     """One tile in progress. The first eight are addresses."""
 
     cells: int
@@ -74,7 +74,7 @@ class Correlate(Protocol):
     """Correlates a part of the cells with a part of some taps, into `data`. Returns the product of their norms."""
 
     def __call__(
-        self, tile: Any, work: Work, part: int, ceiling: int, quantum: int,
+        self, tile: Any, work: OpenTile, part: int, ceiling: int, quantum: int,
         taps: int, taps_part: int, taps_ceiling: int, taps_quantum: int,
     ) -> int: ...  # fmt: skip
 
@@ -82,17 +82,17 @@ class Correlate(Protocol):
 class Settle(Protocol):
     """Applies the last correlation to the doubts. `rounding.py` lists the actions."""
 
-    def __call__(self, tile: Any, work: Work, action: int, amount: int, quantum: int) -> None: ...
+    def __call__(self, tile: Any, work: OpenTile, action: int, amount: int, quantum: int) -> None: ...
 
 
 class QuickSums(Protocol):
     """Writes a few listed outputs, and returns a bit for each that is still in doubt."""
 
-    def __call__(self, tile: Any, work: Work, outputs: int) -> int: ...
+    def __call__(self, tile: Any, work: OpenTile, outputs: int) -> int: ...
 
 
 class CarefulSum(Protocol):
-    def __call__(self, tile: Any, work: Work, position: int, target: int) -> None: ...
+    def __call__(self, tile: Any, work: OpenTile, position: int, target: int) -> None: ...
 
 
 class Bounds(NamedTuple):
@@ -132,7 +132,7 @@ class Tile(NamedTuple):
 
 
 @helper
-def spread_cells(tile: Tile, work: Work, part: int, ceiling: int, quantum: int) -> int:
+def spread_cells(tile: Tile, work: OpenTile, part: int, ceiling: int, quantum: int) -> int:
     return tile.spread(work.data, tile.length >> 1, work.cells, tile.length >> 1, tile.cells, part, ceiling, quantum)
 
 
@@ -144,7 +144,7 @@ def spread_taps(tile: Tile, spectrum: int, taps: int, part: int, ceiling: int, q
 @routine
 def correlate_routine() -> Correlate:
     def correlate(
-        tile: Tile, work: Work, part: int, ceiling: int, quantum: int,
+        tile: Tile, work: OpenTile, part: int, ceiling: int, quantum: int,
         taps: int, taps_part: int, taps_ceiling: int, taps_quantum: int,
     ) -> int:  # fmt: skip
         norm, top = spread_cells(tile, work, part, ceiling, quantum), record(Level, tile.top)

@@ -11,7 +11,7 @@ from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result
 from convjit.backend.cpu.kernels.fft.remedies import NON_FINITE, Remedy, remedy_routine
 from convjit.backend.cpu.kernels.fft.shape import Shape, Task, choose_shape
 from convjit.backend.cpu.kernels.fft.spread import WHOLE
-from convjit.backend.cpu.kernels.fft.tile import Tile, Types, Work, spread_taps
+from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types, spread_taps
 from convjit.backend.cpu.kernels.fft.transform import Level, transform
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
@@ -217,7 +217,7 @@ def _thin(thinning: _Thinning, context: Context, box: Box, target: int) -> None:
 def _job_routine() -> Job:
     def filter_tile(plan: _Tiled, context: Context, job: int) -> None:
         result, number = plan.result, quotient(job, plan.bands.length)
-        box, work = record(Box, context.scratch + result.box), record(Work, context.scratch + result.work)
+        box, work = record(Box, context.scratch + result.box), record(OpenTile, context.scratch + result.work)
         channels = item(Band, plan.bands.address, job - number * plan.bands.length).channels
         first = channels.first_output
         if not context.resumes:

@@ -13,7 +13,7 @@ from convjit.backend.cpu.kernels.fft import layout, tiled
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
 from convjit.backend.cpu.kernels.fft.shape import whole_shape
 from convjit.backend.cpu.kernels.fft.spread import WHOLE
-from convjit.backend.cpu.kernels.fft.tile import Tile, Types, Work
+from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES, Level, Sweep, radices, sweep_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
@@ -154,7 +154,7 @@ def _join_routine() -> Job:
 def _finish_routine() -> Job:
     def finish_piece(plan: _Whole, context: Context, number: int) -> None:
         tile, result = plan.tile, plan.result
-        box, work = record(Box, context.scratch + result.box), record(Work, context.scratch + result.work)
+        box, work = record(Box, context.scratch + result.box), record(OpenTile, context.scratch + result.work)
         find_box(result.cuts, number, box)
         prepare_result(result, context, box, 0)
         work.data, work.norms = context.shared + plan.data, 0

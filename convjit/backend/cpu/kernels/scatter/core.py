@@ -7,7 +7,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.design import design, finishing, overlaps, reaching
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, AddRuns, PixelRow, RunsOfBlock, add_routine, plan_runs
 from convjit.backend.cpu.kernels.scatter.weights import Packed, plan_weights
-from convjit.backend.cpu.microkernels.product import Ending, Multiply, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import Ending, InputRun, Multiply, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE, pixel_pitch
@@ -99,7 +99,7 @@ def plan(problem: Problem) -> Pass:
         stage=mover(Side(dtype, (None, dtype.itemsize)), Side(dy.dtype, (dy.strides[3], dy.strides[4]))),
         multiply=None if chosen.depthwise else product_routine(tile, False, None),
         ending=Ending(tables.scratch(tile.partial_bytes(batch))),
-        panels=plan_panels(tile, [(0, [Run(0, 0, inputs)])], tables, chain),
+        panels=plan_panels(tile, [(0, [InputRun(0, 0, inputs)])], tables, chain),
         tile_rows=tile.rows,
         batch=batch,
         packed=packed,

@@ -24,7 +24,7 @@ from convjit.geometry import period
 from convjit.problem import Problem
 
 
-class Run(NamedTuple):
+class CellRun(NamedTuple):
     """Cells of a row whose sources are `change` apart: columns of the input or a marker, or other cells of the row."""
 
     cell: int
@@ -104,7 +104,7 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
         staged_pitch=staged_pitch,
         staged=tables.scratch(cut.halo * staged_pitch),
         table=tables.scratch(cut.halo * WORD),
-        runs=tables.scratch(2 * turns * size_of(Run)),
+        runs=tables.scratch(2 * turns * size_of(CellRun)),
         factors=tables.scratch(size_of(Factors)),
     )
 
@@ -130,7 +130,7 @@ def list_runs(x: Border, position: int, cells: int, runs: int) -> int:
         index, change, length = next_run(x, position + cell, cells - cell)
         if not -1 <= change <= 1:  # a circular border wraps around here
             change, length = 0, 1
-        last, run = index + (length - 1) * change, item(Run, runs, count)
+        last, run = index + (length - 1) * change, item(CellRun, runs, count)
         in_row = max(position, 0) <= min(index, last) and max(index, last) < min(position + cells, x.inside)
         if in_row and index != position + cell:
             _set_run(run, cell, length, index - position, change, True, False)
@@ -138,7 +138,7 @@ def list_runs(x: Border, position: int, cells: int, runs: int) -> int:
             _set_run(run, cell, length if change else 1, index, change, False, index < 0)
             if length > 1 and not change:
                 count += 1
-                _set_run(item(Run, runs, count), cell + 1, length - 1, cell, 0, True, index < 0)
+                _set_run(item(CellRun, runs, count), cell + 1, length - 1, cell, 0, True, index < 0)
         cell, count = cell + length, count + 1
     return count
 
@@ -153,7 +153,7 @@ def _read_routine() -> Read:
         fold, table, channels, size = reader.fold, scratch + reader.table, reader.channels, reader.item_size
         fill, factors = reader.fill + channel * reader.channel_fill, record(Factors, scratch + reader.factors)
         for number in range(runs):
-            run = item(Run, scratch + reader.runs, number)
+            run = item(CellRun, scratch + reader.runs, number)
             done = run.length if run.is_copy or run.is_fill * has_fill else 0
             while done < run.length:
                 column, pixels = run.source + done * run.change, run.length if run.change == 1 else 1
@@ -174,7 +174,7 @@ def _read_routine() -> Read:
                 fold.run(fold, factors, table, 0, cells, 1, strip.length, pixels * channels)
                 done += pixels
         for number in range(runs):
-            run = item(Run, scratch + reader.runs, number)
+            run = item(CellRun, scratch + reader.runs, number)
             if reader.pad and run.is_copy and not run.is_fill * has_fill:
                 cells, source = target + run.cell * reader.pixel_bytes, target + run.source * reader.pixel_bytes
                 reader.pad(cells, source, run.change, run.length, channels, strip.length, fold.target_pitch)

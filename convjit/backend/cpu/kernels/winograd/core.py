@@ -22,7 +22,14 @@ from convjit.backend.cpu.kernels.winograd.transforms import (
     output_routine,
 )
 from convjit.backend.cpu.kernels.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.microkernels.product import Ending, Multiply, ProductTile, Run, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.product import (
+    Ending,
+    InputRun,
+    Multiply,
+    ProductTile,
+    plan_panels,
+    product_routine,
+)
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes, skewed
@@ -39,7 +46,6 @@ from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import is_float
 
-_LEAST_INPUTS = 16
 _STREAMED = tuning.STREAMED_TILES_PER_BATCH
 _TRANSFORM_CHAIN = 12  # the transforms round about as much as a chain of this many additions
 
@@ -84,8 +90,8 @@ def declines(size: int, problem: Problem) -> str | None:
         return f"precision={problem.precision!r} rules it out"
     if not is_float(problem.sum_dtype) or not is_float(problem.x.dtype):
         return "integers are summed exactly"
-    if problem.group_inputs < _LEAST_INPUTS:
-        return f"a group has fewer than {_LEAST_INPUTS} input channels"
+    if problem.group_inputs < tuning.LEAST_WINOGRAD_INPUTS:
+        return f"a group has fewer than {tuning.LEAST_WINOGRAD_INPUTS} input channels"
     if size > 2 and problem.sum_dtype.itemsize > 4:
         return "float64 keeps its accuracy at every precision"
     if (
@@ -167,7 +173,7 @@ def plan(size: int, problem: Problem) -> Pass:
         for piece in scheme.pieces
     ]
     sums = [
-        (point * row_bytes, [Run(0, (stop - depth) * problem.group_inputs, depth * problem.group_inputs)])
+        (point * row_bytes, [InputRun(0, (stop - depth) * problem.group_inputs, depth * problem.group_inputs)])
         for point, (depth, stop) in enumerate(zip(scheme.depths, accumulate(scheme.depths), strict=True))
     ]
     data = _Winograd(
