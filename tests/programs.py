@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -397,12 +398,16 @@ def ever_new_shapes(calls):
 
 
 def print_entries_after_each_size():
-    folder = Path(os.environ["CONVJIT_CACHE_DIR"])
+    """Each line has the number of kernels that the calls have chosen so far, and that of the cache's entries."""
+    folder, kernels = Path(os.environ["CONVJIT_CACHE_DIR"]), set()
     for size, batch in (56, 1), (57, 1), (64, 2), (97, 3), (130, 1), (33, 8), (224, 1), (14, 1), (7, 5):
-        convolve(*ones(size, batch))
-        convjit.filter2d(np.ones((5 * size, 7 * size), np.uint8), np.ones((5, 5)))
-        convjit.max_pool2d(ones(size, batch)[1], 3)
-        print(len(list(folder.iterdir())))
+        layer, x = ones(size, batch)
+        image = np.ones((5 * size, 7 * size), np.uint8)
+        calls = (layer, x), (convjit.filter2d, image, np.ones((5, 5))), (convjit.max_pool2d, x, 3)
+        for number, (function, *arguments) in enumerate(calls):
+            function(*arguments)
+            kernels |= {(number, name) for name in re.findall(r"(\S+): chosen", convjit.explain(function, *arguments))}
+        print(len(kernels), len(list(folder.iterdir())))
 
 
 def print_routines_for_new_sizes():
@@ -411,7 +416,7 @@ def print_routines_for_new_sizes():
 
     from convjit.backend.cpu.runtime import compiler, link
 
-    image, layer, signal = (np.ones(shape, np.float32) for shape in ((400, 400), (1, 150, 150, 16), 20000))
+    image, layer, signal = (np.ones(shape, np.float32) for shape in ((400, 400), (1, 400, 400, 16), 20000))
 
     def calls(n):
         convjit.max_pool2d(layer, n)
@@ -423,7 +428,7 @@ def print_routines_for_new_sizes():
         convjit.separable_filter(image, [signal[:n]] * 2)
         convjit.conv2d(layer, layer[0, :5, :5, None], groups=16, stride=n)
 
-    for sizes in range(1, 70), range(70, 130, 3):
+    for sizes in range(1, 260), range(260, 380, 3):  # a signal's longest tile is 16 vectors
         with (
             patch.object(convjit.cache, "read", return_value=b"code"),
             patch.object(compiler, "load", return_value=1) as load,

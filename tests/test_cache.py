@@ -100,9 +100,9 @@ def test_a_folder_that_cannot_be_made_costs_only_a_compilation(folder):
     run(programs.pad_a_row)
 
 
-def test_a_new_image_or_batch_size_compiles_nothing(folder):
-    counts = run(programs.print_entries_after_each_size).split()
-    assert len(set(counts)) == 1, counts
+def test_a_new_image_or_batch_size_compiles_nothing_unless_the_kernel_changes(folder):
+    counts = {tuple(line.split()) for line in run(programs.print_entries_after_each_size).splitlines()}
+    assert len(counts) == len({kernels for kernels, _ in counts}) <= 2, counts
 
 
 def test_the_cache_stays_bounded_and_removes_only_its_oldest_entries(folder, monkeypatch):
@@ -131,7 +131,7 @@ def test_another_python_has_its_own_entries(monkeypatch):
 
 def test_ever_new_windows_strides_and_lengths_compile_a_bounded_set():
     first, *later = map(int, run(programs.print_routines_for_new_sizes).split())
-    assert first > 0
+    assert 0 < first < 150  # for 2,000 different calls
     assert later == [0]
 
 

@@ -19,7 +19,7 @@ def test_every_expected_kernel_exists():
     assert {target.kernel for target in CPU} - {None} == set(KERNELS["cpu"])
 
 
-@pytest.mark.parametrize("target", [target for target in TARGETS if target.kernel], ids=str)
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.kernel not in (None, "omit")], ids=str)
 def test_a_kernel_takes_what_is_expected_of_it(target):
     expected = expected_of(target)
     assert expected.takes
