@@ -53,6 +53,10 @@ class Target:
         """Whether `run` would reach the forced kernel. Nothing is compiled or computed."""
         if self.kernel is None:
             return True
+        return self._reached(self.planned(function, *arguments, **options))
+
+    def planned(self, function, *arguments, **options):
+        """The names of the kernels that `run` would use."""
         with (
             self.active(dry=True) as chosen,
             patch.multiple(driver, **_NO_TRANSFERS),
@@ -60,7 +64,7 @@ class Target:
             patch("convjit.backend.cpu.link", sequence.link),
         ):
             function(*arguments, **options, backend=self.backend)
-        return self._reached(chosen)
+        return chosen
 
     def call(self, function, *arguments, **options):
         """Call `function` on the device's copies of the NumPy arrays, and bring its result and `out` back."""

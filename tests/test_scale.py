@@ -53,7 +53,8 @@ def test_a_result_of_more_than_2_to_the_31_elements():
 
 @pytest.mark.parametrize(("target", "operation"), pairings(QUICK, ("conv", "conv_grad_weight")), ids=str)
 def test_a_batch_of_more_than_65535(target, operation):
-    cases = [layer((3,), (3,), *channels, operation, batch=66000, padding=1) for channels in ((1, 16, 2), (2, 1, 1))]
+    shapes = (1, 16, 2), (2, 1, 1), (1, 1, 1)
+    cases = [layer((3,), (3,), *channels, operation, batch=66000, padding=1) for channels in shapes]
     for case in reaching(target, cases):
         check(target, case)
 

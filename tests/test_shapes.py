@@ -80,11 +80,9 @@ def test_a_receptive_field_per_axis():
 @pytest.mark.parametrize(("target", "operation"), pairings(TARGETS, ["conv"]), ids=str)
 def test_explain_names_the_kernel_that_runs(target, operation):
     for case in samples(target, operation, 8):
-        arguments = case.arguments() | {"backend": target.backend}
-        with target.active(dry=True) as chosen:
-            case.function(**arguments)
+        chosen = target.planned(case.function, **case.arguments())
         with target.active():
-            assert f"{chosen[0]}: chosen" in convjit.explain(**arguments)
+            assert f"{chosen[0]}: chosen" in convjit.explain(**case.arguments(), backend=target.backend)
 
 
 def test_explain_says_why_a_kernel_declines():

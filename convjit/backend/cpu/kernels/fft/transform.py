@@ -17,7 +17,7 @@ import numpy as np
 from convjit.backend.cpu.kernels.fft.butterflies import Complex, dft, inverse_dft
 from convjit.backend.cpu.kernels.fft.roots import roots
 from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address
 from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.simd import Value, constant, load, loop, splat, store, unrolled, when
@@ -29,7 +29,7 @@ POINT_BYTES = 2 * VECTOR_BYTES
 _SHORTEST = 2 * LANES**2  # the real numbers in a leaf, which is a square of lanes
 _ODD_RADICES = (3, 5)
 LENGTHS = np.sort([_SHORTEST * radix << power for radix in (1, *_ODD_RADICES) for power in range(40)])
-_RADIX = 8 if REGISTERS > 16 else 4
+_RADIX = 8 if LANES == 8 else 4  # only AVX-512 has both the registers and twiddles as memory operands
 _TWIDDLE_BYTES = 16
 
 # Relative errors, in units of ROUNDOFF. A sum has 1, and a complex product the root of 5.
