@@ -29,6 +29,7 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "elu": lambda grad, y: _aten.elu_backward.default(grad, 1, 1, 1, True, y),
     "sigmoid": _aten.sigmoid_backward.default,
     "tanh": _aten.tanh_backward.default,
+    "hardsigmoid": lambda grad, y: _aten.hardtanh_backward.default(grad, y, 0, 1) / 6,
 }
 
 

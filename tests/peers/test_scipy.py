@@ -3,6 +3,7 @@
 import inspect
 import random
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import astropy.convolution
@@ -238,7 +239,10 @@ def test_gradients():
     x = torch.tensor(IMAGE, dtype=torch.float64, requires_grad=True)
     with on_the_reference():
         assert torch.autograd.gradcheck(lambda x: signal.convolve(ndimage.gaussian_filter(x, 0.5), x[:2, :2]), x)
-    for call in ndimage.uniform_filter, lambda x: convjit.avg_pool2d(x, 2, nan_policy="omit"):
+        for box_filter in ndimage.uniform_filter, ndimage.minimum_filter, ndimage.maximum_filter:
+            distinct = torch.arange(20.0, dtype=torch.float64).sin().reshape(4, 5).requires_grad_()
+            assert torch.autograd.gradcheck(partial(box_filter, size=(2, 3)), distinct)
+    for call in partial(ndimage.gaussian_laplace, sigma=1), lambda x: convjit.avg_pool2d(x, 2, nan_policy="omit"):
         with pytest.raises(TypeError, match="has no gradient"):
             call(x)
 
