@@ -159,7 +159,10 @@ def outside_graphs(driver: Any = None) -> Iterator[None]:
 
 
 def stream_number(stream: int) -> int:
-    """Unlike a handle, it is never used again, and it tells apart the default streams of devices and threads."""
+    """Unlike a handle, it is never used again, and it tells apart the default streams of devices and threads.
+
+    Asking for that of a recording stream spoils its capture, so a graph's pool goes by handles.
+    """
     return int(_checked(api().cuStreamGetId(stream)))
 
 

@@ -44,6 +44,11 @@ def recording(stream: int) -> Graph | None:
     return _GRAPHS[number]
 
 
+def can_wait(stream: int, other: int) -> bool:
+    """A graph cannot wait for a stream outside it."""
+    return (graph := recording(stream)) is None or recording(other) is graph
+
+
 def forget_ended() -> None:
     for number, graph in _GRAPHS.copy().items():
         if graph.has_ended():

@@ -61,7 +61,7 @@ class Library:
 
     def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
         """The owner of some bytes, and their address."""
-        return (lease := pool.SHARED.take(nbytes, stream.handle)), lease.pointer
+        return (lease := pool.SHARED.take(nbytes, driver.stream_number(stream.handle))), lease.pointer
 
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
         """A new array of this library's, and its address."""
@@ -130,19 +130,17 @@ class _Foreign:
     """Anything else with DLPack or the CUDA array interface. It is read in place, and CuPy or Numba stands in."""
 
     def view(self, array: Any) -> DeviceArray:
-        if hasattr(array, "__dlpack_device__"):
-            device, exported = int(array.__dlpack_device__()[1]), array
-        else:
-            interface = {**array.__cuda_array_interface__, "version": 3}  # the oldest that cuda.core takes; 2 fits it
-            device, exported = (
-                driver.device_of(interface["data"][0]),
-                SimpleNamespace(__cuda_array_interface__=interface),
-            )
+        # Version 3 is the oldest that cuda.core takes, and 2 fits it.
+        interface = {} if hasattr(array, "__dlpack_device__") else {**array.__cuda_array_interface__, "version": 3}
+        device = driver.device_of(interface["data"][0]) if interface else int(array.__dlpack_device__()[1])
         if find_spec("cupy"):
             import_module("cupy")
             stream = CUPY.stream(device)
         else:
             stream = Stream(NUMBA, device, 0)
+        if interface.get("stream") and not driver.call_on(device, graphs.can_wait, stream.handle, interface["stream"]):
+            interface["stream"] = None
+        exported = SimpleNamespace(__cuda_array_interface__=interface) if interface else array
         # To wait for the producer's stream takes an event, and so a context, which a new thread lacks.
         seen = driver.call_on(device, foreign_reader(), exported, stream.handle or driver.LEGACY_STREAM)
         spec = Spec.dense(seen.shape, seen.dtype)

@@ -22,14 +22,13 @@ class Pool:
         self._most_bytes = most_bytes
 
     def take(self, nbytes: int, stream: int) -> "Lease":
-        """Memory for work that is queued on `stream`, whose device is current."""
-        number = driver.stream_number(stream)
+        """Memory of the current device, for work on the stream that the number `stream` tells from all others."""
         for block in reversed(self._spare.copy()):
-            if block.nbytes == nbytes and block.stream == number:
+            if block.nbytes == nbytes and block.stream == stream:
                 with suppress(ValueError):  # another thread was quicker
                     self._spare.remove(block)
                     return Lease(self, block)
-        return Lease(self, _Block(number, nbytes, allocate(nbytes)))
+        return Lease(self, _Block(stream, nbytes, allocate(nbytes)))
 
     def give_back(self, block: _Block) -> None:
         self._spare.append(block)

@@ -37,8 +37,7 @@ def run_on_gpu(find_plan: Planner, names: Sequence[str], arrays: list[Any], pack
     plan = find_plan(arrays, stream.device)
     if arrays[OUT] is None:
         arrays[OUT] = stream.empty(plan.result, plan.nbytes)
-    if others and (graph := graphs.recording(stream.handle)):  # a graph cannot wait for a stream outside it
-        others = {other for other in others if graphs.recording(other) is graph}
+    others = {other for other in others if graphs.can_wait(stream.handle, other)}
     for other in others:
         driver.order(other, stream.handle)
     plan.run(arrays, packs)

@@ -11,7 +11,7 @@ from convjit import dispatch
 from convjit.arrays import driver, graphs
 from tests.gpu.emulator import DRIVER, fake_cupy
 from tests.gpu.transfer import to_host
-from tests.gpu.watching import STREAM, OnItsOwnStream, W, X, upload
+from tests.gpu.watching import STREAM, Foreign, OnItsOwnStream, W, X, upload
 
 SAME = {"padding": "SAME", "padding_mode": "reflect"}
 
@@ -95,8 +95,9 @@ def test_freeing_and_other_streams_calls_leave_a_capture_whole(log):
     assert "free" in [event[0] for event in log]
 
 
-def test_an_operand_of_an_idle_stream_is_not_drawn_into_the_capture(log):
-    x, w = upload(X), OnItsOwnStream(W, 9)
+@pytest.mark.parametrize("kind", [OnItsOwnStream, Foreign])
+def test_an_operand_of_an_idle_stream_is_not_drawn_into_the_capture(log, kind):
+    x, w = upload(X), kind(W, 9)
     with recording() as recorded:
         result = convjit.conv2d(x, w)
     recorded[0].launch()

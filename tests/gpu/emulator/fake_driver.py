@@ -219,6 +219,8 @@ class Driver:
 
     @_needs_context
     def cuStreamGetId(self, stream):
+        if stream in self.captures:
+            return _spoil([self.captures[stream]], Status.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
         return _OK, 2 * stream + self.device
 
     @_unsafe

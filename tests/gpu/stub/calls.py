@@ -37,6 +37,8 @@ def cupy_arrays(counter):
     foreign = SimpleNamespace(__cuda_array_interface__={**x.__cuda_array_interface__, "stream": stream.ptr})
     with ThreadPoolExecutor(1) as thread:
         assert type(thread.submit(convjit.conv2d, foreign, w).result()) is cupy.ndarray
+    with cupy.cuda.Stream(non_blocking=True) as other, recording(other.ptr):
+        assert type(convjit.conv2d(foreign, w)) is cupy.ndarray
     assert len(driver.identity()[0]) == 16
 
 

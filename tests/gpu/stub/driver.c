@@ -41,7 +41,6 @@ int cuCtxPushCurrent(Handle wanted) { return pushed = context, context = wanted,
 int cuCtxPopCurrent(Handle* popped) { return popped && (*popped = context), context = pushed, 0; }
 int cuDeviceGetName(char* name) { return strcpy(name, "stub H100"), 0; }
 int cuDeviceGetUuid(char* uuid) { return memset(uuid, 1, 16), 0; }
-int cuStreamGetId(Handle stream, uint64_t* number) { return *number = stream, 0; }
 int cuStreamGetCtx(Handle stream, Handle* owner) { return *owner = CONTEXT, 0; }
 int cuPointerGetAttribute(int* value) { return *value = 0; }
 int cuMemGetInfo(size_t* available, size_t* total) { return *available = *total = 1ul << 36, 0; }
@@ -68,6 +67,9 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 int cuStreamBeginCapture(Handle stream) { return capturing = stream, capture_number++, 0; }
 int cuStreamEndCapture(Handle stream, Handle* graph) { return capturing = 0, *graph = capture_number, 0; }
 int cuStreamIsCapturing(Handle stream, int* state) { return *state = stream && stream == capturing, 0; }
+int cuStreamGetId(Handle stream, uint64_t* number) {
+  return *number = stream, stream && stream == capturing ? CAPTURE_UNSUPPORTED : 0;
+}
 int cuStreamGetCaptureInfo(Handle stream, int* state, uint64_t* number, Handle* graph) {
   return *number = *graph = capture_number, cuStreamIsCapturing(stream, state);
 }
