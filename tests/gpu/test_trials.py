@@ -124,6 +124,7 @@ def test_the_environment_turns_the_tensor_cores_off(log, monkeypatch):
 
 SOUND = {
     "planar, with an epilogue": conv(16, 16, planar=True, epilogue=True),
+    "a steep slope": conv(16, 16, 1, activation=("leaky_relu", 1e6)),
     "strided float16": conv(3, 16, dtype="float16", stride=2),
     "TF32, with 64-bit indices": conv(8, 16, 1, precision="fast", batch=2**20),
 }

@@ -15,6 +15,7 @@ from convjit.backend.gpu.steps import Linked, Step
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Problem, Spec, View
+from convjit.problem.activations import Leaky
 from convjit.problem.dtypes import is_float
 
 TERMS = 2048  # of each sum, at least
@@ -84,6 +85,8 @@ def problem_like(problem: Problem, tile: Tile, multiprocessors: int) -> Problem:
         axes=axes,
         groups=1,
         padding_value=(0,),
+        # A steep slope would magnify rounding errors, and the verdict is for all slopes.
+        activation=Leaky((0.5, -0.25, 1)) if isinstance(problem.activation, Leaky) else problem.activation,
     )
 
 
