@@ -33,7 +33,7 @@ _RACE_CHECK = "compute-sanitizer", "--tool=racecheck", "--error-exitcode=1"
 
 # Each step rests on those before it, so the first failure is the one to read. A fault spoils only its own process.
 STEPS = [
-    Step("driver and packages", 2, module="tests.gpu.hardware"),
+    Step("driver and packages", 12, module="tests.gpu.hardware"),  # brief, but a timeout here would end the run
     Step("plain kernels", 5, (_TILES, "-k", "not mma"), tensor_cores=False),
     Step("streams, graphs and memory", 5, (_CALLS, "-k", "not tensor_cores"), tensor_cores=False),
     Step("mma", 4, (_TILES, _CALLS, "-k", "mma and not wgmma")),
