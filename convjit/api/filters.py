@@ -136,11 +136,12 @@ def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
     return "separable_filter", joined, {**facts, "lengths": lengths}
 
 
-def _filter(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
+def _filter(name: str, x: Array, kernel: Array, out: Array, options: Any) -> Array:
+    """It adds to `options`."""
     # Skipping zeros takes a slower kernel, and a sum that may pass int64 many passes. Rule both out where that is free.
     if isinstance(kernel, list | tuple):
         kernel = host.as_input(kernel, "kernel")
-    options = {**options, "skip_zeros": True, "gain": None}
+    options["skip_zeros"], options["gain"] = True, None
     if type(kernel) is np.ndarray:
         options["zero_taps"] = zero_taps = kernel.size - int(np.count_nonzero(kernel))
         options["skip_zeros"] = zero_taps > 0

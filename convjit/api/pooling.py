@@ -197,5 +197,11 @@ def pad(
     >>> pad([1, 2, 3], [(2, 1)], padding_mode="reflect")
     array([3, 2, 1, 2, 3, 2])
     """
-    options = {"padding_mode": padding_mode, "padding_value": padding_value, "layout": layout, "backend": backend}
-    return route(OPERATIONS["pad"], (x, None, None, None, None), {**options, "padding": padding})
+    options = {
+        "padding": padding,
+        "padding_mode": padding_mode,
+        "padding_value": padding_value,
+        "layout": layout,
+        "backend": backend,
+    }
+    return route(OPERATIONS["pad"], (x, None, None, None, None), options)
