@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from multiprocessing import get_context
+from statistics import median
 
 import numba
 import pytest
@@ -13,7 +14,7 @@ from bench.harness.results import Figure
 from bench.harness.workloads import named
 from bench.peers import THREADS
 
-SECONDS = 1
+SECONDS, ROUNDS = 1, 3
 
 
 def seconds_a_call(run, seconds=SECONDS):
@@ -29,11 +30,11 @@ def work_beside_others(row, barrier, results):
     run = partial(convjit.Conv(w, **row.options), x)
     run()
     times = []
-    for threads in 1, THREADS:
+    for threads in [1, THREADS] * ROUNDS:
         numba.set_num_threads(threads)
         barrier.wait()
         times.append(seconds_a_call(run))
-    results.put(times[1] / times[0])
+    results.put(median(times[1::2]) / median(times[::2]))  # a best round could be one that the other process sat out
 
 
 @pytest.mark.skipif(THREADS < 2, reason="there is one core")
