@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     parser.addoption("--shapes", action="append", default=[], type=Path, help="a CSV file of more shapes to race")
     parser.addoption("--kernel", help="take this kernel wherever it does not decline, except in child processes")
     parser.addoption("--seed", type=int, default=2027, help="of the sweep's random jobs")
-    parser.addoption("--draws", type=int, default=60, help="how many random jobs the sweep races")
+    parser.addoption("--draws", type=int, default=300, help="how many random jobs the sweep races")
     parser.addoption("--zarr-gigabytes", type=float, default=2, help="the size of the array in the Dask race")
 
 

@@ -48,6 +48,8 @@ _ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
 _FREEZE = "For inference, use `freeze`."
 _TRAIN = "Leave such layers as PyTorch's."
 KEEP = "Race your own case, and keep the peer if it wins."
+_FLOAT64 = 'A large float64 kernel takes the FFT only under `precision="fast"`. For the rest, race your own case.'
+_STAR = "Expect that cost: taps on different planes share no loads."
 _NETWORK_FAMILIES = "dense", "border", "depthwise"
 
 
@@ -89,11 +91,12 @@ _UNSEEN_JOBS = [
     _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
     _unseen("Layers in float64", ["double"], against="PyTorch"),
     _unseen("Tiny layers", ["small"], against=f"OpenCV, {_ENGINES}"),
-    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], KEEP, in_readme=True),
+    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], _FLOAT64, in_readme=True),
 ]
 _OTHER_JOBS = [
     Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Try channels last."),
     Job("Layers and filters, without AVX-512", "OpenCV, PyTorch, OpenVINO", ["avx2 Conv"], KEEP),
+    Job("A 3-D star of 25 taps, `prepare`", "our own 5x5 kernel", ["zero taps"], _STAR),
     Job("A tiny PyTorch layer", "PyTorch", ["small layer"], _FREEZE),
     Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
     Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], KEEP),
