@@ -162,7 +162,36 @@ def _mask_weights(m, x):
     return m.a(x)
 
 
+def _reuse_a_buffer(m, x):
+    y = x * m.scale.fill_(1)[0]
+    return y, x * m.scale.fill_(2)[0]
+
+
+def _fill_a_view_of_a_constant(m, x):
+    flat = torch.zeros(x.numel())
+    flat.view_as(x).add_(m.a(x))
+    return flat
+
+
+@torch.library.custom_op("freeze_tests::read_in_order", mutates_args=())
+def _read_in_order(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.numel()], [1]).clone()
+
+
+_read_in_order.register_fake(lambda x: x.new_empty(x.numel()))
+
 PARTLY_OURS = {
+    "reuse a buffer": _reuse_a_buffer,
+    "fill a view of a constant": _fill_a_view_of_a_constant,
+    "compare in place": lambda m, x: m.a(x.clone().gt_(0)) + x.relu().logical_not_().sum(),
+    "new form in place": lambda m, x: (m.a(x).transpose_(2, 3), m.a(x).as_strided_((3, 4), (9, 2)), m.a(x).resize_(7)),
+    "custom operator": lambda m, x: (_read_in_order(m.a(x).contiguous()), _read_in_order(x.mT.contiguous())),
+    "seen as another type": lambda m, x: (
+        torch.view_as_complex(m.a(x)[..., :2].contiguous()),
+        x.mT.contiguous().view(torch.int16),
+    ),
+    "negated lazily": lambda m, x: m.a(torch.fft.fft(x).conj().imag),
+    "gated integers": lambda m, x: (whole := x.long()) * whole.sigmoid(),
     "write through a view": _write_through_a_view,
     "fill a constant": _fill_a_constant,
     "change a constant": _change_a_constant,
@@ -205,9 +234,21 @@ def test_each_rank_under_weight_norm_and_spectral_norm(rank):
     assert (len(ours), left) == (4, [])
 
 
-def test_results_share_no_more_memory_than_the_models_do():
-    model, x = Model(lambda m, x: (y := m.a(x), y.clone(), x.clone().view(2, -1)), a=conv(1)), image()
-    assert len({tensor.data_ptr() for tensor in (x, *checked(model, x)(x))}) == 4
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: (y := m.a(x), y.clone(), x.clone().view(2, -1)),
+        lambda m, x: (y := m.a(x), *(functional.interpolate(each, scale_factor=1) for each in (x, y))),
+        lambda m, x: (torch.cat([y := m.a(x), x]), y[:1]),
+        lambda m, x: (torch.ones(x.numel()).view_as(x), *torch.broadcast_tensors(torch.ones(x.shape), x.clone())),
+    ],
+    ids=["clones", "same size", "joined", "constants"],
+)
+def test_results_share_no_more_memory_than_the_models_do(function):
+    model, x = Model(function, a=conv(1)), image()
+    frozen = checked(model, x)
+    tensors = x, *frozen(x), *frozen(x)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
 
 
 def test_our_own_layers_are_fused_too():

@@ -28,7 +28,7 @@ def respell(node: Node) -> None:
             for start in (0, shape[axis])
         )
         replace(node, insert(node, aten.mul.Tensor, self=first, other=insert(node, aten.sigmoid.default, self=second)))
-    elif node.target is aten.mul.Tensor:
+    elif node.target is aten.mul.Tensor and read(node):
         for x, gate in (pair := [node.kwargs["self"], node.kwargs["other"]]), pair[::-1]:
             if isinstance(gate, Node) and gate.target is aten.sigmoid.default and gate.kwargs["self"] is x:
                 return replace(node, insert(node, aten.silu.default, self=x))

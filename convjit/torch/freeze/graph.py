@@ -68,6 +68,18 @@ def shape_of(value: Value) -> tuple[int, ...]:
     return form(value).shape
 
 
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def in_layout(tensor: Tensor, wanted: Form, copy: bool = False) -> Tensor:
+    """The tensor itself if it has those strides, or else a dense copy with its axes in that order."""
+    sizes_and_strides = zip(wanted.shape, tensor.stride(), wanted.strides, strict=True)
+    if not copy and all(size == 1 or a == b for size, a, b in sizes_and_strides):
+        return tensor
+    return torch.empty_permuted(wanted.shape, wanted.order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
 def is_supported(node: Node) -> bool:
     """Whether our kernels can write this tensor."""
     result = node.meta.get("form")

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from convjit.torch.freeze import views
 from convjit.torch.freeze.constants import Constants
-from convjit.torch.freeze.graph import Form, Ours, aten, form, is_like, is_supported, name_of
+from convjit.torch.freeze.graph import Ours, aten, find_all, form, in_layout, is_like, is_supported, name_of, storage_of
 from convjit.torch.freeze.stretch import Stretch
 
 
@@ -31,6 +31,8 @@ class Program:
     def __init__(self, graph: Graph, constants: Constants) -> None:
         *self._inputs, output = graph.find_nodes(op="placeholder") + graph.find_nodes(op="output")
         self._results = [*zip(output.args[0], output.meta["forms"], strict=True)]
+        self._memories = output.meta["memories"]
+        self._constant_storages = {*map(storage_of, find_all([[node.args, node.kwargs] for node in graph.nodes]))}
         wanted = {node: result for node, result in self._results if isinstance(node, Node)}
         self._steps: list[_Foreign | Stretch] = []
         for foreign, ours in _rounds(graph):
@@ -49,7 +51,19 @@ class Program:
             values.update(zip(step.outputs, step([values[node] for node in step.inputs]), strict=True))
             for node in spent:
                 del values[node]
-        return [_deliver(result, wanted, values) for result, wanted in self._results]
+        return [*self._deliver(inputs, values)]
+
+    def _deliver(self, inputs: Sequence[Tensor], values: dict[Node, Any]) -> Iterator[Any]:
+        """The caller may `view` a result or write to it, so it has the model's layout, and shares no more memory."""
+        owners = dict(zip(map(storage_of, inputs), self._memories, strict=False))
+        for (result, wanted), memory in zip(self._results, self._memories[len(inputs) :], strict=True):
+            if wanted is None:
+                yield result
+                continue
+            tensor = values[result] if isinstance(result, Node) else result
+            storage = storage_of(tensor)
+            is_own = storage not in self._constant_storages and owners.setdefault(storage, memory) == memory
+            yield in_layout(tensor, wanted, copy=not is_own)
 
     def describe(self) -> Iterator[str]:
         for step in self._steps:
@@ -66,16 +80,6 @@ def _device(node: Node) -> torch.device:
 
 def _describe(node: Node) -> str:
     return f"{name_of(node)} -> {form(node).shape}" if "form" in node.meta else name_of(node)
-
-
-def _deliver(result: Any, wanted: Form | None, values: dict[Node, Any]) -> Any:
-    """A result in the layout that the model gives it, since the caller may `view` it."""
-    if wanted is None:
-        return result
-    tensor = values[result] if isinstance(result, Node) else result.clone()
-    if all(size == 1 or a == b for size, a, b in zip(wanted.shape, tensor.stride(), wanted.strides, strict=True)):
-        return tensor
-    return torch.empty_permuted(wanted.shape, wanted.order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _rounds(graph: Graph) -> list[tuple[list[Node], list[Node]]]:

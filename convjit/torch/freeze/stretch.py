@@ -43,6 +43,7 @@ class Stretch:
         self._plans: dict[tuple, _Plan] = {}
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        inputs = [tensor.resolve_neg() for tensor in inputs]  # here, since that changes the strides
         first, *others = (device.as_input(tensor, "an input") for tensor in inputs)
         # PyTorch's operators choose the layout of their results, so it is not known until they have run.
         if (plan := self._plans.get(layouts := tuple(tensor.stride() for tensor in inputs))) is None:

@@ -18,12 +18,22 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from convjit import torch_internals
-from convjit.torch.freeze.graph import Form, Value, aten, find_all, form, remove_unused
+from convjit.torch.freeze.graph import Form, Value, aten, find_all, form, in_layout, remove_unused, storage_of
 
 _DROPOUTS = {
     getattr(aten, f"{kind}dropout{suffix}")
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
     for suffix in ("", "_")
+}
+# These want only the shape of their second argument, so a constant stays one.
+_BY_SHAPE = {
+    aten.view_as.default: aten.view.default,
+    aten.reshape_as.default: aten.reshape.default,
+    aten.expand_as.default: aten.expand.default,
+}
+_NEED_LAYOUT = {
+    *(aten.as_strided_copy.default, aten.as_strided_scatter.default, aten.resize_.default, aten.resize_as_.default),
+    *(aten.view.dtype, aten.view_as_complex.default),
 }
 _KEEPS_STATE = "it keeps state from one call to the next"
 
@@ -56,6 +66,10 @@ def trace(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], weig
             raise TraceError(f"it reads a tensor's memory outside PyTorch, {_place(error)}") from error
         output = recorder.graph.output([recorder.read(r) if isinstance(r, Tensor) else r for r in results])
         output.meta["forms"] = [form(result) if isinstance(result, Tensor) else None for result in results]
+        # For each input and then each result, a number that is the same where the model has them share memory.
+        storages = [storage_of(each) if isinstance(each, Tensor) else None for each in (*fakes, *results)]
+        numbers = {storage: number for number, storage in enumerate(storages)}
+        output.meta["memories"] = [numbers[storage] for storage in storages]
     remove_unused(recorder.graph)
     return recorder.graph
 
@@ -83,7 +97,8 @@ class _Recorder(torch_internals.DispatchMode):
         super().__init__()
         self.graph = Graph()
         self._fakes = torch_internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._weights = set(map(_storage, weights))
+        self._weights = set(map(storage_of, weights))
+        self._rewritten: set[Any] = set()  # the weights that the model writes to, and so may write to again
         self._memories: dict[Any, _Memory] = {}
         self._seen: list[Tensor] = []  # so that no `id` is used twice
 
@@ -95,25 +110,36 @@ class _Recorder(torch_internals.DispatchMode):
 
     def read(self, tensor: Tensor) -> Value:
         """What `tensor` holds now."""
-        if (memory := self._memories.get(_storage(tensor))) is None:
+        if (memory := self._memories.get(storage_of(tensor))) is None:
             if _is_fake(tensor):
                 raise TraceError(_KEEPS_STATE)
-            return tensor.detach() if _storage(tensor) in self._weights else tensor.clone()
+            is_steady = storage_of(tensor) in self._weights and storage_of(tensor) not in self._rewritten
+            return tensor.detach() if is_steady else tensor.clone()
         if id(tensor) not in memory.aliases:
             whole = form(tensor) == memory.form and isinstance(memory.whole, Node)
             self._bind(tensor, memory.whole if whole else self._on_memory(read_alias, memory, tensor))
         return memory.aliases[id(tensor)]
 
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def _read_in_layout(self, tensor: Tensor) -> Value:
+        """As `read`, but with the strides that the model has."""
+        if not isinstance(value := self.read(tensor), Node):
+            return value
+        node = self._add(in_layout, {"tensor": value, "wanted": form(tensor)})
+        node.meta["form"] = form(tensor)
+        return node
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
             return op(*args)
+        if op in _BY_SHAPE:
+            return self.__torch_dispatch__(_BY_SHAPE[op], types, (args[0], [*args[1].shape]), {})
         parameters = torch_internals.parameters_of(op)
         given = {**{parameter.name: value for parameter, value in zip(parameters, args, strict=False)}, **kwargs}
         arguments = {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
         if op.overloadpacket in _DROPOUTS and not arguments["train"]:  # on fake tensors it would be a copy
             return args[0]
         written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and p.name in given]
-        varies = any(_is_fake(tensor) or _storage(tensor) in self._memories for tensor in find_all(given))
+        varies = any(_is_fake(tensor) or storage_of(tensor) in self._memories for tensor in find_all(given))
         if not varies and torch.Tag.nondeterministic_seeded not in op.tags:
             return self._compute(op, given, find_all([given[name] for name in written]))
         return self._record(op, given, arguments, written)
@@ -121,7 +147,8 @@ class _Recorder(torch_internals.DispatchMode):
     def _compute(self, op: Any, given: dict[str, Any], targets: list[Tensor]) -> Any:
         result = op(**given)
         # A layer may mask or clip its weights at every call, which comes to the same as doing so once.
-        for weight in (target for target in targets if _storage(target) in self._weights):
+        for weight in (target for target in targets if storage_of(target) in self._weights):
+            self._rewritten.add(storage_of(weight))
             once = weight.clone()
             op(**given)
             if not torch.equal(weight, once):
@@ -132,14 +159,16 @@ class _Recorder(torch_internals.DispatchMode):
         targets = find_all([given[name] for name in written])
         for target in targets:
             self._allow_writes(target)
-        values = _map_tensors(arguments, self.read)
+        # Another library's operator may count on a `contiguous()` before it.
+        needs_layout = op in _NEED_LAYOUT or op.namespace not in ("aten", "convjit")
+        values = _map_tensors(arguments, self._read_in_layout if needs_layout else self.read)
         fakes = _map_tensors(given, self._as_fake)
         with self._fakes:
             result = op(**fakes)
         if torch.Tag.inplace_view in op.tags:
-            self._bind(result, self._add(_out_of_place(op), values))
+            self._record_new_form(op, values, result)
         elif written:
-            self._record_writes(op, values, written, targets, result)
+            self._record_writes(op, self._exact_twin(op, written, fakes), values, written, targets, result)
         elif op is aten.as_strided.default:  # it depends on the layout, so it is read as the model had it
             self._seen.append(result)
         elif not any(result is fake for fake in find_all(fakes)):
@@ -147,9 +176,24 @@ class _Recorder(torch_internals.DispatchMode):
         originals = {id(fake): tensor for fake, tensor in zip(find_all(fakes), find_all(given), strict=True)}
         return originals.get(id(result), result)
 
-    def _record_writes(self, op: Any, values: Any, written: list[str], targets: list[Tensor], result: Any) -> None:
-        twin = _out_of_place(op) if written == ["self"] and len(targets) == 1 else None
-        if twin and all(form(value).dtype == targets[0].dtype for value in find_all(values, Value)):
+    def _record_new_form(self, op: Any, values: Any, tensor: Tensor) -> None:
+        if op is not aten.as_strided_.default and (twin := _out_of_place(op)):
+            self._bind(tensor, self._add(twin, values))
+        else:  # it is read afresh from its memory
+            self._memories[storage_of(tensor)].aliases.pop(id(tensor), None)
+
+    def _exact_twin(self, op: Any, written: list[str], fakes: dict[str, Any]) -> Any:
+        """The operator that returns what `op` writes, if there is one. `gt_` has none, since `gt` gives bools."""
+        twin = _out_of_place(op) if written == ["self"] and isinstance(fakes["self"], Tensor) else None
+        if not twin or any(fake.dtype != fakes["self"].dtype for fake in find_all(fakes)):
+            return None
+        with self._fakes:
+            return twin if twin(**fakes).dtype == fakes["self"].dtype else None
+
+    def _record_writes(
+        self, op: Any, twin: Any, values: Any, written: list[str], targets: list[Tensor], result: Any
+    ) -> None:
+        if twin:
             contents = [self._add(twin, values)]
         else:
             node = self._add(write_copies, {"op": op, "written": written, "arguments": values})
@@ -157,7 +201,7 @@ class _Recorder(torch_internals.DispatchMode):
             returned, *contents = (self._item(node, index) for index in range(1 + len(targets)))
             self._bind(result, returned)
         for target, content in zip(targets, contents, strict=True):
-            memory = self._memories[_storage(target)]
+            memory = self._memories[storage_of(target)]
             content.meta["form"] = form(target)
             if form(target) == memory.form:
                 memory.whole = content
@@ -169,12 +213,12 @@ class _Recorder(torch_internals.DispatchMode):
 
     def _allow_writes(self, tensor: Tensor) -> None:
         """A constant that the model fills in, such as a new tensor of zeros, stops being one."""
-        if _storage(tensor) in self._weights:
+        if storage_of(tensor) in self._weights:
             raise TraceError(_KEEPS_STATE)
-        if _storage(tensor) not in self._memories and not _is_fake(tensor):
-            whole = tensor.new_empty(0).set_(_storage(tensor)).clone()
+        if storage_of(tensor) not in self._memories and not _is_fake(tensor):
+            whole = tensor.new_empty(0).set_(storage_of(tensor)).clone()
             memory = _Memory(whole, form(whole), whole.nbytes, {})
-            self._memories[_storage(tensor)] = self._memories[_storage(self._as_fake(tensor))] = memory
+            self._memories[storage_of(tensor)] = self._memories[storage_of(self._as_fake(tensor))] = memory
 
     def _as_fake(self, tensor: Tensor) -> Tensor:
         return tensor if _is_fake(tensor) else self._fakes.from_tensor(tensor)
@@ -182,8 +226,8 @@ class _Recorder(torch_internals.DispatchMode):
     def _bind(self, result: Any, node: Node) -> None:
         if isinstance(result, Tensor):
             node.meta.setdefault("form", form(result))
-            new = _Memory(node, form(result), _storage(result).nbytes(), {})
-            self._memories.setdefault(_storage(result), new).aliases[id(result)] = node
+            new = _Memory(node, form(result), storage_of(result).nbytes(), {})
+            self._memories.setdefault(storage_of(result), new).aliases[id(result)] = node
             self._seen.append(result)
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
@@ -232,10 +276,6 @@ def _out_of_place(op: Any) -> Any:
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     signatures = [[(p.name, p.type) for p in torch_internals.parameters_of(each)] for each in (op, twin or op)]
     return twin if twin is not op and signatures[0] == signatures[1] else None
-
-
-def _storage(tensor: Tensor) -> Any:
-    return tensor.untyped_storage() if tensor.layout == torch.strided else None
 
 
 def _map_tensors(values: Any, function: Callable[[Tensor], Any]) -> Any:

@@ -19,7 +19,7 @@ def _operators(names: str) -> set:
 
 
 _COPIES = _operators("alias clone contiguous detach")
-_RESHAPES = _operators("view view_as reshape_as _unsafe_view flatten unflatten squeeze unsqueeze")
+_RESHAPES = _operators("view _unsafe_view flatten unflatten squeeze unsqueeze")
 _PERMUTES = _operators("transpose swapaxes swapdims t movedim moveaxis mT")
 _JOINS = _operators("concat concatenate")
 
@@ -40,9 +40,7 @@ def respell(node: Node) -> None:
     x = arguments.get("self")
     if not isinstance(x, Node) or "form" not in node.meta or form(x).dtype != form(node).dtype:
         return
-    # A result that is a clone, or a view of one, must not share memory with another.
-    may_escape = any(user.op == "output" or getattr(user.target, "is_view", False) for user in node.users)
-    if kind in _COPIES and not (kind is aten.clone and may_escape):
+    if kind in _COPIES:
         replace(node, x)
     elif kind in _RESHAPES:
         replace(node, reshaped(x, shape_of(node), node))
@@ -50,8 +48,6 @@ def respell(node: Node) -> None:
         numbered = torch.empty([*range(2, len(shape_of(x)) + 2)], device="meta")
         axes = [size - 2 for size in node.target(**{**arguments, "self": numbered}).shape]
         replace(node, insert(node, aten.permute.default, self=x, dims=axes))
-    elif kind is aten.expand_as:
-        replace(node, insert(node, aten.expand.default, self=x, size=[*shape_of(node)]))
 
 
 def permuted(x: Node, axes: tuple[int, ...], before: Node) -> Node:
