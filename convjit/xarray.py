@@ -44,6 +44,12 @@ def number_axes(axes: Any, x: Any) -> Any:
     return x.get_axis_num(axes) if isinstance(axes, str) and is_labelled(x) else axes
 
 
+def named_axes(axes: Any, x: Any) -> tuple[int, ...]:
+    """The numbers of `axes` if they are several names of x's dimensions, and otherwise none."""
+    are_names = is_labelled(x) and is_sequence(axes) and all(isinstance(axis, str) for axis in axes)
+    return number_axes(axes, x) if are_names else ()
+
+
 def label(result: Any, x: Any) -> Any:
     """`result` with x's dimensions, name and attributes, and the coordinates of each axis whose size is unchanged."""
     if not is_labelled(x):

@@ -1,6 +1,6 @@
 """Runs a design on an array, and delivers the result as SciPy's `output` asks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,10 @@ def apply(
             operands = input, kernel if instruction.takes_kernel else instruction.kernel, None, None, None
             return route(instruction.operation, operands, instruction.options, None, instruction.options_key)
     x, out = input, None
+    named: tuple[int, ...] = ()
     if type(x) is not np.ndarray:
-        x, axes = take(input, "input", honours_mask=True), xarray.number_axes(axes, input)
+        x = take(input, "input", honours_mask=True)
+        named, axes = xarray.named_axes(axes, input), xarray.number_axes(axes, input)
     x_type = dtype = dtype_of(x)
     is_complex = x_type.kind == "c" or (kernel is not None and dtype_of(kernel).kind == "c")
     if output is None:
@@ -43,6 +45,10 @@ def apply(
         dtype = dtype_of(out)
     if is_complex and dtype.kind != "c":
         raise RuntimeError(f"output must have complex dtype, as the input or the weights do, not {dtype}.")
+    # SciPy lays a kernel along the sorted axes. Names must mean the same however the dimensions lie.
+    if named:
+        axes = tuple(sorted(named))
+        x, out = _move_axes(x, named, axes), _move_axes(out, named, axes)
     program = compile_design(design, len(x.shape), x_type, dtype, cval, axes, *arguments)
     if type(x) is not np.ndarray and not program.takes_masks and is_masked(x):
         raise TypeError(
@@ -67,10 +73,16 @@ def apply(
         if dtype != program.result_type:
             result = _convert(result, dtype)
     if out is None:
-        return give(result, input)
+        return give(_move_axes(result, sorted(named), named), input)
     if recording.get() is None:  # or nothing was computed
         out[...] = result
     return output
+
+
+def _move_axes(array: Any, source: Sequence[int], destination: Sequence[int]) -> Any:
+    if array is None or [*source] == [*destination]:
+        return array
+    return namespace(array).moveaxis(array, (*source,), (*destination,))
 
 
 def _is_apart(out: Any, x: Any, kernel: Any) -> bool:

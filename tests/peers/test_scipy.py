@@ -235,6 +235,26 @@ def test_named_axes_and_a_mask():
     assert ndimage.gaussian_filter(holed, 1, radius=1).round(9).tolist() == [[1, 1, None, 4, 4]]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, **options: ndimage.convolve(x, np.arange(6.0).reshape(2, 3), origin=(0, 1), **options),
+        lambda x, **options: ndimage.maximum_filter(x, footprint=[[1, 1, 0], [0, 0, 1]], **options),
+        lambda x, **options: ndimage.gaussian_laplace(x, (0.5, 1), **options),
+    ],
+    ids=["kernel", "footprint", "sigma"],
+)
+def test_names_mean_the_same_however_the_dimensions_lie(call):
+    x, axes = xr.DataArray(IMAGE.astype(float), dims=("lat", "lon")), ("lat", "lon")
+    output = np.empty(x.T.shape)
+    with on_the_reference():
+        expected = x.copy(data=call(x.data)).T
+        xr.testing.assert_allclose(call(x.T, axes=axes), expected)
+        xr.testing.assert_allclose(call(x.T.chunk(), axes=axes).compute(scheduler="sync"), expected)
+        call(x.T, axes=axes, output=output)
+    np.testing.assert_allclose(output, expected)
+
+
 def test_gradients():
     x = torch.tensor(IMAGE, dtype=torch.float64, requires_grad=True)
     with on_the_reference():
