@@ -24,6 +24,8 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
         check_bare(out, "out", honours_mask=True)
         if not isinstance(out, np.ma.MaskedArray):
             raise TypeError("x is a masked array, whose mask would be lost in an out that is not one.")
+        if np.shares_memory(np.ma.getmask(out), np.ma.getmask(x)):
+            raise ValueError("out shares its mask with x, whose mask would be overwritten; call out.unshare_mask().")
     if getattr(kernel, "requires_grad", False):
         raise TypeError("x is a masked array, which gives the kernel no gradient; detach the kernel.")
     if len(operation.inputs) > SECOND:

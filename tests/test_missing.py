@@ -139,6 +139,7 @@ MASKED = np.ma.array([1.0, 2, 3], mask=[0, 1, 0])
         (lambda: convjit.conv1d(MASKED.data, [1], **OMIT), TypeError, "no option 'nan_policy'"),
         (lambda: convjit.pad(MASKED, [(1, 1)]), TypeError, "mask would be lost"),
         (lambda: convjit.filter1d(MASKED, [1], out=np.empty(3)), TypeError, "mask would be lost"),
+        (lambda: convjit.filter1d(MASKED, [1], out=np.ma.array(np.empty(3), mask=MASKED.mask)), ValueError, "shares"),
         (lambda: convjit.filter1d(MASKED.data, MASKED), TypeError, "mask would be lost"),
         (lambda: convjit.filter1d(MASKED * 1j, [1]), TypeError, "Complex"),
     ],

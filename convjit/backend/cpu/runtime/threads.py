@@ -170,7 +170,7 @@ def run_launch(team: Record, launch: Record) -> None:
     ended = now()
     team.calm = 0 if launch.delayed else team.calm + ended - launch.started
     if launch.delayed:
-        team.backoff = min(4 * team.backoff + 3, tuning.MOST_BACKOFF)
+        team.backoff = min(max(team.backoff * tuning.BACKOFF_GROWTH, 1), tuning.MOST_BACKOFF)
         team.limit = max(launch.threads - launch.delayed, 1)
         team.limit_ends = ended + min(team.backoff * launch.delay, tuning.LONGEST_BACKOFF_NANOSECONDS)
     elif team.calm > tuning.CALM_NANOSECONDS:
