@@ -12,7 +12,7 @@ import numpy as np
 from convjit import backend, hosting
 from convjit.arrays import device, driver, host, libraries, results, streams
 from convjit.arrays.libraries import DeviceArray
-from convjit.backend import Kernel, Packs, Runner, sequence
+from convjit.backend import ChecksOperands, Kernel, Packs, Runner, sequence
 from convjit.problem import FIRST, OUT, Operation, Problem, Spec, temporaries
 from convjit.problem.host_passes import Pass
 from convjit.problem.options import parse_name
@@ -30,14 +30,10 @@ class Plan:
     new_result: Callable[[], np.ndarray]  # on the host
     inputs: Sequence[Spec | None]
 
-    @property
-    def checks_operands(self) -> bool:
-        return hasattr(self.run, "checking")
-
     @hosting.cached_attribute
-    def run_checked(self) -> Callable[[Sequence[Any], Packs | None], int]:
-        """`run`, unless the operands are not those of the plan, and then a status other than 0."""
-        return self.run.checking([*self.inputs, self.result]).__call__  # type: ignore[attr-defined]
+    def checking_run(self) -> Any:
+        """`run` with a check of the operands, where its back end has one. Otherwise None."""
+        return self.run.checking([*self.inputs, self.result]) if isinstance(self.run, ChecksOperands) else None
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: Options, packs: Packs | None = None) -> Any:
@@ -113,7 +109,7 @@ def link(problems: Sequence[Pass], name: str) -> Runner:
     def plan(part: Pass) -> Any:
         if isinstance(part, Problem):
             return choose(module.KERNELS, part).plan(part)
-        return module.PLANNERS[type(part)](part)  # type: ignore[attr-defined]  # only the CPU is given these
+        return module.PLANNERS[type(part)](part)
 
     return module.link([*map(plan, passes)], temporaries(passes))
 
@@ -127,7 +123,7 @@ def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu
     specs = [None if spec is None else Spec(*spec) for spec in specs]
     call = operation.describe(specs, options)
     name = backend.resolve(backend_name(options.get("backend", "auto"), gpu is not None))
-    backend.load(name)
+    backend.load(name)  # so that even an empty call says if it cannot run
     run: Runner
     if not call.problems:
         run = sequence.link([], [])

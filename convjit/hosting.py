@@ -1,4 +1,7 @@
-"""Keeps forks and Ctrl-C away from imports and compilations, which neither may leave half done."""
+"""Living in someone else's program: its limit on threads, its tracer, and its forks and Ctrl-C.
+
+Neither a fork nor Ctrl-C may leave an import or a compilation half done.
+"""
 
 import logging  # noqa: F401  # so that a fork takes its lock after ours: imports and compilations need it
 import os
@@ -58,6 +61,12 @@ def imported(name: str) -> ModuleType:
     """A module that a call needs for the first time."""
     with undisturbed():
         return import_module(name)
+
+
+def tracing_compiler() -> Any:
+    """`torch.compiler` while `torch.compile` follows the caller, as it does through NumPy code too. Otherwise None."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler if compiler and compiler.is_dynamo_compiling() else None
 
 
 class cached_attribute(Generic[Value]):

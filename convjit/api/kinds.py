@@ -94,7 +94,7 @@ def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
     @lru_cache(_KEPT, typed=True)
     def for_constants(*arguments: Any) -> Result:
         # torch.compile looks past a cache, and would go on into the planning.
-        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+        if compiler := hosting.tracing_compiler():
             return compiler.disable(lookup)(*arguments)
         if not all(map(_is_constant, arguments)):
             raise TypeError("A tensor can be hashed, but it can also change.")

@@ -79,10 +79,9 @@ class Prepared:
         examples = x, self._second, self._bias, residual, out
         self._run_checked: Callable[..., int] = lambda *_: 1
         self._for_njit = None
-        if on_host and (plan := dispatch.find_plan(operation, self._options, examples)).checks_operands:
+        if on_host and (linked := dispatch.find_plan(operation, self._options, examples).checking_run):
             if x.dtype != bool:  # whose bytes need a look first
-                self._run_checked = plan.run_checked
-            linked = plan.run_checked.__self__  # type: ignore[attr-defined]
+                self._run_checked = linked.__call__  # the bound method is quicker to call
             njit = hosting.imported("convjit.backend.cpu.runtime.njit")
             self._for_njit = njit.CompiledStep(linked, [FIRST, *held, OUT], self._packs, x, out)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from convjit import cupy_shortcut, dispatch, hosting, masked, shortcut, xarray
+from convjit import dispatch, hosting, masked, xarray
 from convjit.api.recording import note, recording
 from convjit.arrays.host import is_torch
 from convjit.backend import Packs
 from convjit.problem import Operation
+from convjit.shortcut.cupy import attempt as attempt_on_cupy
+from convjit.shortcut.host import attempt as attempt_on_host
 
 
 def route(
@@ -23,14 +25,13 @@ def route(
 ) -> Any:
     """A caller whose options never change can bring their `dispatch.options_key`."""
     if type(operands[0]) is np.ndarray:
-        # torch.compile follows NumPy code too, and would go on into ours.
-        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+        if compiler := hosting.tracing_compiler():  # which would go on into the planning
             return compiler.disable(route)(operation, operands, options, packs, options_key)
-        result = shortcut.attempt(operation, operands, options, packs, options_key) if recording.get() is None else None
+        result = attempt_on_host(operation, operands, options, packs, options_key) if recording.get() is None else None
         if result is not None:
             return result
     elif type(operands[0]) is getattr(sys.modules.get("cupy"), "ndarray", None) and recording.get() is None:
-        result = cupy_shortcut.attempt(operation, operands, options, packs, options_key)
+        result = attempt_on_cupy(operation, operands, options, packs, options_key)
         if result is not None:
             return result
     if any(map(xarray.is_labelled, operands)):
@@ -43,19 +44,15 @@ def route(
         return hosting.imported("convjit.dask").execute(operation, operands, options)
     if isinstance(operands[0], np.ma.MaskedArray):
         return masked.execute(operation, operands, options)
-    if any(map(is_torch, operands)) and (_is_compiling() or recording.get() is None):
+    if any(map(is_torch, operands)) and (hosting.tracing_compiler() or recording.get() is None):
         return torch_adapter().route(operation, operands, options, packs)
     if (requests := recording.get()) is not None:
         return note(requests, operation, operands, options)
     return dispatch.execute(operation, operands, options, packs)
 
 
-def _is_compiling() -> bool:
-    return sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
 def torch_adapter() -> Any:
-    if not _is_compiling():  # which can follow only a plain import
+    if not hosting.tracing_compiler():  # which can follow only a plain import
         return hosting.imported("convjit.torch.autograd")
     from convjit.torch import autograd
 

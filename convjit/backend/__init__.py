@@ -1,8 +1,8 @@
 """The back ends, and what the dispatcher asks of them. Each is imported when it is first used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 from convjit import hosting
 from convjit.errors import BackendUnavailableError
@@ -12,6 +12,21 @@ Packs = dict[Any, Any]
 
 # Computes on a call's operands. A `Conv` brings a dictionary in which packed weights outlive the call.
 Runner = Callable[[Sequence[Any], Packs | None], None]
+
+
+@runtime_checkable
+class ChecksOperands(Protocol):
+    """A runner of the CPU's, which can check its operands in compiled code."""
+
+    def checking(self, specs: Sequence[Spec | None]) -> Callable[[Sequence[Any], Packs | None], int]:
+        """The same runner, but if the operands are not NumPy arrays like these, it only returns a status above 0."""
+
+
+@runtime_checkable
+class QueuesAddresses(Protocol):
+    """A runner of a GPU's, which can do without `DeviceArray`s."""
+
+    def queue(self, addresses: list[int], stream: Any, packs: Packs | None) -> None: ...
 
 
 class Kernel(NamedTuple):
@@ -27,6 +42,7 @@ class Backend(Protocol):
     """What a back end's module defines."""
 
     KERNELS: Sequence[Kernel]
+    PLANNERS: Mapping[type, Callable[[Any], Any]]  # for each other kind of pass that it runs, its one `plan`
 
     def lower(self, problem: Problem, spare: int) -> list[Problem]:
         """The passes that its kernels will be offered. They may keep temporaries in the slots from `spare` down."""

@@ -1,5 +1,7 @@
 """The "numpy" back end: the reference, given each problem whole."""
 
+from typing import Any
+
 import numpy as np
 
 from convjit import reference
@@ -13,6 +15,7 @@ def _plan(problem: Problem) -> Runner:
 
 
 KERNELS = [Kernel("reference", lambda _: None, lambda _: 0, _plan)]
+PLANNERS: dict[type, Any] = {}
 
 
 def lower(problem: Problem, _spare: int) -> list[Problem]:

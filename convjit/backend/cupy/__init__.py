@@ -10,7 +10,7 @@ from convjit.backend.gpu.passes import lower
 from convjit.backend.gpu.steps import Linked as link
 from convjit.problem import Problem
 
-__all__ = ["KERNELS", "describe", "link", "lower"]
+__all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
 
 TENSOR_ENGINES = {"mma": dense.MMA, "wgmma": wgmma.WGMMA}
 DESIGNERS: dict[str, program.Designer] = {
@@ -35,6 +35,7 @@ KERNELS: list[Kernel] = [
     else steps.kernel(name, designer, runtime.bind)
     for name, designer in DESIGNERS.items()
 ]
+PLANNERS: dict[type, Any] = {}
 
 
 def describe() -> str:

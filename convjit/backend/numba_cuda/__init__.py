@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from convjit.backend import gpu
 from convjit.backend.gpu import general, gradient, program, stencil, steps
@@ -9,7 +10,7 @@ from convjit.backend.gpu.passes import lower
 from convjit.backend.gpu.steps import Linked as link
 from convjit.backend.numba_cuda import runtime
 
-__all__ = ["KERNELS", "describe", "link", "lower"]
+__all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
 
 DESIGNERS: dict[str, program.Designer] = {
     "general": general.design,
@@ -17,6 +18,7 @@ DESIGNERS: dict[str, program.Designer] = {
     "narrow-gradient": gradient.design_narrow,
 }
 KERNELS = [steps.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
+PLANNERS: dict[type, Any] = {}
 
 
 def describe() -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item, record
+from convjit.backend.cpu.runtime.records import C_INT_MASK, WORD, item, record
 from convjit.problem import OUT, RESIDUAL, Spec, View
 
 FITS, DIFFERS, OVERLAPS = range(3)
@@ -19,7 +19,6 @@ TYPE_OFFSET = object.__basicsize__ - WORD  # of every Python object's type
 WRITEABLE = 0x400
 ITEMS_OFFSET = tuple.__basicsize__
 _KIND_OFFSET = object.__basicsize__ + WORD  # of the word that holds a dtype's kind, byte order and number
-_INT = 0xFFFFFFFF
 
 
 class ArrayObject(NamedTuple):
@@ -86,7 +85,7 @@ def check_routine() -> Check:
                 return DIFFERS
             if wanted.dtype:
                 same_kind = get(array.dtype + _KIND_OFFSET, 0) == get(wanted.dtype + _KIND_OFFSET, 0)
-                if not same_kind or array.ndim & _INT != wanted.shape.length:
+                if not same_kind or array.ndim & C_INT_MASK != wanted.shape.length:
                     return DIFFERS
                 for axis in range(wanted.shape.length):
                     extent = get(wanted.shape.address, axis)

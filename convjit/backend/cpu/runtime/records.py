@@ -24,6 +24,7 @@ from numba.extending import (
 from convjit.backend.cpu.runtime.compiler import WORD_TYPE, AttributeTemplate, Primitive
 
 WORD = 8
+C_INT_MASK = 0xFFFFFFFF  # the part of a word that a C `int` fills
 
 Record = Any  # one that a routine writes to, which a NamedTuple's type would forbid
 NO_ROUTINE: Any = None  # for a field that is never called in this plan

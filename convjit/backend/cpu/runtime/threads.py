@@ -26,12 +26,11 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime import compiler
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import Cell, address, c_function, exchange, fetch_add, get, stack_bytes
-from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, Record, item, offset_of, record, size_of
+from convjit.backend.cpu.runtime.records import C_INT_MASK, NO_ROUTINE, WORD, Record, item, offset_of, record, size_of
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the cores that this process may use
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags field of /proc/self/stat
-_INT = 0xFFFFFFFF  # the part of a word that a C `int` fills
 _POSIX = os.name == "posix"
 _TIME_UTC, _THREAD_CLOCK = 1, getattr(time, "CLOCK_THREAD_CPUTIME_ID", 0)
 
@@ -127,7 +126,7 @@ def available() -> int:
 def now() -> int:
     moment = _timespec()
     _timespec_get(moment, _TIME_UTC)
-    return get(moment, 0) * 1_000_000_000 + (get(moment, 1) & _INT)
+    return get(moment, 0) * 1_000_000_000 + (get(moment, 1) & C_INT_MASK)
 
 
 @helper
@@ -140,7 +139,7 @@ def _time_on_core() -> int:
 @helper
 def in_users_prange(team: Team) -> bool:
     """Numba's own threads are unknown to Python, and OpenMP also knows when the caller's has joined them."""
-    return not _python_thread_state() or (bool(team.in_openmp) and team.in_openmp() & _INT != 0)
+    return not _python_thread_state() or (bool(team.in_openmp) and team.in_openmp() & C_INT_MASK != 0)
 
 
 @helper
@@ -149,7 +148,7 @@ def reserve(team: Team, cycles: int, most: int) -> int:
     if most < 2 or not team.driver or cycles < 2 * team.cycles_per_thread:
         return 1
     if team.users_threads:
-        most = min(most, team.users_threads() & _INT)
+        most = min(most, team.users_threads() & C_INT_MASK)
     return 1 if most < 2 or exchange(address(team), 1) else most
 
 

@@ -1,22 +1,17 @@
-"""The short way through a call on CuPy arrays that is like an earlier one, as shortcut.py is for NumPy's.
+"""For CuPy's arrays, the key holds all that the long way checks. A call that finds a plan checks only `out`."""
 
-The key holds all that the long way checks, so a call that finds a plan needs no further checks, but for `out`.
-"""
-
-import marshal
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from convjit import dispatch, shortcut
+from convjit import dispatch
 from convjit.arrays import device, driver, libraries, streams
-from convjit.backend import Packs
+from convjit.backend import Packs, QueuesAddresses
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Operation
+from convjit.shortcut import PlanTable, remember, spell, spells_exactly
 
 _WIDEST_CELL = 16  # bytes
 
-# Each entry has a weak reference to its plan, and for a call with `out`, the bytes that each operand reaches.
-_plans: dict[Any, tuple[Callable[[], Any], list[tuple[int, int, int]]]] = {}
+_plans: PlanTable = {}  # each with the bytes that its operands reach, as (slot, first, count)
 
 
 def attempt(
@@ -24,11 +19,7 @@ def attempt(
 ) -> Any:
     """The result, or None if some operand is of another kind. x must be a CuPy array."""
     x, out = operands[FIRST], operands[OUT]
-    spelling: bytes | None
-    try:
-        spelling = options_key or marshal.dumps(options, shortcut.VALUES_ONLY)
-    except ValueError:
-        spelling = options_key = dispatch.options_key(options)
+    spelling = options_key or spell(options)
     memory = x.data
     gpu, addresses = memory.device_id, [memory.ptr, 0, 0, 0, 0]
     key: tuple = operation, spelling, gpu, x.shape, x.strides, x.dtype, addresses[FIRST] % _WIDEST_CELL
@@ -50,7 +41,7 @@ def attempt(
         plan.run.queue(addresses, stream, packs)
         return out
     result = dispatch.execute(operation, operands, options, packs)
-    if not found and (options_key or (spelling and shortcut.is_plain_value(options))):
+    if not found and (options_key or spells_exactly(options)):
         driver.call_on(gpu, _remember, key, operation, operands, options, packs, gpu)
     return result
 
@@ -61,9 +52,9 @@ def _remember(key: tuple, operation: Operation, operands: Sequence[Any], options
         for slot, array in enumerate(operands)
     ]
     plan = dispatch.find_plan(operation, options, arrays, gpu)
-    if hasattr(plan.run, "queue"):
+    if isinstance(plan.run, QueuesAddresses):
         reaches = [(slot, *device.span(array._replace(pointer=0))) for slot, array in enumerate(arrays) if array]
-        _plans[key] = weakref.ref(plan, lambda _: _plans.pop(key, None)), reaches
+        remember(_plans, key, plan, reaches)
 
 
 def _is_apart(reaches: list[tuple[int, int, int]], addresses: list[int]) -> bool:
