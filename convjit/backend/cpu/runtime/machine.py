@@ -13,9 +13,11 @@ _PROBE = """
 define void @probe(ptr %cells) "min-legal-vector-width"="512" {
   %narrow = load <16 x half>, ptr %cells
   %wide = fpext <16 x half> %narrow to <16 x float>
-  store <16 x float> %wide, ptr %cells
+  %sums = call <16 x float> @llvm.fmuladd.v16f32(<16 x float> %wide, <16 x float> %wide, <16 x float> %wide)
+  store <16 x float> %sums, ptr %cells
   ret void
-}"""
+}
+declare <16 x float> @llvm.fmuladd.v16f32(<16 x float>, <16 x float>, <16 x float>)"""
 _CODE = compiler.assembly(_PROBE)
 
 # REGISTERS is how many a tile may fill.
@@ -28,6 +30,7 @@ elif "zmm" in _CODE:
 else:
     ISA, VECTOR_BYTES, REGISTERS = "AVX2", 32, 16
 CONVERTS_FLOAT16 = "extendhfsf" not in _CODE  # which is a library function that Python need not have
+FUSES_MULTIPLY_ADD = "fmadd" in _CODE or "fmla" in _CODE
 
 LINE = 64
 
