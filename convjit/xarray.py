@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from convjit.problem import FIRST, OUT, RESIDUAL, Operation
+from convjit.problem import FIRST, OUT, RESIDUAL, SECOND, Operation, Spec
+from convjit.problem.filters import parse_axes
 from convjit.problem.options import is_sequence
 
 
@@ -15,13 +16,13 @@ def is_labelled(array: Any) -> bool:
 
 def execute(run: Callable[..., Any], operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """`run` the operation on the operands' data."""
-    x, out = operands[FIRST], operands[OUT]
+    x, second, out = operands[FIRST], operands[SECOND], operands[OUT]
     data = [
-        unlabel(operand, name, x if slot >= RESIDUAL else None)
+        unlabel(operand, name, x if slot >= RESIDUAL or operation.gives_weights else None)
         for slot, (operand, name) in enumerate(zip(operands, operation.operand_names, strict=True))
     ]
-    if "axes" in options:
-        options = {**options, "axes": number_axes(options["axes"], x)}
+    if any(_shared_names(second, x)) and not operation.gives_weights:
+        data[SECOND] = _weights_by_name(operation, x, second, options).data
     result = run(operation, data, options)
     if out is not None:
         return out
@@ -41,13 +42,33 @@ def number_axes(axes: Any, x: Any) -> Any:
     """`axes` with the names of x's dimensions as their numbers."""
     if is_sequence(axes):
         return tuple(number_axes(axis, x) for axis in axes)
-    return x.get_axis_num(axes) if isinstance(axes, str) and is_labelled(x) else axes
+    return x.get_axis_num(axes) if isinstance(axes, str) and hasattr(type(x), "get_axis_num") else axes
 
 
 def named_axes(axes: Any, x: Any) -> tuple[int, ...]:
     """The numbers of `axes` if they are several names of x's dimensions, and otherwise none."""
     are_names = is_labelled(x) and is_sequence(axes) and all(isinstance(axis, str) for axis in axes)
     return number_axes(axes, x) if are_names else ()
+
+
+def lay_kernel(kernel: Any, name: str, x: Any, axes: Any) -> tuple[Any, Any]:
+    """A filter's kernel, with the dimensions that it shares with x in the order of `axes`; and those axes.
+
+    They default to the kernel's dimensions. If it shares none, both come back as they are.
+    """
+    if not any(names := _shared_names(kernel, x)):
+        return kernel, axes
+    order, along = _lay(names, name, x, axes)
+    return kernel.transpose(*(kernel.dims[axis] for axis in order)), along
+
+
+def lay_factors(kernels: Any, x: Any, axes: Any) -> tuple[Any, Any]:
+    """`lay_kernel` for the 1-D kernels of a separable filter."""
+    names = [next(filter(None, _shared_names(kernel, x)), None) for kernel in kernels] if is_sequence(kernels) else []
+    if not any(names):
+        return kernels, axes
+    order, along = _lay(names, "kernels", x, axes)
+    return [kernels[number] for number in order], along
 
 
 def label(result: Any, x: Any) -> Any:
@@ -62,3 +83,46 @@ def label(result: Any, x: Any) -> Any:
     labelled = xarray.DataArray(result, kept.coords, x.dims, attrs=x.attrs)
     labelled.name = x.name  # None too, where the constructor would take that of a Dask array
     return labelled
+
+
+def _shared_names(kernel: Any, x: Any) -> list[str | None]:
+    """For each axis of a labelled kernel, its name if x has that too. xarray's default names say nothing."""
+    if not (is_labelled(kernel) and is_labelled(x)):
+        return []
+    return [dim if dim in x.dims and dim != f"dim_{axis}" else None for axis, dim in enumerate(kernel.dims)]
+
+
+def _lay(names: Sequence[str | None], name: str, x: Any, axes: Any) -> tuple[list[int], tuple[str, ...]]:
+    """The order to take a kernel's axes in, and the dimensions of x that they then lie along."""
+    if axes is None and all(names):
+        axes = [dim for dim in x.dims if dim in names]
+    along = tuple(x.dims[axis] for axis in parse_axes(number_axes(axes, x), len(names), unlabel(x, "x").shape))
+    order = _order(names, along)
+    _check_lies_along([names[axis] for axis in order], name, along)
+    return order, along
+
+
+def _weights_by_name(operation: Operation, x: Any, w: Any, options: Mapping[str, Any]) -> Any:
+    """In both layouts, a convolution's weights have their spatial and channel axes in the order of x's."""
+    w = w.transpose(*(w.dims[axis] for axis in _order(_shared_names(w, x), x.dims)))
+    specs = [Spec.dense(array.shape, array.dtype.newbyteorder("=")) for array in (x, w)]
+    sliding = operation.describe([*specs, None, None, None], options).sliding
+    along, names = tuple(x.dims[axis] for axis in sliding.spatial_axes), _shared_names(w, x)
+    outputs_first = (0, sliding.channel_axis) in sliding.weight_axes
+    _check_lies_along(names[2:] if outputs_first else names[: len(along)], operation.inputs[SECOND], along)
+    return w
+
+
+def _order(names: Sequence[str | None], dims: Sequence[str]) -> list[int]:
+    """The axes whose names are among `dims` change places, to follow their order. The others stay."""
+    moved = iter([names.index(dim) for dim in dims if dim in names])
+    return [next(moved) if name in dims else axis for axis, name in enumerate(names)]
+
+
+def _check_lies_along(names: Sequence[str | None], name: str, along: Sequence[str]) -> None:
+    for own, dim in zip(names, along, strict=True):
+        if own and own != dim:
+            raise ValueError(
+                f"The dimension {own!r} of {name} would lie along {dim!r}, since this call runs along {along}. "
+                "Name the kernel's dimensions after those, or pass its values to have it read by position."
+            )

@@ -108,6 +108,9 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
+    if type(x) is not np.ndarray and xarray.is_labelled(x):
+        kernels, axes = xarray.lay_factors(kernels, x, options.get("axes"))
+        options["axes"] = xarray.number_axes(axes, x)
     # A small image takes less time than a look at the kernels, so what they come to is remembered.
     is_quick = type(x) is np.ndarray and type(kernels) in (list, tuple)
     name, kernel, facts = recall(_study, kernels) if is_quick else _study(kernels)
@@ -138,6 +141,9 @@ def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
 
 def _filter(name: str, x: Array, kernel: Array, out: Array, options: Any) -> Array:
     """It adds to `options`."""
+    if type(x) is not np.ndarray and xarray.is_labelled(x):
+        kernel, axes = xarray.lay_kernel(kernel, "kernel", x, options.get("axes"))
+        kernel, options["axes"] = xarray.unlabel(kernel, "kernel"), xarray.number_axes(axes, x)
     # Skipping zeros takes a slower kernel, and a sum that may pass int64 many passes. Rule both out where that is free.
     if isinstance(kernel, list | tuple):
         kernel = host.as_input(kernel, "kernel")

@@ -174,7 +174,7 @@ def view(array: Any) -> DeviceArray | None:
     if hasattr(array, "__cuda_ndarray__") and hasattr(array, "gpu_data"):
         return NUMBA.view(array)
     if hasattr(array, "__dlpack_device__"):
-        return FOREIGN.view(array) if array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+        return FOREIGN.view(array) if _is_on_gpu(array) else None
     return FOREIGN.view(array) if hasattr(array, "__cuda_array_interface__") else None
 
 
@@ -185,6 +185,16 @@ def like(result: DeviceArray, x: Any) -> Any:
     if isinstance(x, type(result.owner)) or not hasattr(x, "__array_namespace__"):
         return result.owner
     return x.__array_namespace__().from_dlpack(result.owner) if hasattr(result.owner, "__dlpack__") else result.owner
+
+
+def _is_on_gpu(array: Any) -> bool:
+    try:
+        return array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
+    except BufferError as error:
+        raise TypeError(
+            f"A {type(array).__name__} does not lie on one device that convjit can read ({error}). If it is sharded, "
+            "gather it first: in JAX, with jax.device_put(x, jax.devices()[0])."
+        ) from error
 
 
 @cache

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from convjit import xarray
 from convjit.api.kinds import astype, dtype_of, take
 from convjit.api.types import Array, Modes, PerAxis
 from convjit.arrays import device
@@ -58,7 +59,7 @@ def correlate(
     axes: Axes = None,
 ) -> Array:
     """Correlate with a kernel that is longer than one cell on up to three axes. Complex weights are conjugated."""
-    return _correlate(input, _weights(weights, conjugate=True), output, mode, cval, origin, axes, flip=False)
+    return _correlate(input, weights, output, mode, cval, origin, axes, flip=False)
 
 
 def convolve(
@@ -72,7 +73,7 @@ def convolve(
     axes: Axes = None,
 ) -> Array:
     """Convolve with a kernel that is longer than one cell on up to three axes."""
-    return _correlate(input, _weights(weights, conjugate=False), output, mode, cval, origin, axes, flip=True)
+    return _correlate(input, weights, output, mode, cval, origin, axes, flip=True)
 
 
 def correlate1d(
@@ -85,7 +86,7 @@ def correlate1d(
     origin: int = 0,
 ) -> Array:
     """Correlate along one axis. Complex weights are conjugated."""
-    weights = _weights(weights, conjugate=True)
+    weights, _ = _weights(weights, input, axis, conjugate=True)
     return apply(designs.weighted1d, input, output, cval, axis, weights.shape, mode, origin, False, kernel=weights)
 
 
@@ -99,7 +100,7 @@ def convolve1d(
     origin: int = 0,
 ) -> Array:
     """Convolve along one axis."""
-    weights = _weights(weights, conjugate=False)
+    weights, _ = _weights(weights, input, axis, conjugate=False)
     return apply(designs.weighted1d, input, output, cval, axis, weights.shape, mode, origin, True, kernel=weights)
 
 
@@ -265,21 +266,23 @@ def gaussian_gradient_magnitude(
     return apply(designs.gaussian_gradient_magnitude, input, output, cval, axes, sigma, mode, truncate, radius)
 
 
-def _weights(weights: Array, conjugate: bool) -> Array:
-    """Weights in floating point, as SciPy takes them whatever their type."""
+def _weights(weights: Array, input: Array, axes: Any, conjugate: bool) -> tuple[Array, Any]:
+    """Weights in floating point, as SciPy takes them whatever their type, and the axes that they lie along."""
     if type(weights) is np.ndarray and weights.dtype is FLOAT64:
-        return weights
+        return weights, axes
+    weights, axes = xarray.lay_kernel(weights, "weights", input, axes)
     weights = take(weights, "weights")
     dtype = dtype_of(weights)
     if dtype.kind != "c":
-        return weights if dtype == FLOAT32 else astype(weights, FLOAT64)
+        return weights if dtype == FLOAT32 else astype(weights, FLOAT64), axes
     weights = astype(weights, np.dtype("complex128"))
-    return weights.conj() if conjugate else weights
+    return weights.conj() if conjugate else weights, axes
 
 
 def _correlate(
     input: Array, weights: Array, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, flip: bool
 ) -> Array:
+    weights, axes = _weights(weights, input, axes, conjugate=not flip)
     zeros = weights.size - int(np.count_nonzero(weights)) if type(weights) is np.ndarray else None
     return apply(designs.weighted, input, output, cval, axes, weights.shape, mode, origin, flip, zeros, kernel=weights)
 
@@ -290,6 +293,7 @@ def _select(
     if footprint is not None:
         if size is not None:
             warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=3)
+        footprint, axes = xarray.lay_kernel(footprint, "footprint", input, axes)
         cells = device.as_host_input(footprint, "footprint").astype(bool, copy=False)
         count, size = np.count_nonzero(cells), cells.shape
         if not count:

@@ -52,7 +52,7 @@ def correlate2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fil
 
 
 def _combine_images(style: Style, in1: Array, in2: Array, mode: str, boundary: Any, fillvalue: Any) -> Array:
-    first, second = take(in1, "in1"), take(in2, "in2")
+    first, second = _take_both(in1, in2)
     if not len(first.shape) == len(second.shape) == 2:
         raise ValueError(f"in1 and in2 must both be 2-D arrays, not {(*first.shape,)} and {(*second.shape,)}.")
     border = _BORDERS.get(boundary.lower()) if isinstance(boundary, str) else None
@@ -63,6 +63,10 @@ def _combine_images(style: Style, in1: Array, in2: Array, mode: str, boundary: A
         fill = _parse_fill(fillvalue, np.result_type(dtype_of(first), dtype_of(second)))
     border = "zeros" if border == "constant" and not fill else border
     return give(_combine(style, first, second, mode, "direct", None, border, fill), in1)
+
+
+def _take_both(in1: Array, in2: Array) -> tuple[Array, Array]:
+    return take(in1, "in1"), take(xarray.lay_kernel(in2, "in2", in1, None)[0], "in2")
 
 
 def _parse_fill(fillvalue: Any, dtype: np.dtype) -> Any:
@@ -83,7 +87,7 @@ def _combine(
         overlap = plan_overlap(style, in1.shape, in2.shape, in1.dtype, in2.dtype, mode, method, axes, border, fill)
         if overlap.is_direct:
             return route(overlap.operation, (in1, in2, None, None, None), overlap.options, None, overlap.options_key)
-    first, second = take(in1, "in1"), take(in2, "in2")
+    first, second = _take_both(in1, in2)
     ndim = len(first.shape)
     if ndim != len(second.shape):
         raise ValueError(f"in1 and in2 should have the same dimensionality, not {ndim} and {len(second.shape)} axes.")

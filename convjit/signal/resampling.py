@@ -57,7 +57,9 @@ def upfirdn(
     """Upsample x by `up`, apply the FIR filter h, and keep every `down`-th sample."""
     if getattr(h, "requires_grad", False):
         raise TypeError("upfirdn gives h no gradient; detach it, or use conv_transpose1d.")
-    weights, signal = h if type(h) is np.ndarray else device.as_host_input(take(h, "h"), "h"), take(x, "x")
+    weights, signal = h, take(x, "x")
+    if type(h) is not np.ndarray:
+        weights = device.as_host_input(take(xarray.lay_kernel(h, "h", x, axis)[0], "h"), "h")
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"h must be 1-D with non-zero length, not of shape {weights.shape}.")
     axis = normalize_axis_index(axis if type(axis) is int else xarray.number_axes(axis, x), len(signal.shape))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -18,6 +19,7 @@ from astropy.table import Column, MaskedColumn
 from astropy.utils.masked import Masked
 
 import convjit
+from convjit import ndimage, signal
 from tests.checks import assert_same
 from tests.test_dask import nothing_computed
 
@@ -132,11 +134,58 @@ def test_other_labelled_operands():
     assert out.equals(x)
 
 
+NAMED_KERNEL = xr.DataArray(np.array([[1.0, 0, 2], [0, 3, 4]]), dims=("lat", "lon"))
+TAKE_A_KERNEL = {
+    "filter2d": convjit.filter2d,
+    "with axes": lambda x, kernel: convjit.filter2d(x, kernel, axes=(0, 1)),
+    "conv2d": convjit.conv2d,
+    "conv_transpose2d": convjit.conv_transpose2d,
+    "ndimage.convolve": ndimage.convolve,
+    "footprint": lambda x, kernel: ndimage.maximum_filter(x, footprint=kernel),
+    "signal.convolve": signal.convolve,
+    "correlate2d": signal.correlate2d,
+}
+
+
+@pytest.mark.parametrize("function", TAKE_A_KERNEL.values(), ids=TAKE_A_KERNEL)
+def test_a_kernel_lies_along_the_dimensions_that_it_names(function):
+    x = globe()[0]
+    expected = function(x.values, NAMED_KERNEL.values)
+    for kernel in NAMED_KERNEL, NAMED_KERNEL.T, NAMED_KERNEL.rename(lat="other"):
+        np.testing.assert_allclose(function(x, kernel), expected, 1e-6)
+    with pytest.raises(ValueError, match=r"'lon' of \w+ would lie along 'lat'"):
+        function(x, NAMED_KERNEL.T.rename(lat="other"))
+
+
+def test_a_named_kernel_chooses_the_axes():
+    x, down, across = globe(), NAMED_KERNEL[:, 2], NAMED_KERNEL[1]
+    expected = convjit.filter2d(x.values, np.outer(down, across), axes=(1, 2))
+    assert_same(convjit.filter2d(x, across * down).values, expected)
+    assert_same(convjit.filter2d(x, down * across, axes=("lon", "lat")).values, expected)
+    assert_same(convjit.separable_filter(x, [across, down]).values, expected)
+    assert_same(ndimage.correlate(x, across * down, mode="mirror").values, expected)
+    for call in partial(convjit.filter1d, axes="lon"), ndimage.correlate1d, lambda x, h: signal.upfirdn(h, x):
+        with pytest.raises(ValueError, match="would lie along 'lon'"):
+            call(x, down)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_named_weights_and_gradients(layout):
+    x, w = globe(), NAMED_KERNEL.expand_dims(out=3, time=2)
+    if layout == "channels_last":
+        x, w = x.transpose(..., "time"), w.transpose(..., "time", "out")
+    swapped = w.transpose(*({"lat": "lon", "lon": "lat"}.get(dim, dim) for dim in w.dims))
+    y = convjit.conv2d(x, swapped, layout=layout)
+    assert_same(y.values, convjit.conv2d(x.values, w.values, layout=layout))
+    expected = convjit.conv_grad_weight(x.values, y.values, w.shape, layout=layout)
+    assert_same(convjit.conv_grad_weight(x, y.T, w.shape, layout=layout), expected)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda x: convjit.filter1d(x, [1], axes="height"), ValueError, "height"),
-        (lambda x: convjit.filter1d(x.to_dataset(), [1]), TypeError, "Dataset.map"),
+        (lambda x: convjit.filter1d(x.to_dataset(), [1], axes="lon"), TypeError, "Dataset.map"),
         (lambda x: convjit.filter1d([x, x], [1]), TypeError, "computed whole"),
         (lambda x: convjit.filter1d([x.data, x.data], [1]), TypeError, "computed whole"),
         (lambda x: convjit.conv_transpose2d(x[0], [[1]]), TypeError, "does not take Dask"),
@@ -148,13 +197,18 @@ def test_nothing_lazy_is_computed_whole(call, error, message):
 
 
 SECOND_DEVICE = """
-import jax, numpy as np, convjit
+import jax, numpy as np, pytest, convjit
 x = jax.device_put(np.ones(6, np.float32), jax.devices()[1])
 assert convjit.conv1d(x, [1, 1]).device == x.device
+halves = jax.sharding.NamedSharding(jax.make_mesh((2,), ("half",)), jax.sharding.PartitionSpec("half"))
+for function in convjit.conv1d, convjit.ndimage.convolve1d:
+    for operands in (jax.device_put(x, halves), x), (x, jax.device_put(x, halves)):
+        with pytest.raises(TypeError, match="sharded"):
+            function(*operands)
 """
 
 
-def test_a_jax_result_stays_on_the_device_of_x():
+def test_a_jax_result_stays_on_the_one_device_of_x():
     subprocess.run([sys.executable, "-c", SECOND_DEVICE], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
 
 
