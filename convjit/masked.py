@@ -11,12 +11,13 @@ from convjit.api.recording import note, recording
 from convjit.arrays import device
 from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
+from convjit.problem.dtypes import is_float
 from convjit.problem.filters import factors_of
 from convjit.problem.missing import check_kernel_sum
 
 
 def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> np.ma.MaskedArray:
-    """One call for the values, and one to mark the windows in which no cell counted."""
+    """One call gives the values. A second marks the windows in which no cell counted, if there can be any."""
     x, kernel, out = operands[FIRST], operands[SECOND], operands[OUT]
     check_bare(x, operation.inputs[FIRST], honours_mask=operation.takes_masks)
     check_bare(x.data, operation.inputs[FIRST])
@@ -33,7 +34,10 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
     inputs = x.data, kernel, np.broadcast_to(np.ma.getmask(x), x.shape), None
     run: Any = dispatch.execute if (requests := recording.get()) is None else partial(note, requests)
     values = run(operation, (*inputs, None if out is None else out.data), options)
-    empty = run(operation, (*inputs, None), {**options, "marks_empty": True})
+    empty = np.isnan(values) if is_float(values.dtype) else values == 0  # what an empty window gives
+    if requests is not None or empty.any():
+        del empty  # before there are two
+        empty = run(operation, (*inputs, None), {**options, "marks_empty": True})
     if out is None:
         return np.ma.MaskedArray(values, empty, fill_value=x.fill_value if values.dtype == x.dtype else None)
     if requests is None:

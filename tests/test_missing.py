@@ -4,11 +4,13 @@ import random
 import tracemalloc
 from dataclasses import replace
 from math import prod
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import convjit
+from convjit import dispatch
 from tests.cases import SMALL, TINY, make_case
 from tests.checks import assert_same
 from tests.targets import REFERENCE, TARGETS
@@ -113,6 +115,13 @@ def test_a_masked_out_gets_the_mask():
     x, out = np.ma.masked_invalid([1, NAN, NAN, NAN]), np.ma.array([7.0, 7], mask=[1, 0])
     assert convjit.max_pool1d(x, 2, out=out) is out
     assert out.tolist() == [1, None]
+
+
+def test_a_mask_costs_a_second_call_only_where_a_window_may_be_empty():
+    for cells, calls in ([1, 2, NAN, 4], 1), ([1, 2, NAN, NAN], 2):
+        with patch.object(dispatch, "execute", wraps=dispatch.execute) as execute:
+            result = convjit.max_pool1d(np.ma.masked_invalid(cells), 2)
+        assert (execute.call_count, result.mask.tolist()) == (calls, [False, calls == 2])
 
 
 def test_no_array_is_made_but_the_result():
