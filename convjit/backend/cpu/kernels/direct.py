@@ -10,9 +10,11 @@ import numpy as np
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
+from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
 from convjit.backend.cpu.microkernels.product import (
     Ending,
+    EndTypes,
     InputRun,
     Multiply,
     ProductTile,
@@ -36,13 +38,14 @@ from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 from convjit.problem.activations import activation_name
+from convjit.problem.dtypes import is_float
 
 
 class Direct(NamedTuple):
     multiply: Multiply
     panels: List
     rows: int
-    item_size: int
+    input_size: int
     blocks: int
     weights: int  # in shared memory
     block_bytes: int
@@ -63,6 +66,8 @@ class _Finishing(NamedTuple):
     residual: Place
     result: Place
     width: int
+    sum_size: int
+    target_size: int
 
 
 def declines(problem: Problem) -> str | None:
@@ -73,35 +78,48 @@ def declines(problem: Problem) -> str | None:
     return "it cannot skip zero taps" if problem.skip_zeros else None
 
 
-def staging_for(problem: Problem) -> Staging:
-    merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN and problem.axes[2].kernel > 1
+def staging_for(problem: Problem, dot: Dot | None = None) -> Staging:
+    dot = dot or Dot.plain(problem.sum_dtype)
+    merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN * dot.bundle and problem.axes[2].kernel > 1
     merges &= all(axis.stride <= axis.kernel for axis in problem.axes)  # or the copy would hold cells that nobody reads
-    return Staging(planar=False, dtype=problem.sum_dtype, always_copy=merges, dense=merges)
+    # Only a copy has room after the last pixel for the rest of a bundle.
+    copies = merges or problem.group_inputs % dot.bundle > 0
+    return Staging(planar=False, dtype=dot.staged, always_copy=copies, dense=merges)
 
 
-def _skips_padding(problem: Problem) -> bool:
+def _merged_taps(problem: Problem, staging: Staging) -> int:
+    """Those whose inputs make one run."""
+    return problem.axes[2].kernel if staging.dense else 1
+
+
+def format_for(problem: Problem, tile: ProductTile, staging: Staging) -> Format:
+    return Format.in_runs(problem, tile.width, tile.dot.packed, tile.dot.bundle, _merged_taps(problem, staging))
+
+
+def _choose_tile(problem: Problem) -> tuple[ProductTile, Staging]:
+    dot = Dot.of(problem)
+    return ProductTile.for_outputs(dot, problem.group_outputs), staging_for(problem, dot)
+
+
+def _skips_padding(problem: Problem, tile: ProductTile, staging: Staging) -> bool:
     """Much of a dilated window can lie on zero padding, which a tile of neighbouring pixels then need not multiply."""
     dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
     return (
         dilated
         and prod(axis.span for axis in problem.axes) <= tuning.LARGEST_UNCUT_WINDOW
-        and staging_for(problem).reads_in_place(problem)
+        and staging.reads_in_place(problem)
+        and not tile.dot.shifts
     )
 
 
-def _cuts(problem: Problem) -> list[Cut]:
-    if _skips_padding(problem):
+def _cuts(problem: Problem, tile: ProductTile, staging: Staging) -> list[Cut]:
+    if _skips_padding(problem, tile, staging):
         return [*map(Cut.whole, problem.axes)]
     z, y, x = map(Cut.along, problem.axes)
     # A sub-grid of a row that lies in a plane would be moved cell by cell, which costs more than a wider halo.
     along_x = problem.axes[2]
     is_scattered = x.spacing > tuning.MOST_SPREAD and problem.x.strides[3] == problem.x.dtype.itemsize
-    if (
-        is_scattered
-        and along_x.stride == 1
-        and along_x.span <= tuning.WIDEST_UNCUT_ROW
-        and not staging_for(problem).dense
-    ):
+    if is_scattered and along_x.stride == 1 and along_x.span <= tuning.WIDEST_UNCUT_ROW and not staging.dense:
         x = Cut.whole(along_x)
     return [z, y, x]
 
@@ -115,36 +133,37 @@ def _share_off_padding(axis: Axis, tile_extent: int) -> float:
     return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
 
 
-def _tiling(problem: Problem, tile: ProductTile, blocks: Sequence[Block], cycles: float) -> Tiling:
-    cuts = _cuts(problem)
+def _tiling(problem: Problem, tile: ProductTile, staging: Staging, blocks: Sequence[Block], cycles: float) -> Tiling:
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
-    return tile_pixels(problem, staging_for(problem), blocks, cuts, most, least, cycles)
+    return tile_pixels(problem, staging, blocks, _cuts(problem, tile, staging), most, least, cycles)
 
 
 def cost(problem: Problem) -> float:
-    tile, staging = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), staging_for(problem)
+    tile, staging = _choose_tile(problem)
     blocks, pixels = blocks_in_groups(problem, tile.width), round_up(problem.pixels, tile.tail.rows)
-    tiling, runs = _tiling(problem, tile, blocks, 0), problem.taps // (problem.axes[2].kernel if staging.dense else 1)
-    share = prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows))) if _skips_padding(problem) else 1
-    products = share * problem.groups * tile.cycles(problem.group_outputs) * problem.taps * problem.group_inputs
+    tiling, merged = _tiling(problem, tile, staging, blocks, 0), _merged_taps(problem, staging)
+    runs, bundles = problem.taps // merged, ceil_div(merged * problem.group_inputs, tile.dot.bundle)
+    skips, finishes = _skips_padding(problem, tile, staging), can_finish(problem, converts=tile.dot.bundle > 1)
+    share = prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows))) if skips else 1
+    products = share * problem.groups * tile.cycles(problem.group_outputs) * runs * bundles
     per_block = runs * tuning.SPAN_CYCLES + tile.vectors * tuning.PRODUCT_SUM_CYCLES
     per_product = tuning.NARROW_PRODUCT_CYCLES if tile.vectors == 1 else tuning.PRODUCT_CYCLES
     return (
         pixels * (products * per_product + len(blocks) * per_block + tuning.PIXEL_CYCLES)
-        + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, can_finish(problem))
-        + packing_cycles(problem, problem.taps, len(blocks) * tile.width)
+        + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, finishes)
+        + packing_cycles(problem, problem.taps, len(blocks) * tile.width, tile.dot.packed)
     )
 
 
 def plan(problem: Problem) -> Pass:
-    tile, tables = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), Tables()
-    blocks, layout = blocks_in_groups(problem, tile.width), Format.of(problem, tile.width)
-    cycles, staging, skips = cost(problem), staging_for(problem), _skips_padding(problem)
-    tiling = _tiling(problem, tile, blocks, cycles)
-    finishes = can_finish(problem)
+    (tile, staging), tables, cycles = _choose_tile(problem), Tables(), cost(problem)
+    blocks = blocks_in_groups(problem, tile.width)
+    tiling, skips = _tiling(problem, tile, staging, blocks, cycles), _skips_padding(problem, tile, staging)
+    finishes = can_finish(problem, converts=tile.dot.bundle > 1)
     activation = activation_name(problem.activation) if finishes else None
+    types = EndTypes(problem.sum_dtype, problem.y.dtype if finishes else problem.sum_dtype)
     data = _Finishing(
-        direct=plan_direct(problem, staging, tiling, tile, blocks, tables, skips, activation),
+        direct=plan_direct(problem, staging, tiling, tile, blocks, tables, skips, activation, types),
         finishes=finishes,
         has_bias=problem.bias is not None,
         slopes=plan_slopes(problem, tile.width, tables),
@@ -152,9 +171,11 @@ def plan(problem: Problem) -> Pass:
         residual=place(problem.residual),
         result=place(problem.y),
         width=tile.width,
+        sum_size=types.sum.itemsize,
+        target_size=types.target.itemsize,
     )
     core = Core(_core_routine(), tables.add(data))
-    packing = plan_packing(problem, blocks, layout, tables)
+    packing = plan_packing(problem, blocks, format_for(problem, tile, staging), tables)
     if finishes:
         return plan_forward(left_to_finish(problem), staging, tiling, core, packing, tables, cycles)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
@@ -170,10 +191,10 @@ def tile_pixels(
     cycles: float,
 ) -> Tiling:
     """Jobs of about `pixels` outputs, or fewer if their inputs and sums would crowd the cache."""
-    size = problem.sum_dtype.itemsize
+    size = staging.dtype.itemsize
     bands = 1 if problem.groups == 1 else min(ceil_div(problem.x.shape[4] * size, tuning.BAND_BYTES), len(blocks))
     cell_bytes = problem.x.shape[4] * size // bands + WORD
-    pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * size
+    pixel_bytes = cell_bytes * prod(cut.cell_stride for cut in cuts) + blocks[0].outputs * problem.sum_dtype.itemsize
     pixels = min(
         pixels, max(L2_ROOM // pixel_bytes, least_pixels * (tuning.PANEL_PIXEL_GAIN if cuts[2].unit == 1 else 1))
     )
@@ -201,23 +222,25 @@ def plan_direct(
     tables: Tables,
     skips: bool = False,
     activation: str | None = None,
+    types: EndTypes | None = None,
 ) -> Direct:
     _, y, x = tiling.cuts
-    size, merged = problem.sum_dtype.itemsize, x.window if staging.dense else 1
+    merged = _merged_taps(problem, staging)
     depth, rows, columns = (
         range(0, c.window, max(a.dilation // c.spacing, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
     )
     taps = product(depth, rows, columns[::merged])
     runs = [InputRun((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
     list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
+    has_odd_runs = is_float(tile.dtype) and runs[0].length % tile.dot.bundle > 0
     return Direct(
-        multiply=product_routine(tile, skips, activation),
+        multiply=product_routine(tile, skips, activation, types, has_odd_runs),
         panels=plan_panels(tile, [(0, runs)], tables),
         rows=tile.rows,
-        item_size=size,
+        input_size=staging.dtype.itemsize,
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
-        block_bytes=Format.of(problem, tile.width).nbytes,
+        block_bytes=format_for(problem, tile, staging).nbytes,
         entry_pitches=Entries.of(tiling.cuts),
         ending=Ending(tables.scratch(tile.partial_bytes(tiling.pixels_per_job))),
         entries=tables.scratch(list_bytes),
@@ -256,7 +279,7 @@ def _core_routine() -> Compute:
         for number in range(band.first_block, band.stop_block):
             block = item(Block, plan.blocks, number)
             if core.finishes:
-                channel = block.first_output * plan.item_size
+                channel = block.first_output * core.sum_size
                 ending.bias, ending.slopes = context.shared + channel if core.has_bias else 0, core.slopes + channel
                 # A last block that steps back must not finish any channel again, since the residual may be the result.
                 ending.first_lane, written = written - block.first_output, block.first_output + block.outputs
@@ -264,8 +287,8 @@ def _core_routine() -> Compute:
             plan.multiply(
                 plan.panels, scratch + plan.entries, scratch + plan.targets, pixels,
                 context.shared + plan.weights + number * plan.block_bytes,
-                (block.first_input - band.channels.first_input) * plan.item_size,
-                (block.first_output - band.channels.first_output) * plan.item_size, record(Box, boxes).zero,
+                (block.first_input - band.channels.first_input) * plan.input_size,
+                (block.first_output - band.channels.first_output) * core.target_size, record(Box, boxes).zero,
                 ending, scratch,
             )  # fmt: skip
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.simd import Register, Value, load, when
 from convjit.backend.cpu.simd.activations import activate
@@ -31,13 +30,16 @@ class Epilogue(NamedTuple):
 
 
 def _vector(start: Value, number: int, like: Value) -> Value:
-    return load(start + number * VECTOR_BYTES, like.dtype, like.lanes)
+    return load(start + number * (like.lanes or 1) * like.dtype.itemsize, like.dtype, like.lanes)
 
 
-def can_finish(problem: Problem) -> bool:
-    """Whether a tile can write the result itself, and finds any residual at a fixed distance from it."""
+def can_finish(problem: Problem, converts: bool = False) -> bool:
+    """Whether a tile can write the result itself, and finds any residual at a fixed distance from it.
+
+    Unless the tile `converts`, it writes only the sum's type.
+    """
     y, residual = problem.y, problem.residual
-    if y.dtype != problem.sum_dtype or y.strides[4] != y.dtype.itemsize:
+    if (y.dtype != problem.sum_dtype and not converts) or y.strides[4] != y.dtype.itemsize:
         return False
     if problem.reduction is Reduction.AVERAGE or problem.skip_padding:  # their sums have more to go through first
         return False
@@ -48,8 +50,8 @@ def can_finish(problem: Problem) -> bool:
 
 
 def left_to_finish(problem: Problem) -> Problem:
-    """The problem as finish sees it, after a core that has applied the epilogue."""
-    return replace(problem, bias=None, residual=None, activation=None)
+    """The problem as finish sees it, after a core that has applied the epilogue and written the result's type."""
+    return replace(problem, sum_dtype=problem.y.dtype, bias=None, residual=None, activation=None)
 
 
 def plan_slopes(problem: Problem, tile_width: int, tables: Tables) -> int:

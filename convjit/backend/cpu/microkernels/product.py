@@ -5,6 +5,7 @@ and a `Panel` is the spans whose weights are used on all the pixels before the n
 shallow enough to keep the error bound; only in a very long sum are they deeper, and added up in blocks.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import and_
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.epilogue import Epilogue
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import List, Tables, address
+from convjit.backend.cpu.runtime.memory import List, Tables, address, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, offset_of, size_of
 from convjit.backend.cpu.simd import (
     Register,
@@ -26,7 +28,6 @@ from convjit.backend.cpu.simd import (
     either,
     load,
     loop,
-    multiply_add,
     prefetch,
     select,
     splat,
@@ -37,7 +38,7 @@ from convjit.backend.cpu.simd import (
 )
 from convjit.backend.cpu.simd.summation import Totals, longest_block
 from convjit.backend.cpu.simd.value import BOOL
-from convjit.counts import ceil_div, covered
+from convjit.counts import ceil_div, covered, round_up
 from convjit.problem.dtypes import INT32, is_float, longest_chain
 
 
@@ -63,18 +64,24 @@ class Multiply(Protocol):
 
 
 class ProductTile(NamedTuple):
-    dtype: np.dtype
+    dot: Dot
     rows: int
     vectors: int
 
     @classmethod
-    def for_outputs(cls, dtype: np.dtype, outputs: int) -> "ProductTile":
+    def for_outputs(cls, types: np.dtype | Dot, outputs: int) -> "ProductTile":
+        dot = types if isinstance(types, Dot) else Dot.plain(types)
+        registers = REGISTERS - 1 - dot.shifts
         tiles = [
-            cls(dtype, min(rows, tuning.MOST_NARROW_ROWS if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)
+            cls(dot, min(rows, tuning.MOST_NARROW_ROWS if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)
             for vectors in tuning.PRODUCT_VECTORS
-            if (rows := (REGISTERS - 1) // vectors - 1) >= tuning.PRODUCT_ROWS[0]
+            if (rows := registers // (vectors * dot.parts) - 1) >= tuning.PRODUCT_ROWS[0]
         ]
         return min(tiles, key=lambda tile: tile.cycles(outputs))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.dot.accumulator
 
     @property
     def width(self) -> int:
@@ -86,17 +93,27 @@ class ProductTile(NamedTuple):
         return self._replace(rows=max(self.rows // tuning.TAILS_PER_TILE, 1))
 
     def partial_bytes(self, pixels: int) -> int:
-        return (pixels + self.rows) * self.vectors * VECTOR_BYTES
+        return (pixels + self.rows) * self.width * self.dot.total.itemsize
 
     def cycles(self, outputs: int) -> float:
-        """For one input of one pixel: its multiply-adds, slowed a little by each load."""
-        loads = (self.rows + self.vectors) / (self.rows * self.vectors)
-        vectors = outputs * covered(outputs, self.width) / lanes(self.dtype)
+        """For one bundle of one pixel: its multiply-adds, slowed a little by each load."""
+        loads = (self.rows + self.vectors) / (self.rows * self.vectors * self.dot.parts)
+        vectors = outputs * covered(outputs, self.width) / lanes(self.dtype) * self.dot.parts
         return vectors / tuning.MULTIPLY_ADDS_PER_CYCLE * (1 + loads**2 * tuning.LOAD_SLOWDOWN)
 
 
+class EndTypes(NamedTuple):
+    """The epilogue's type, and that of the targets and residuals."""
+
+    sum: np.dtype
+    target: np.dtype
+
+
 class InputRun(NamedTuple):
-    """Inputs that lie together: `length` elements, from element `start` of the pixel at table entry `entry`."""
+    """Inputs that lie together: `length` elements, from element `start` of the pixel at table entry `entry`.
+
+    A last bundle that is not full has zeros for the weights that it lacks, and memory that can be read for its inputs.
+    """
 
     entry: int
     start: int
@@ -124,7 +141,7 @@ def plan_panels(
     tile: ProductTile, sums: Iterable[tuple[int, Sequence[InputRun]]], tables: Tables, chain: int = 0
 ) -> List:
     """Panels for `sums`: each a target offset, and its runs of inputs. The caller adds `chain` roundings."""
-    size = tile.dtype.itemsize
+    size, lane = tile.dot.staged.itemsize, tile.dtype.itemsize
     spans: list[Span] = []
     panels: list[Panel] = []
     for target, runs in sums:
@@ -136,7 +153,7 @@ def plan_panels(
                 for block in blocks
                 for index, (entry, start, length) in enumerate(block)
             ]
-            weight_bytes = sum(span.nbytes for span in spans[first:]) * tile.width
+            weight_bytes = sum(round_up(span.nbytes, lane) for span in spans[first:]) * tile.width
             panels.append(
                 Panel(first, len(spans), weight_bytes, target, number > 0, blocks is cut[-1], len(blocks) > 1)
             )
@@ -146,19 +163,21 @@ def plan_panels(
 
 def _cut_sum(tile: ProductTile, runs: Sequence[InputRun], chain: int) -> list[list[list[InputRun]]]:
     """A sum as panels of blocks of runs. A block's terms and the panels together make at most `chain` additions."""
-    terms, deepest = sum(run.length for run in runs), tuning.PANEL_BYTES // (tile.width * tile.dtype.itemsize)
-    depth = min(longest_block(terms, chain) or 1, deepest) if is_float(tile.dtype) else deepest
-    if not is_float(tile.dtype) or depth + ceil_div(terms, depth) - 1 <= chain:
-        return [[block] for block in _cut_runs(runs, ceil_div(terms, depth))]
+    bundle = tile.dot.bundle
+    bundles, chain = sum(ceil_div(run.length, bundle) for run in runs), chain // bundle
+    deepest = int(min(tuning.PANEL_BYTES // (tile.vectors * VECTOR_BYTES), tile.dot.most_terms / bundle))
+    depth = min(longest_block(bundles, chain) or 1, deepest) if is_float(tile.dtype) else deepest
+    if not is_float(tile.dtype) or depth + ceil_div(bundles, depth) - 1 <= chain:
+        return [[block] for block in _cut_runs(runs, ceil_div(bundles, depth), bundle)]
     depth = min(chain * 3 // 4, deepest)
-    blocks = _cut_runs(runs, ceil_div(terms, depth))
+    blocks = _cut_runs(runs, ceil_div(bundles, depth), bundle)
     together = max(deepest // depth, ceil_div(len(blocks), chain // 4))
     return [blocks[first : first + together] for first in range(0, len(blocks), together)]
 
 
-def _cut_runs(runs: Sequence[InputRun], count: int) -> list[list[InputRun]]:
-    """At most `count` blocks of equally many inputs, but for the last."""
-    depth, room = ceil_div(sum(run.length for run in runs), count), 0
+def _cut_runs(runs: Sequence[InputRun], count: int, bundle: int) -> list[list[InputRun]]:
+    """At most `count` blocks of equally many bundles, but for the last."""
+    depth, room = ceil_div(sum(ceil_div(run.length, bundle) for run in runs), count) * bundle, 0
     blocks: list[list[InputRun]] = []
     for entry, start, length in runs:
         while length:
@@ -167,7 +186,7 @@ def _cut_runs(runs: Sequence[InputRun], count: int) -> list[list[InputRun]]:
                 room = depth
             taken = min(length, room)
             blocks[-1].append(InputRun(entry, start, taken))
-            start, length, room = start + taken, length - taken, room - taken
+            start, length, room = start + taken, length - taken, room - round_up(taken, bundle)
     return blocks
 
 
@@ -175,54 +194,82 @@ def _fields(kind: Any, start: Value) -> list[Value]:
     return [word(start + offset_of(kind, name)) for name in kind._fields]
 
 
-def _end_sums(sums: list[list[Register]], targets: list[Value], ending: Value, activation: str | None) -> None:
+def _end_sums(
+    totals: list[list[Value]], targets: list[Value], ending: Value, dot: Dot, types: EndTypes, activation: str | None
+) -> None:
     """Every residual is read before any result is written, since a pixel may stand in a tile twice."""
     _, bias, slopes, has_residual, to_residual, first_lane, stop_lane = _fields(Ending, ending)
-    epilogue, dtype, width = Epilogue(bias, slopes), sums[0][0].value.dtype, lanes(sums[0][0].value.dtype)
+    epilogue, width = Epilogue(bias, slopes), lanes(dot.accumulator)
+    sums = [[Register(convert(total, types.sum)) for total in row] for row in totals]
     places = [
-        (t + v * VECTOR_BYTES, v, total) for t, row in zip(targets, sums, strict=True) for v, total in enumerate(row)
+        (target + vector * width * types.target.itemsize, vector, total)
+        for target, row in zip(targets, sums, strict=True)
+        for vector, total in enumerate(row)
     ]
     epilogue.add_bias(sums)
     with when(has_residual > 0), either(stop_lane > 0) as (some, every):
         with some:
             for target, vector, total in places:
-                total.value += load(target + to_residual, dtype, width, stop_lane - vector * width)
+                total.value += convert(
+                    load(target + to_residual, types.target, width, stop_lane - vector * width), types.sum
+                )
         with every:
             for target, _, total in places:
-                total.value += load(target + to_residual, dtype, width)
-    for _, vector, total in places:
-        total.value = epilogue.activated(activation, total.value, vector)
+                total.value += convert(load(target + to_residual, types.target, width), types.sum)
+    results = [
+        (target, vector, dot.rounded(epilogue.activated(activation, total.value, vector), types.target))
+        for target, vector, total in places
+    ]
     with either(stop_lane > 0) as (some, every):
         with some:
             first, stop = (splat(convert(lane, INT32), width) for lane in (first_lane, stop_lane))
-            for target, vector, total in places:
+            for target, vector, result in results:
                 numbers = constant([*range(vector * width, (vector + 1) * width)], INT32, width)
-                store(target, total.value, mask=(numbers >= first) & (numbers < stop))
+                store(target, result, mask=(numbers >= first) & (numbers < stop))
         with every:
-            for target, _, total in places:
-                store(target, total.value)
+            for target, _, result in results:
+                store(target, result)
 
 
-def _unrolled_tile(tile: ProductTile, skips_padding: bool, activation: str | None) -> Callable[..., None]:
-    dtype, rows, vectors = tile
-    width = lanes(dtype)
+def _load_row(tile: ProductTile, address: Value) -> list[Value]:
+    """The weights of one bundle: one for each accumulator of a pixel."""
+    return [part for vector in range(tile.vectors) for part in tile.dot.load_weights(address + vector * VECTOR_BYTES)]
+
+
+def _unrolled_tile(
+    tile: ProductTile, skips_padding: bool, activation: str | None, types: EndTypes, has_odd_runs: bool
+) -> Callable[..., None]:
+    dot, rows, vectors = tile
+    dtype, width = tile.dtype, lanes(tile.dtype)
 
     @unrolled
     def multiply_tile(
         panel: Value, entries: Value, targets: Value, weights: Value, input_offset: Value, target_offset: Value,
-        zero: Value, upcoming: Value, ending: Value, partials: Value,
+        zero: Value, upcoming: Value, ending: Value, partials: Value, origins: Value,
     ) -> None:  # fmt: skip
         first_span, stop_span, _, _, accumulates, is_last, in_blocks = _fields(Panel, panel)
-        sums = [[Register(constant(0, dtype, width)) for _ in range(vectors)] for _ in range(rows)]
-        weight_row = Register(weights)
-        totals = Totals([total for row in sums for total in row], compensated=True) if is_float(dtype) else None
-        if totals:
+        starts = [
+            load(origins + number * VECTOR_BYTES, dtype, width) if dot.shifts else constant(0, dtype, width)
+            for number in range(vectors * dot.parts)
+        ]
+        sums, weight_row = [[*map(Register, starts)] for _ in range(rows)], Register(weights)
+
+        def add_bundle(pixels: list[Value], offset: Value, only_first: bool = False) -> None:
+            w = _load_row(tile, weight_row.value)
+            for pixel, row in zip(pixels, sums, strict=True):
+                x = dot.load_cells(pixel + offset, only_first)
+                for weight, total in zip(w, row, strict=True):
+                    total.value = dot.add(x, weight, total.value)
+            weight_row.value += vectors * VECTOR_BYTES
+
+        blocks = Totals([total for row in sums for total in row], compensated=True) if is_float(dtype) else None
+        if blocks:
             with when(in_blocks > 0):
-                totals.clear()
+                blocks.clear()
         for span in loop(first_span, stop_span, size_of(Span)):
-            if totals:
+            if blocks:
                 with when(word(span, 3) > 0):
-                    totals.carry()
+                    blocks.carry()
             pixels = [word(word(entries, row) + word(span, 0)) for row in range(rows)]
             start = word(span, 1) + input_offset
             nbytes = word(span, 2)
@@ -230,29 +277,33 @@ def _unrolled_tile(tile: ProductTile, skips_padding: bool, activation: str | Non
                 skipped = select(reduce(and_, (pixel.equals(zero) for pixel in pixels)), nbytes, nbytes.like(0))
                 weight_row.value += skipped * tile.width
                 nbytes -= skipped
-            # Each of the first tiles fetches its share of the next panel's weights, half a line for each input.
+            # Each of the first tiles fetches its share of the next panel's weights, half a line for each bundle.
             ahead = upcoming + (weight_row.value - weights) // (2 * vectors) - start * 8
-            for offset in loop(start, start + nbytes, dtype.itemsize):
-                w = [load(weight_row.value + vector * VECTOR_BYTES, dtype, width) for vector in range(vectors)]
-                for pixel, row in zip(pixels, sums, strict=True):
-                    x = splat(load(pixel + offset, dtype), width)
-                    for weight, total in zip(w, row, strict=True):
-                        total.value = multiply_add(x, weight, total.value)
-                weight_row.value += vectors * VECTOR_BYTES
+            stop = start + (nbytes & -dtype.itemsize if has_odd_runs else nbytes)
+            for offset in loop(start, stop, dtype.itemsize):
+                add_bundle(pixels, offset)
                 if vectors >= tuning.PREFETCHING_VECTORS:
                     prefetch(ahead + offset * 8, level=2)
-        if totals:
+            if has_odd_runs:  # the cell after the run may be a NaN, which a zero weight would not cancel
+                with when(stop < start + nbytes):
+                    add_bundle(pixels, stop, only_first=True)
+        if blocks:
             with when(in_blocks > 0):
-                totals.settle()
+                blocks.settle()
+        totals = [
+            [Register(dot.join([part.value for part in row[v * dot.parts :][: dot.parts]])) for v in range(vectors)]
+            for row in sums
+        ]
         places = [
-            (partials + n * VECTOR_BYTES, total) for n, total in enumerate(total for row in sums for total in row)
+            (partials + n * width * dot.total.itemsize, total) for n, total in enumerate(itertools.chain(*totals))
         ]
         with when(accumulates > 0):
             for partial, total in places:
-                total.value += load(partial, dtype, width)
+                total.value += load(partial, dot.total, width)
         with either(is_last > 0) as (then, otherwise):
             with then:
-                _end_sums(sums, [word(targets, row) + target_offset for row in range(rows)], ending, activation)
+                addresses = [word(targets, row) + target_offset for row in range(rows)]
+                _end_sums([[total.value for total in row] for row in totals], addresses, ending, dot, types, activation)
             with otherwise:
                 for partial, total in places:
                     store(partial, total.value)
@@ -261,25 +312,50 @@ def _unrolled_tile(tile: ProductTile, skips_padding: bool, activation: str | Non
 
 
 @routine
-def product_routine(tile: ProductTile, skips_padding: bool, activation: str | None) -> Multiply:
-    dtype, rows, vectors = tile
-    whole_tile, tail_tile = (_unrolled_tile(shape, skips_padding, activation) for shape in (tile, tile.tail))
-    width, tail_rows = lanes(dtype), tile.tail.rows
+def product_routine(
+    tile: ProductTile,
+    skips_padding: bool,
+    activation: str | None,
+    types: EndTypes | None = None,
+    has_odd_runs: bool = False,
+) -> Multiply:
+    """Without `types`, targets take the totals as they are. Only floats need to say that a run ends within a bundle."""
+    dot, rows, vectors = tile
+    whole_tile, tail_tile = (
+        _unrolled_tile(shape, skips_padding, activation, types or EndTypes(dot.total, dot.total), has_odd_runs)
+        for shape in (tile, tile.tail)
+    )
+    dtype, width, tail_rows = tile.dtype, lanes(tile.dtype), tile.tail.rows
+    new_origins, partial_bytes = stack_bytes(vectors * dot.parts * VECTOR_BYTES), tile.width * dot.total.itemsize
+    shifts = dot.shifts
 
     @unrolled
     def all_finite(weights: Value, nbytes: Value) -> Value:
-        flaws = Register(constant(0, BOOL, width))
+        flaws, zeros = Register(constant(0, BOOL, width)), constant(0, dtype, width)
         for start in loop(weights, weights + nbytes, VECTOR_BYTES):
-            vector = load(start, dtype, width)
-            flaws.value |= (vector - vector).is_nan()
+            flaws.value |= dot.add(dot.as_factor(zeros), dot.load_weights(start)[0], zeros).is_nan()
         return select(flaws.value.any() > 0, 0, weights.like(1))
+
+    @unrolled
+    def put_origins(weights: Value, nbytes: Value, origins: Value) -> None:
+        """What shifted sums start from, so that those of a pixel of zeros come to zero."""
+        zeros = constant(0, dtype, width)
+        sums = [Register(zeros) for _ in range(vectors * dot.parts)]
+        for start in loop(weights, weights + nbytes, vectors * VECTOR_BYTES):
+            for weight, total in zip(_load_row(tile, start), sums, strict=True):
+                total.value = dot.add(dot.as_factor(zeros), weight, total.value)
+        for number, total in enumerate(sums):
+            store(origins + number * VECTOR_BYTES, zeros - total.value)
 
     def multiply(
         panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int,
         ending: Ending, scratch: int,
     ) -> None:  # fmt: skip
+        origins = new_origins()
         for number in range(panels.length):
             panel = item(Panel, panels.address, number)
+            if shifts:
+                put_origins(weights, panel.weight_bytes, origins)
             # Zero times an infinite weight is NaN, so that product cannot be skipped.
             skippable = zero if skips_padding and all_finite(weights, panel.weight_bytes) else 0
             upcoming, share = weights + panel.weight_bytes, panel.weight_bytes // (2 * vectors)
@@ -288,7 +364,7 @@ def product_routine(tile: ProductTile, skips_padding: bool, activation: str | No
                 arguments = (
                     address(panel), entries + first * WORD, targets + first * WORD, weights, inputs,
                     outputs + panel.target, skippable, upcoming, address(ending),
-                    scratch + ending.partials + first * vectors * VECTOR_BYTES,
+                    scratch + ending.partials + first * partial_bytes, origins,
                 )  # fmt: skip
                 if pixels - first > 2 * tail_rows:
                     whole_tile(*arguments)

@@ -57,10 +57,15 @@ class Value:
     def cast(self, instruction: str, dtype: np.dtype) -> "Value":
         return Value(getattr(builder.get(), instruction)(self.code, llvm_type(dtype, self.lanes)), dtype)
 
-    def apply(self, intrinsic: str, *others: "Value") -> "Value":
+    def viewed(self, dtype: np.dtype) -> "Value":
+        """A vector's bytes, as lanes of another type."""
+        lanes = (self.lanes or 1) * self.dtype.itemsize // dtype.itemsize
+        return Value(builder.get().bitcast(self.code, llvm_type(dtype, lanes)), dtype)
+
+    def apply(self, name: str, *others: "Value") -> "Value":
         """An LLVM intrinsic whose arguments and result all have this type."""
         arguments = [value.code for value in (self, *others)]
-        return Value(_intrinsic(f"{intrinsic}.{_suffix(self.code.type)}", self.code.type, arguments), self.dtype)
+        return Value(intrinsic(f"{name}.{_suffix(self.code.type)}", self.code.type, arguments), self.dtype)
 
     def any(self) -> "Value":
         """A word that is not zero if any lane of this mask is set."""
@@ -82,8 +87,10 @@ class Value:
     __floordiv__: Any = partialmethod(_arithmetic, "udiv", "")
     __and__: Any = partialmethod(_arithmetic, "and_", "")
     __or__: Any = partialmethod(_arithmetic, "or_", "")
+    __xor__: Any = partialmethod(_arithmetic, "xor", "")
     __lshift__: Any = partialmethod(_arithmetic, "shl", "")
     __rshift__: Any = partialmethod(_arithmetic, "lshr", "")
+    shift_right_signed: Any = partialmethod(_arithmetic, "ashr", "")
     __radd__, __rmul__ = __add__, __mul__
     __lt__: Any = partialmethod(_compare, "<")
     __le__: Any = partialmethod(_compare, "<=")
@@ -200,7 +207,7 @@ def load(address: Value, dtype: np.dtype, lanes: int | None = None, count: Value
     if count is None:
         return Value(builder.get().load(pointer, align=1), dtype)
     arguments = [pointer, _INDEX(1), _first_lanes(count, kind.count), kind(None)]
-    return Value(_intrinsic(f"masked.load.{_suffix(kind)}.p0", kind, arguments), dtype)
+    return Value(intrinsic(f"masked.load.{_suffix(kind)}.p0", kind, arguments), dtype)
 
 
 def store(address: Value, value: Value, count: Value | None = None, mask: Value | None = None) -> None:
@@ -212,13 +219,13 @@ def store(address: Value, value: Value, count: Value | None = None, mask: Value 
         builder.get().store(value.code, pointer, align=1)
     else:
         arguments = [value.code, pointer, _INDEX(1), lanes]
-        _intrinsic(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), arguments)
+        intrinsic(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), arguments)
 
 
 def prefetch(address: Value, to_write: bool = False, level: int = 1) -> None:
     """Start to fetch a line into the cache of that level. Any address is harmless."""
     pointer = builder.get().inttoptr(address.code, ir.IntType(8).as_pointer())
-    _intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(4 - level), _INDEX(1)])
+    intrinsic("prefetch.p0", ir.VoidType(), [pointer, _INDEX(int(to_write)), _INDEX(4 - level), _INDEX(1)])
 
 
 def stack_memory(nbytes: int) -> Value:
@@ -236,5 +243,5 @@ def _suffix(kind: Any) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
 
 
-def _intrinsic(name: str, result: Any, arguments: list[Any]) -> Any:
+def intrinsic(name: str, result: Any, arguments: list[Any]) -> Any:
     return call_symbol(builder.get(), f"llvm.{name}", result, arguments)
