@@ -19,7 +19,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 import convjit
 from convjit import dispatch
 from convjit.backend.cpu.runtime import threads
-from convjit.dask.blocks import split
+from convjit.dask.chunks import split
 from convjit.geometry import make_axis, source_index
 from tests.cases import MODES, SMALL, make_case
 from tests.checks import assert_matches_reference, assert_same

@@ -120,7 +120,7 @@ def span(array: DeviceArray) -> tuple[int, int]:
     """The lowest address, and the bytes from there to the end."""
     if 0 in array.shape:
         return array.pointer, 0
-    reaches = [(extent - 1) * step for extent, step in zip(array.shape, array.strides, strict=True)]
+    reaches = [(extent - 1) * pitch for extent, pitch in zip(array.shape, array.strides, strict=True)]
     return array.pointer + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.dtype.itemsize
 
 
@@ -131,8 +131,8 @@ def _copy_in(array: np.ndarray, stream: Stream, owner: Any, pointer: int) -> Dev
 
 def _check_aligned(array: DeviceArray, name: str) -> None:
     bits = array.pointer
-    for step in array.strides:
-        bits |= step
+    for pitch in array.strides:
+        bits |= pitch
     if bits % array.dtype.itemsize and 0 not in array.shape:
         raise ValueError(f"{name} is not aligned to its {array.dtype.itemsize}-byte cells, as a GPU needs; copy it.")
 

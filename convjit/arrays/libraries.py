@@ -74,7 +74,7 @@ class _Torch(Library):
             array = array.resolve_neg()
         dtype, device = host.tensors().numpy_type(array.dtype), array.get_device()
         stream = _stream(self, device, host.tensors().current_stream(device))
-        strides = tuple([step * dtype.itemsize for step in array.stride()])
+        strides = tuple([pitch * dtype.itemsize for pitch in array.stride()])
         return DeviceArray(tuple(array.shape), strides, dtype, array.data_ptr(), stream, array)
 
     def allocate(self, nbytes: int, stream: Stream) -> tuple[Any, int]:
@@ -82,7 +82,7 @@ class _Torch(Library):
 
     def empty(self, spec: Spec, nbytes: int, stream: Stream) -> tuple[Any, int]:
         """While PyTorch records a graph, it gives memory that belongs to that graph."""
-        strides = [step // spec.dtype.itemsize for step in spec.strides]
+        strides = [pitch // spec.dtype.itemsize for pitch in spec.strides]
         array = sys.modules["torch"].empty_strided(spec.shape, strides, **_to_torch(spec.dtype, stream.device))
         return array, array.data_ptr()
 
@@ -145,7 +145,7 @@ class _Foreign:
         seen = driver.call_on(device, foreign_reader(), exported, stream.handle or driver.LEGACY_STREAM)
         spec = Spec.dense(seen.shape, seen.dtype)
         if seen.strides is not None:
-            spec = spec._replace(strides=tuple(step * spec.dtype.itemsize for step in seen.strides))
+            spec = spec._replace(strides=tuple(pitch * spec.dtype.itemsize for pitch in seen.strides))
         return DeviceArray(*spec, seen.ptr, stream, (seen, array), writeable=not seen.readonly, foreign=True)
 
 

@@ -1,4 +1,4 @@
-"""Dask arrays in, a lazy array out. Each block of the result is an ordinary call on one tile of x."""
+"""Dask arrays in, a lazy array out. Each chunk of the result is an ordinary call on one tile of x."""
 
 from collections.abc import Sequence
 from copy import deepcopy

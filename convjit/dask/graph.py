@@ -1,4 +1,4 @@
-"""The tasks: some cut halos from chunks, and one for each block joins its pieces into a tile and runs the call."""
+"""The tasks: some cut halos, and one for each output chunk joins its slices into a tile and runs the call."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise, product
@@ -13,7 +13,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from convjit import dispatch, masked
 from convjit.dask import internals
-from convjit.dask.blocks import Piece, split
+from convjit.dask.chunks import ChunkSlice, split
 from convjit.dask.tiling import Tiling
 from convjit.hosting import at_most_threads
 from convjit.problem import Operation
@@ -27,8 +27,8 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
     """The lazy result. `operands` are x, w, bias and residual; all but x may be None."""
     x, w, bias, residual = operands
     x = da.asanyarray(x)
-    blocks = list(map(split, tiling.windows, x.chunks))
-    chunks = [tuple(tiling.extent(axis, block) for block in along) for axis, along in enumerate(blocks)]
+    outputs = list(map(split, tiling.windows, x.chunks))
+    chunks = [tuple(tiling.extent(axis, side) for side in along) for axis, along in enumerate(outputs)]
     # For each other operand: which of its axes run along which of the result's.
     follows: list[Mapping[Any, Any]] = [
         dict(tiling.sliding.weight_axes),
@@ -40,9 +40,9 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
     token = tokenize(operation.name, arrays, tiling.options)
     name, x_name, tasks = f"{operation.name}-{token}", internals.chunk_name(x), {}
 
-    halos: dict[Any, dict[tuple[Piece, ...], int]] = {}  # by task, the place of each of its halos in its result
+    halos: dict[Any, dict[tuple[ChunkSlice, ...], int]] = {}  # by task, the place of each of its halos in its result
 
-    def piece(parts: tuple[Piece, ...]) -> Task | TaskRef:
+    def fetch(parts: tuple[ChunkSlice, ...]) -> Task | TaskRef:
         index = tuple(part.chunk for part in parts)
         share = prod((part.stop - part.start) / sizes[part.chunk] for part, sizes in zip(parts, x.chunks, strict=True))
         if share == 1:
@@ -53,12 +53,12 @@ def build(operation: Operation, operands: Sequence[Any], tiling: Tiling, dtype: 
         together = halos.setdefault(key, {})
         return Task(None, getitem, TaskRef(key), together.setdefault(parts, len(together)))
 
-    for index in np.ndindex(*map(len, blocks)):
-        block = [along[number] for along, number in zip(blocks, index, strict=True)]
-        pieces = List(*map(piece, product(*(side.pieces for side in block))))
-        sizes = [[part.stop - part.start for part in side.pieces] for side in block]
-        options, rest = tiling.block_options(block), (other.chunk(index) for other in others)
-        tasks[name, *index] = Task((name, *index), _compute_block, operation, options, pieces, sizes, *rest)
+    for index in np.ndindex(*map(len, outputs)):
+        sides = [along[number] for along, number in zip(outputs, index, strict=True)]
+        slices = List(*map(fetch, product(*(side.slices for side in sides))))
+        sizes = [[part.stop - part.start for part in side.slices] for side in sides]
+        options, rest = tiling.chunk_options(sides), (other.chunk(index) for other in others)
+        tasks[name, *index] = Task((name, *index), _compute_chunk, operation, options, slices, sizes, *rest)
     for key, together in halos.items():
         places = tuple(tuple(slice(part.start, part.stop) for part in parts) for parts in together)
         tasks[key] = Task(key, _cut, TaskRef((x_name, *key[1 : 1 + x.ndim])), places)
@@ -87,25 +87,25 @@ def _cut(chunk: Any, places: Sequence[tuple[slice, ...]]) -> list[Any]:
     return [chunk[place].copy() for place in places]
 
 
-def _compute_block(
-    operation: Operation, options: dispatch.Options, pieces: Sequence[Any], sizes: Sequence[Sequence[int]], *rest: Any
+def _compute_chunk(
+    operation: Operation, options: dispatch.Options, slices: Sequence[Any], sizes: Sequence[Sequence[int]], *rest: Any
 ) -> Any:
     with at_most_threads(1):  # Dask already runs a task on each core
-        tile = _join(pieces, sizes)
+        tile = _join(slices, sizes)
         execute = masked.execute if isinstance(tile, np.ma.MaskedArray) else dispatch.execute
         return execute(operation, (tile, *rest, None), options)
 
 
-def _join(pieces: Sequence[Any], sizes: Sequence[Sequence[int]]) -> Any:
-    """A grid of pieces as one array of their kind, in one copy. CuPy has no `np.block`."""
-    if len(pieces) == 1:
-        return pieces[0]
-    for piece in pieces:  # Dask knows the kind of its chunks only as far as it has been told
-        check_bare(piece, "x", honours_mask=True)
-    tile = np.empty_like(max(pieces, key=lambda piece: piece.size), shape=tuple(map(sum, sizes)))
-    if any(isinstance(piece, np.ma.MaskedArray) for piece in pieces):
+def _join(slices: Sequence[Any], sizes: Sequence[Sequence[int]]) -> Any:
+    """A grid of slices as one array of their kind, in one copy. CuPy has no `np.block`."""
+    if len(slices) == 1:
+        return slices[0]
+    for part in slices:  # Dask knows the kind of its chunks only as far as it has been told
+        check_bare(part, "x", honours_mask=True)
+    tile = np.empty_like(max(slices, key=lambda part: part.size), shape=tuple(map(sum, sizes)))
+    if any(isinstance(part, np.ma.MaskedArray) for part in slices):
         tile = np.ma.MaskedArray(tile, mask=False)
     places = ([slice(*ends) for ends in pairwise(accumulate(along, initial=0))] for along in sizes)
-    for place, piece in zip(product(*places), pieces, strict=True):
-        tile[place] = piece
+    for place, part in zip(product(*places), slices, strict=True):
+        tile[place] = part
     return tile

@@ -1,9 +1,9 @@
-"""A call seen along each axis of x, and the smaller call that computes one block of its result."""
+"""A call seen along each axis of x, and the smaller call that computes one chunk of its result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from convjit.dask.blocks import Block
+from convjit.dask.chunks import OutputChunk
 from convjit.dispatch import Options
 from convjit.geometry import Axis, make_axis
 from convjit.problem import Call, Sliding
@@ -29,16 +29,16 @@ class Tiling(NamedTuple):
         yields = tuple(size // window.outputs for size, window in zip(call.result.shape, windows, strict=True))
         return cls((*windows,), yields, sliding, options)
 
-    def extent(self, axis: int, block: Block) -> int:
-        """The size of the block's result along `axis`."""
-        return len(block.outputs) * self.yields[axis]
+    def extent(self, axis: int, chunk: OutputChunk) -> int:
+        """The size of the chunk's result along `axis`."""
+        return len(chunk.outputs) * self.yields[axis]
 
-    def block_options(self, blocks: Sequence[Block]) -> dict[str, Any]:
-        """The options for the call on one tile, given its block along each axis."""
+    def chunk_options(self, chunks: Sequence[OutputChunk]) -> dict[str, Any]:
+        """The options for the call on one tile, given its chunk along each axis."""
         sliding = self.sliding
-        options = {**self.options, "padding": [blocks[axis].padding for axis in sliding.spatial_axes]}
+        options = {**self.options, "padding": [chunks[axis].padding for axis in sliding.spatial_axes]}
         if sliding.channel_axis is not None:
-            groups, width = blocks[sliding.channel_axis].outputs, self.windows[sliding.channel_axis].kernel
+            groups, width = chunks[sliding.channel_axis].outputs, self.windows[sliding.channel_axis].kernel
             if sliding.groups:
                 options["groups"] = len(groups)
             if len(sliding.padding_value) > 1:

@@ -1,4 +1,4 @@
-"""Deals the axes of an array of any rank out as the five of a `Problem`."""
+"""Arranges the axes of an array of any rank as the five of a `Problem`."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -14,15 +14,15 @@ _MOST_CHANNELS = 64
 
 
 class Dimension(NamedTuple):
-    """An axis of x, or several merged. It has a step in each operand, and a `place` in the window if it is filtered."""
+    """An axis of x, or several merged. It has a pitch in each operand, and if filtered a `place` in the window."""
 
     axis: Axis
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
     place: int | None = None
 
     @classmethod
-    def unfiltered(cls, extent: int, steps: Sequence[int]) -> "Dimension":
-        return cls(UNIT_AXIS.over(extent), (*steps,))
+    def unfiltered(cls, extent: int, strides: Sequence[int]) -> "Dimension":
+        return cls(UNIT_AXIS.over(extent), (*strides,))
 
 
 _UNIT = Dimension.unfiltered(1, [0] * (OUT + 1))
@@ -51,7 +51,7 @@ class Arrangement(NamedTuple):
     def of(cls, dimensions: Sequence[Dimension], channel: Dimension | None = None) -> "Arrangement":
         merged = _merge(dimensions)
         # Of a problem's axes, only the channels can have weights of their own.
-        paired = [dimension for dimension in merged if dimension.place is None and dimension.steps[SECOND]]
+        paired = [dimension for dimension in merged if dimension.place is None and dimension.strides[SECOND]]
         merged = [dimension for dimension in merged if dimension not in paired]
         paired.sort(key=lambda dimension: dimension.axis.size)
         if channel is None and paired:
@@ -82,12 +82,12 @@ class Arrangement(NamedTuple):
         """For each problem, where it starts in each operand."""
         for index in product(*(range(dimension.axis.size) for dimension in self.leftover)):
             pairs = list(zip(index, self.leftover, strict=True))
-            yield [sum(i * dimension.steps[slot] for i, dimension in pairs) for slot in range(OUT + 1)]
+            yield [sum(i * dimension.strides[slot] for i, dimension in pairs) for slot in range(OUT + 1)]
 
     def inputs(self, slot: int, offsets: Sequence[int], dtype: np.dtype) -> View:
         """An operand that is shaped like x."""
         shape = tuple(dimension.axis.size for dimension in self.five)
-        return View(slot, offsets[slot], shape, tuple(dimension.steps[slot] for dimension in self.five), dtype)
+        return View(slot, offsets[slot], shape, tuple(dimension.strides[slot] for dimension in self.five), dtype)
 
     def outputs(self, slot: int, offsets: Sequence[int], dtype: np.dtype) -> View:
         """An operand that is shaped like the result."""
@@ -97,12 +97,12 @@ class Arrangement(NamedTuple):
 def _merge(dimensions: Sequence[Dimension]) -> list[Dimension]:
     """Outermost in x first, with unfiltered neighbours as one where every operand allows it."""
     merged: list[Dimension] = []
-    for inner in sorted(dimensions, key=lambda dimension: -abs(dimension.steps[FIRST])):
+    for inner in sorted(dimensions, key=lambda dimension: -abs(dimension.strides[FIRST])):
         extent, outer = inner.axis.size, merged[-1] if merged else None
         if inner.place is not None:
             merged.append(inner)
-        elif outer and outer.place is None and outer.steps == tuple(step * extent for step in inner.steps):
-            merged[-1] = Dimension.unfiltered(extent * outer.axis.size, inner.steps)
+        elif outer and outer.place is None and outer.strides == tuple(pitch * extent for pitch in inner.strides):
+            merged[-1] = Dimension.unfiltered(extent * outer.axis.size, inner.strides)
         elif extent > 1:
             merged.append(inner)
     return merged

@@ -77,8 +77,8 @@ def filter_(reduction: Reduction, rank: int | None, operands: Sequence[Any], opt
 
     along_x = None
     if kernel and "lengths" not in options:
-        steps = dict(zip(kernel_axes or filtered, kernel.strides, strict=True))
-        along_x = kernel._replace(strides=tuple(steps.get(number, 0) for number in range(len(x.shape))))
+        pitches = dict(zip(kernel_axes or filtered, kernel.strides, strict=True))
+        along_x = kernel._replace(strides=tuple(pitches.get(number, 0) for number in range(len(x.shape))))
     dimensions = dimensions_of((x, along_x, mask, residual, result), filtered, axes)
     channel = dimensions.pop(channel_axis) if channel_axis is not None and len(value) > 1 else None
     arranged = Arrangement.of(dimensions, channel)
@@ -200,7 +200,7 @@ def parse_axes(value: Any, rank: int, shape: Sequence[int]) -> list[int]:
 
 def _weights(arranged: Arrangement, offsets: Sequence[int], dtype: np.dtype, flip: bool) -> View:
     shape = (*(axis.kernel for axis in arranged.axes), arranged.channels, 1, 1)
-    w = View(SECOND, offsets[SECOND], shape, (*(d.steps[SECOND] for d in arranged.five[1:]), 0, 0), dtype)
+    w = View(SECOND, offsets[SECOND], shape, (*(d.strides[SECOND] for d in arranged.five[1:]), 0, 0), dtype)
     for axis, taps in enumerate(shape[:3] if flip else ()):
         w = w.take(axis, taps - 1, taps, -1)
     return w

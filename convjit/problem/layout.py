@@ -49,8 +49,13 @@ class Layout(NamedTuple):
     def memory_order(self, like: Spec) -> list[int]:
         """Channels innermost if they are in `like`, and otherwise C order."""
         order, channel = list(range(self.ndim)), self.channel_axis
-        steps = [abs(like.strides[axis]) for axis in self.spatial_axes if like.shape[axis] > 1]
-        if channel is not None and like.shape[channel] > 1 and steps and 0 < abs(like.strides[channel]) < min(steps):
+        strides = [abs(like.strides[axis]) for axis in self.spatial_axes if like.shape[axis] > 1]
+        if (
+            channel is not None
+            and like.shape[channel] > 1
+            and strides
+            and 0 < abs(like.strides[channel]) < min(strides)
+        ):
             order.append(order.pop(channel))
         return order
 
@@ -63,10 +68,10 @@ class Layout(NamedTuple):
         """The weights as (KD, KH, KW, groups, inputs, outputs)."""
         view = View.of(slot, spec, self._weight_axes)
         *kernel, inputs, outputs = view.shape
-        *tap_steps, input_step, output_step = view.strides
+        *tap_strides, input_pitch, output_pitch = view.strides
         return view._replace(
             shape=(*kernel, groups, inputs, outputs // groups),
-            strides=(*tap_steps, output_step * (outputs // groups), input_step, output_step),
+            strides=(*tap_strides, output_pitch * (outputs // groups), input_pitch, output_pitch),
         )
 
     def describe(self) -> str:
@@ -95,8 +100,8 @@ def result_spec(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | 
     if out.dtype != dtype:
         raise TypeError(f"out has type {out.dtype}, but the result's is {dtype}. (A filter's is set by `dtype`.)")
     reach = out.dtype.itemsize
-    for step, extent in sorted((abs(step), extent) for step, extent in zip(out.strides, shape, strict=True)):
-        if extent > 1 and step < reach and 0 not in shape:
+    for pitch, extent in sorted((abs(pitch), extent) for pitch, extent in zip(out.strides, shape, strict=True)):
+        if extent > 1 and pitch < reach and 0 not in shape:
             raise ValueError(f"out may overlap itself (shape {shape}, strides {out.strides}); pass an ordinary array.")
-        reach += step * (extent - 1)
+        reach += pitch * (extent - 1)
     return out

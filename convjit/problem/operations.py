@@ -154,6 +154,6 @@ OPERATIONS = {
             (*_TAPS, "lengths", "squares", "activation"),
         ),
         Operation("fftconvolve", None, ("in1", "in2"), _FILTER, _WEIGHTED, (*_TAPS, "kernel_axes")),
-        Operation("upfirdn", 1, ("x", "h"), _FILTER, polyphase.polyphase, (*_TAPS, "bands")),
+        Operation("upfirdn", 1, ("x", "h"), _FILTER, polyphase.polyphase, (*_TAPS, "phase_groups")),
     )
 }

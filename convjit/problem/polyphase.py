@@ -10,7 +10,7 @@ from convjit.problem.model import FIRST, OUT, SECOND, Call, Problem, Sliding, Vi
 from convjit.problem.window import Window, parse_padding_value
 
 
-class Band(NamedTuple):
+class PhaseGroup(NamedTuple):
     """Neighbouring phases, and the part of the window that they read."""
 
     first_phase: int
@@ -20,28 +20,29 @@ class Band(NamedTuple):
 
 
 def polyphase(_rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
-    """The kernel is (bands, taps, phases), where a band that has fewer of either uses the first."""
+    """The kernel is (phase_groups, taps, phases), where a group that has fewer of either uses the first."""
     x, kernel, _, _, out = operands
-    number, bands = options["axes"], [Band(*band) for band in options["bands"]]
-    phases, span = bands[-1].first_phase + bands[-1].phases, bands[-1].first_tap + bands[-1].taps
+    number, phase_groups = options["axes"], [PhaseGroup(*group) for group in options["phase_groups"]]
+    last = phase_groups[-1]
+    phases, span = last.first_phase + last.phases, last.first_tap + last.taps
     window = Window.parse(options, 1, None)
     [axis] = window.over([x.shape[number]], [span])
     types = filter_types(x.dtype, kernel.dtype, span, parse_dtype(options["dtype"]))
     result = result_like(x, {number: axis.outputs * phases}, types.result, out)
     value = parse_padding_value(options["padding_value"], window.mode, 1, x.dtype)
 
-    def problems(band: Band, weights_offset: int) -> list[Problem]:
-        unread = span - band.first_tap - band.taps
-        narrowed = axis._replace(kernel=band.taps, before=axis.before - band.first_tap, after=axis.after - unread)
-        dimensions, step = dimensions_of((x, None, None, None, result), [number], [narrowed]), result.strides[number]
-        dimensions[number] = dimensions[number]._replace(steps=(*dimensions[number].steps[:OUT], step * phases))
-        arranged = Arrangement.of(dimensions, Dimension.unfiltered(band.phases, (0, 0, 0, 0, step)))
+    def problems(group: PhaseGroup, weights_offset: int) -> list[Problem]:
+        unread = span - group.first_tap - group.taps
+        narrowed = axis._replace(kernel=group.taps, before=axis.before - group.first_tap, after=axis.after - unread)
+        dimensions, pitch = dimensions_of((x, None, None, None, result), [number], [narrowed]), result.strides[number]
+        dimensions[number] = dimensions[number]._replace(strides=(*dimensions[number].strides[:OUT], pitch * phases))
+        arranged = Arrangement.of(dimensions, Dimension.unfiltered(group.phases, (0, 0, 0, 0, pitch)))
         w = View.of(SECOND, kernel, [*(None if place is None else 1 for place in arranged.places), None, None, 2])
-        w = w._replace(offset=weights_offset).take(arranged.places.index(0), 0, band.taps).take(5, 0, band.phases)
+        w = w._replace(offset=weights_offset).take(arranged.places.index(0), 0, group.taps).take(5, 0, group.phases)
         return [
             Problem(
                 arranged.inputs(FIRST, offsets, x.dtype).take(4, 0, 1),
-                arranged.outputs(OUT, offsets, result.dtype).take(4, band.first_phase, band.phases),
+                arranged.outputs(OUT, offsets, result.dtype).take(4, group.first_phase, group.phases),
                 arranged.axes,
                 1,
                 types.sum,
@@ -53,5 +54,5 @@ def polyphase(_rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -
             for offsets in arranged.offsets()
         ]
 
-    parts = (problems(band, index * kernel.strides[0]) for index, band in enumerate(bands) if result.nbytes)
+    parts = (problems(group, index * kernel.strides[0]) for index, group in enumerate(phase_groups) if result.nbytes)
     return Call(result, tuple(problem for part in parts for problem in part), Sliding((number,), None, (axis,), value))

@@ -16,7 +16,7 @@ from convjit.dispatch import options_key
 from convjit.problem import OPERATIONS
 from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import LARGEST_OPTION
-from convjit.problem.polyphase import Band
+from convjit.problem.polyphase import PhaseGroup
 from convjit.signal.extension import EXTENSIONS, extend
 
 _MODES = {
@@ -26,22 +26,22 @@ _MODES = {
     "edge": "replicate",
     "wrap": "circular",
 }
-_MOST_BANDS = 128  # each is a pass to plan
+_MOST_PHASE_GROUPS = 128  # each is a pass to plan
 _PHASES_UNIT = 16  # what fills a vector
 
 
 class _Bank(NamedTuple):
     """A filter cut into phases."""
 
-    taps: np.ndarray  # (bands, taps, phases): where each weight is in h, or len(h) for a zero
-    bands: tuple[tuple[int, ...], ...]
+    taps: np.ndarray  # (phase_groups, taps, phases): where each weight is in h, or len(h) for a zero
+    phase_groups: tuple[tuple[int, ...], ...]
     stride: int
     reach: int  # the taps of one phase
 
 
 class _Plan(NamedTuple):
     taps: np.ndarray
-    is_banded: bool  # phases with different windows share a pass, and have zeros for each other's cells
+    groups_phases: bool  # phases with different windows share a pass, and have zeros for each other's cells
     options: dict[str, Any]
     options_key: bytes | None
     x_type: np.dtype
@@ -75,7 +75,7 @@ def upfirdn(
     taps, options, key = np.zeros(len(weights) + 1, plan.result_type), plan.options, plan.options_key
     taps[:-1] = weights
     # The zeros around each phase's taps must not spread a NaN, and skipping them costs more than looking for one.
-    if plan.is_banded and not (type(signal) is np.ndarray and _is_finite(signal)):
+    if plan.groups_phases and not (type(signal) is np.ndarray and _is_finite(signal)):
         options, key = options | {"skip_zeros": True}, None
     result = route(OPERATIONS["upfirdn"], (signal, taps.take(plan.taps), None, None, None), options, None, key)
     return give(result if plan.kept is None else result[plan.kept], x)
@@ -98,7 +98,7 @@ def _plan(
     if (cval and mode == "constant") or mode in EXTENSIONS or x_type == np.uint64:
         x_type = dtype
     outputs, bank = ((size - 1) * up + length - 1) // down + 1, _cut(length, up, down)
-    last = Band(*bank.bands[-1])
+    last = PhaseGroup(*bank.phase_groups[-1])
     phases = last.first_phase + last.phases
     frames = ceil_div(outputs, phases)
     padding = bank.reach - 1, (frames - 1) * bank.stride + last.first_tap + last.taps - (bank.reach - 1) - size
@@ -107,7 +107,7 @@ def _plan(
         extension, padding = (mode, padding[0], max(padding[1], 0)), (0, min(padding[1], 0))
     options = {
         "axes": axis,
-        "bands": bank.bands,
+        "phase_groups": bank.phase_groups,
         "stride": bank.stride,
         "padding": (padding,),
         "padding_mode": _MODES.get(mode, "constant"),
@@ -116,8 +116,8 @@ def _plan(
         "skip_zeros": False,
     }
     kept = (*[slice(None)] * axis, slice(outputs)) if outputs % phases else None
-    is_banded = bank.stride > 1 and bank.taps.shape[2] > 1
-    return _Plan(bank.taps, is_banded, options, options_key(options), x_type, dtype, extension, outputs, kept)
+    groups_phases = bank.stride > 1 and bank.taps.shape[2] > 1
+    return _Plan(bank.taps, groups_phases, options, options_key(options), x_type, dtype, extension, outputs, kept)
 
 
 def _cut(length: int, up: int, down: int) -> _Bank:
@@ -125,8 +125,8 @@ def _cut(length: int, up: int, down: int) -> _Bank:
     common = gcd(up, down)
     up, down = up // common, down // common
     reach = ceil_div(length, up * common)
-    # In a band this wide, about half of the weights are zeros.
-    width = max(ceil_div(reach * up, down), ceil_div(up, _MOST_BANDS))
+    # In a group this wide, about half of the weights are zeros.
+    width = max(ceil_div(reach * up, down), ceil_div(up, _MOST_PHASE_GROUPS))
     width = min(round_up(width, _PHASES_UNIT) if 4 * width >= _PHASES_UNIT else width, up)
     firsts = np.arange(0, up, width)
     lasts = np.minimum(firsts + width, up) - 1
@@ -135,5 +135,5 @@ def _cut(length: int, up: int, down: int) -> _Bank:
     phases = firsts[:, None, None] + np.arange(width)
     samples = starts[:, None, None] + np.arange(spans.max())[:, None] - (reach - 1)
     taps = (phases * down - samples * up) * common
-    bands = np.stack([firsts, lasts - firsts + 1, starts, spans], axis=1).tolist()
-    return _Bank(np.where((taps >= 0) & (taps < length), taps, length), tuple(map(tuple, bands)), down, reach)
+    phase_groups = np.stack([firsts, lasts - firsts + 1, starts, spans], axis=1).tolist()
+    return _Bank(np.where((taps >= 0) & (taps < length), taps, length), tuple(map(tuple, phase_groups)), down, reach)

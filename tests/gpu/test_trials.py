@@ -10,7 +10,7 @@ import convjit
 from convjit import dispatch
 from convjit.backend import cupy
 from convjit.backend.cupy import runtime, trial, verdicts
-from convjit.backend.gpu import arguments, program, steps
+from convjit.backend.gpu import arguments, program, queueing
 from tests.gpu.emulator import DRIVER, native
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.transfer import to_host
@@ -137,7 +137,7 @@ def test_sound_code_passes_and_is_the_very_code_that_the_call_runs(name, layer):
     made = program.design(engine.design, layer)
     assert trial.fault(engine, layer, made) is None
     compiled = runtime.load.cache_info().misses
-    steps.Step(layer, made, runtime.bind)._bind()
+    queueing.Pass(layer, made, runtime.bind)._bind()
     assert runtime.load.cache_info().misses == compiled
 
 

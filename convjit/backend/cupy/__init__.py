@@ -5,9 +5,9 @@ from typing import Any
 from convjit import dispatch
 from convjit.backend import Kernel, gpu
 from convjit.backend.cupy import compiler, dense, depthwise, runtime, verdicts, wgmma
-from convjit.backend.gpu import general, gradient, program, stencil, steps
+from convjit.backend.gpu import general, gradient, program, queueing, stencil
 from convjit.backend.gpu.passes import lower
-from convjit.backend.gpu.steps import Linked as link
+from convjit.backend.gpu.queueing import Linked as link
 from convjit.problem import Problem
 
 __all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
@@ -32,7 +32,7 @@ def _plan_another(problem: Problem) -> Any:
 KERNELS: list[Kernel] = [
     verdicts.guarded(name, TENSOR_ENGINES[name], _plan_another)
     if name in TENSOR_ENGINES
-    else steps.kernel(name, designer, runtime.bind)
+    else queueing.kernel(name, designer, runtime.bind)
     for name, designer in DESIGNERS.items()
 ]
 PLANNERS: dict[type, Any] = {}

@@ -18,14 +18,14 @@ _THREADS = 128
 
 def _lay_out(tiling: Tiling) -> Program | str:
     problem, tile, gpu = tiling.problem, tiling.tile, tiling.gpu
-    stages = {"halo_stages": min(tiling.chunks, 2), "weight_stages": min(tiling.chunks * tiling.steps, 2)}
+    stages = {"halo_stages": min(tiling.chunks, 2), "weight_stages": min(tiling.chunks * tiling.k_tiles, 2)}
     result_bytes = 0 if tile.tensor_cores else tile.pixels * (tile.outputs + 4) * problem.sum_dtype.itemsize
 
     def shared_bytes(cells: Any) -> Any:
         return np.maximum(tiling.shared_bytes(cells, **stages), result_bytes)
 
     def instructions(cells: Any) -> Any:
-        chunk = tiling.products() + tiling.staging(cells) + tiling.steps * tiling.step_bytes / 8
+        chunk = tiling.products() + tiling.staging(cells) + tiling.k_tiles * tiling.k_tile_bytes / 8
         return tiling.chunks * chunk + 60 * cells + (7 if tile.tensor_cores else 15) * tile.pixels * tile.outputs
 
     def cost(boxes: halo.Box) -> np.ndarray:
@@ -86,12 +86,12 @@ def _mma(problem: Problem, gpu: Gpu) -> Tile | str:
 
 
 def _chunk(problem: Problem, stored: np.dtype, pixels: int, unit: int) -> tuple[int, int]:
-    """The pieces of a chunk, and the slices of a step: enough work between barriers, in room enough for two blocks."""
+    """The pieces of a chunk, and the slices of a k-tile: enough work between barriers, with room for two blocks."""
     taps = problem.taps
     pieces = chunk_pieces(problem, stored, most=8 if taps == 1 and pixels <= 128 else 4 if taps <= 4 else 2)
     total = taps * pieces
-    even_steps = [round_up(ceil_div(total, ceil_div(total, limit)), unit) for limit in range(18, 9, -2)]
-    return pieces, min(even_steps, key=lambda slices: round_up(total, slices) + ceil_div(total, slices) / 2)
+    even_lengths = [round_up(ceil_div(total, ceil_div(total, limit)), unit) for limit in range(18, 9, -2)]
+    return pieces, min(even_lengths, key=lambda slices: round_up(total, slices) + ceil_div(total, slices) / 2)
 
 
 FMA, SMALL_FMA, MMA = (Engine(choose_tile, _lay_out) for choose_tile in (_fma, _small_fma, _mma))

@@ -15,7 +15,7 @@ _MOST_REGISTERS = 128  # for weights, sums and cells; addresses take the rest
 
 
 def design(problem: Problem, gpu: Gpu) -> Program | str:
-    if reason := arguments.is_forward(problem):
+    if reason := arguments.declines_forward(problem):
         return reason
     deep, down, across = problem.axes
     if problem.group_inputs * problem.group_outputs > 1 or not along_channels(problem.x):

@@ -48,7 +48,7 @@ def is_lines(box: Box) -> Any:
     return (box.d == 1) & ((box.w <= LINE) | (box.n * box.h == 1))
 
 
-def line_step(box: Box, problem: Problem) -> Any:
+def line_pitch(box: Box, problem: Problem) -> Any:
     """The cells from one line to the next."""
     return np.where(box.n * box.h == 1, LINE, _positions(problem.axes[2], box.w))
 
@@ -68,9 +68,9 @@ def lay_out(box: Box, problem: Problem, rows: int) -> Halo:
     """The tables for a tile of `rows` rows. Those that the box leaves over get an image past the batch's end."""
     positions, taps = zip(*map(_along, problem.axes, box[1:]), strict=True)
     cells = _grid([np.arange(box.n), *positions])
-    steps = np.cumprod([1, *map(len, positions[::-1])])[::-1]
+    strides = np.cumprod([1, *map(len, positions[::-1])])[::-1]
     pixels = _grid([np.arange(size) for size in box])
-    pixel_cells = pixels @ steps
+    pixel_cells = pixels @ strides
     # Eight rows are read together, and are fastest from eight different banks: deal them out by bank, in rounds.
     banks = pixel_cells % 8
     by_bank = np.argsort(banks, kind="stable")
@@ -81,7 +81,7 @@ def lay_out(box: Box, problem: Problem, rows: int) -> Halo:
         cells,
         np.r_[pixels[order], np.tile([problem.batch, 0, 0, 0], (spare, 1))],
         np.pad(pixel_cells[order], (0, spare), "edge"),
-        _grid(taps) @ steps[1:],
+        _grid(taps) @ strides[1:],
     )
 
 
@@ -93,8 +93,8 @@ def lay_out_lines(box: Box, problem: Problem, rows: int) -> Halo:
     h, n = np.divmod(line, box.n)
     h, w = (h, column) if box.n * box.h > 1 else (0 * h, np.arange(rows))
     pixels = np.stack([np.where((h < box.h) & (w < box.w), n, problem.batch), 0 * h, h, w], axis=1)
-    steps = np.cumprod([box.n * len(widths), len(heights)])[::-1]
-    return Halo(cells, pixels, line * line_step(box, problem) + column, _grid(taps) @ np.r_[steps, 1])
+    strides = np.cumprod([box.n * len(widths), len(heights)])[::-1]
+    return Halo(cells, pixels, line * line_pitch(box, problem) + column, _grid(taps) @ np.r_[strides, 1])
 
 
 def _positions(axis: Axis, outputs: Any) -> Any:

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     pixels: int
     outputs: int
     pieces: int  # of a chunk
-    slices: int  # of a step
+    slices: int  # of a k-tile
     threads: int
     resident: int  # blocks whose registers fit a multiprocessor
     stored: np.dtype  # the operands' type in shared memory
@@ -40,7 +40,7 @@ class Engine(NamedTuple):
     lay_out: Callable[["Tiling"], Program | str]
 
     def design(self, problem: Problem, gpu: Gpu) -> Program | str:
-        if reason := arguments.is_forward(problem):
+        if reason := arguments.declines_forward(problem):
             return reason
         if problem.w is None or problem.skip_zeros or problem.group_inputs * problem.group_outputs == 1:
             return "it is for layers with several channels to a group"
@@ -55,8 +55,8 @@ class Tiling:
         self.problem, self.tile, self.gpu = problem, tile, gpu
         self.piece = PIECE_BYTES // tile.stored.itemsize
         self.chunks = ceil_div(problem.group_inputs, tile.pieces * self.piece)
-        self.steps = ceil_div(problem.taps * tile.pieces, tile.slices)
-        self.step_bytes = (1 + tile.split) * tile.slices * tile.outputs * PIECE_BYTES
+        self.k_tiles = ceil_div(problem.taps * tile.pieces, tile.slices)
+        self.k_tile_bytes = (1 + tile.split) * tile.slices * tile.outputs * PIECE_BYTES
         self.output_tiles = ceil_div(problem.group_outputs, tile.outputs)
         self.loads_in_flight = tile.cells_in_flight // max(self.piece, 4)
         x = problem.x
@@ -64,12 +64,12 @@ class Tiling:
         pitches = [pitch for pitch, extent in zip(x.strides[:4], x.shape, strict=False) if extent > 1]
         self.copies_x &= gcd(problem.group_inputs * x.dtype.itemsize, *pitches) % PIECE_BYTES == 0
 
-    def piece_step(self, cells: Any) -> Any:
+    def piece_pitch(self, cells: Any) -> Any:
         """Eight threads copy at a time, and then write to eight different banks."""
         return round_up(cells * PIECE_BYTES, 128) + 128 // self.tile.pieces % 128
 
     def halo_bytes(self, cells: Any) -> Any:
-        return (1 + self.tile.split) * self.tile.pieces * self.piece_step(cells)
+        return (1 + self.tile.split) * self.tile.pieces * self.piece_pitch(cells)
 
     def staging(self, cells: Any) -> Any:
         """The instructions that stage one chunk."""
@@ -79,7 +79,7 @@ class Tiling:
     def products(self) -> float:
         """The cost of one chunk's, in instructions."""
         tile = self.tile
-        return tile.pixels * tile.outputs * self.steps * tile.slices * self.piece * tile.product_cost
+        return tile.pixels * tile.outputs * self.k_tiles * tile.slices * self.piece * tile.product_cost
 
     def traffic(self, cells: Any) -> Any:
         """The bytes that one tile reads and writes."""
@@ -109,27 +109,27 @@ class Tiling:
             **divisors(column_tiles=ceil_div(across.outputs, box.w), row_tiles=ceil_div(down.outputs, box.h)),
             **divisors(depth_tiles=ceil_div(deep.outputs, box.d)),
             **{"box": box._asdict(), **divisors(cells=cells)},
-            **{"tiles": int(self.tiles(box)), "chunks": self.chunks, "steps": self.steps},
+            **{"tiles": int(self.tiles(box)), "chunks": self.chunks, "k_tiles": self.k_tiles},
             **{"pixels_table": 4 * cells, "offsets_table": 4 * (cells + tile.pixels)},
             "slices_table": 4 * (cells + tile.pixels) + tile.pixels,
             **stages,
             **{"halo_start": HEADER_BYTES, "weights_start": weights_start},
-            "cells_start": weights_start + stages["weight_stages"] * self.step_bytes,
-            "piece_step": self.piece_step(cells),
+            "cells_start": weights_start + stages["weight_stages"] * self.k_tile_bytes,
+            "piece_pitch": self.piece_pitch(cells),
         }
         return Launch(kernel, constants, tiling, blocks, tile.threads, shared_bytes)
 
     def shared_bytes(self, cells: Any, halo_stages: Any, weight_stages: Any) -> Any:
         halos = round_up(HEADER_BYTES + halo_stages * self.halo_bytes(cells), 128)
-        return halos + weight_stages * self.step_bytes + 8 * cells
+        return halos + weight_stages * self.k_tile_bytes + 8 * cells
 
     def program(self, product: Launch, lay_out: Callable[[], halo.Halo], microseconds: float) -> Program:
         problem, tile = self.problem, self.tile
-        slices = self.steps * tile.slices
+        slices = self.k_tiles * tile.slices
 
         def tables() -> np.ndarray:
             layout = lay_out()
-            pieces = np.arange(tile.pieces) * self.piece_step(len(layout.cells))
+            pieces = np.arange(tile.pieces) * self.piece_pitch(len(layout.cells))
             offsets = np.add.outer(layout.tap_cells * PIECE_BYTES, pieces).ravel()
             offsets = np.pad(offsets, (0, slices + 1 - len(offsets)), constant_values=-1)
             return np.r_[layout.cells.ravel(), layout.pixels.ravel(), layout.pixel_cells * PIECE_BYTES, offsets]

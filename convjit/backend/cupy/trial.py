@@ -11,7 +11,7 @@ from convjit.backend.cupy.tiles import PIECE_BYTES, Engine, Tile, Tiling
 from convjit.backend.gpu import general
 from convjit.backend.gpu.arguments import along_channels
 from convjit.backend.gpu.program import Program
-from convjit.backend.gpu.steps import Linked, Step
+from convjit.backend.gpu.queueing import Linked, Pass
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Problem, Spec, View
@@ -42,9 +42,9 @@ def fault(engine: Engine, problem: Problem, program: Program) -> str | None:
     spread = 2 if is_float(trial.y.dtype) else 32
     inputs = [None if values is None else device.resident(values) for values in _inputs(trial, tile.split, spread)]
     index = program.index_type(problem)
-    expected = _run(Step(trial, direct, runtime.bind), inputs, trial.y)
+    expected = _run(Pass(trial, direct, runtime.bind), inputs, trial.y)
     try:
-        result = _run(Step(trial, tried, runtime.bind, index), inputs, trial.y)
+        result = _run(Pass(trial, tried, runtime.bind, index), inputs, trial.y)
     except RuntimeError as error:
         return f"it did not run ({str(error).splitlines()[0]})"
     # Split products differ a little from plain sums, which may tip a result's own rounding.
@@ -109,7 +109,7 @@ def _inputs(trial: Problem, split: bool, spread: float) -> list[np.ndarray | Non
     return [view and values(view, scale) for view, scale in scales]
 
 
-def _run(step: Step, inputs: list, y: View) -> np.ndarray:
+def _run(planned: Pass, inputs: list, y: View) -> np.ndarray:
     out = device.resident(np.full(y.end // y.dtype.itemsize, 111, y.dtype))  # so that a result left unwritten shows
-    Linked([step], [])([*inputs, out], None)
+    Linked([planned], [])([*inputs, out], None)
     return device.download(out).astype(np.float32)

@@ -10,7 +10,7 @@ from convjit.arrays import driver
 from convjit.backend import Kernel
 from convjit.backend.cupy import compiler, runtime, trial
 from convjit.backend.cupy.tiles import Engine
-from convjit.backend.gpu import program, steps
+from convjit.backend.gpu import program, queueing
 from convjit.problem import Problem
 
 _KNOWN: dict[str, str] = {}  # the fault of each compiled kernel, which is empty if it passed
@@ -18,7 +18,7 @@ _KNOWN: dict[str, str] = {}  # the fault of each compiled kernel, which is empty
 
 def guarded(name: str, engine: Engine, plan_another: Callable[[Problem], Any]) -> Kernel:
     """The engine's kernel. It declines where its code has failed, and is put on trial where that code is new."""
-    kernel = steps.kernel(name, engine.design, runtime.bind)
+    kernel = queueing.kernel(name, engine.design, runtime.bind)
 
     def entry(problem: Problem) -> str:
         made = program.design(engine.design, problem)

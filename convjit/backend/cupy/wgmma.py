@@ -23,7 +23,7 @@ from convjit.problem import Problem
 
 _THREADS, _STAGERS = 384, 96
 _MOST_STAGES = 4  # the header of shared memory has barriers for two rings of this many
-_MOST_PAIRS = 9  # of slices in a step
+_MOST_PAIRS = 9  # of slices in a k-tile
 
 
 def _tile(problem: Problem, gpu: Gpu) -> Tile | str:
@@ -54,7 +54,7 @@ def _lay_out(tiling: Tiling) -> Program | str:
     def shared_bytes(boxes: halo.Box, halo_stages: int = 2, weight_stages: int = 2) -> Any:
         """Rows that the box leaves over read on past the last halo, and must stay inside shared memory."""
         cells = halo.cell_count(boxes, problem)
-        overrun = tile.pixels // LINE * halo.line_step(boxes, problem) * PIECE_BYTES
+        overrun = tile.pixels // LINE * halo.line_pitch(boxes, problem) * PIECE_BYTES
         halos = tiling.shared_bytes(cells, halo_stages, 0)
         return np.maximum(tiling.shared_bytes(cells, halo_stages, weight_stages), halos + overrun)
 

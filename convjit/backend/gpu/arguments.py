@@ -17,8 +17,8 @@ MOST_THREADS = 256
 # Tiles hang over an axis's end by fewer outputs than this.
 _OVERHANG = 2**14
 
-_STEPS = ("n", "d", "h", "w", "channel")
-_WEIGHT_STEPS = ("d", "h", "w", "group", "input", "output")
+_AXES = ("n", "d", "h", "w", "channel")
+_WEIGHT_AXES = ("d", "h", "w", "group", "input", "output")
 
 Fields = Mapping[str, Any]  # integers, and more `Fields`
 
@@ -58,8 +58,8 @@ def views(problem: Problem) -> tuple[View | None, ...]:
 
 def along_channels(view: View) -> bool:
     """Whether an (N, D, H, W, C) view has its channels closer together than its pixels."""
-    steps = [abs(step) for step, extent in zip(view.strides[1:4], view.shape[1:4], strict=True) if extent > 1]
-    return view.shape[4] > 1 and abs(view.strides[4]) <= min(steps, default=2**63)
+    strides = [abs(pitch) for pitch, extent in zip(view.strides[1:4], view.shape[1:4], strict=True) if extent > 1]
+    return view.shape[4] > 1 and abs(view.strides[4]) <= min(strides, default=2**63)
 
 
 def index_type(problem: Problem, scratch_bytes: int = 0) -> np.dtype:
@@ -67,7 +67,7 @@ def index_type(problem: Problem, scratch_bytes: int = 0) -> np.dtype:
     numbers = [scratch_bytes, 3 * problem.x.shape[4]]
     numbers += [(axis.outputs + _OVERHANG) * axis.stride + axis.span + abs(axis.before) for axis in problem.axes]
     for view in filter(None, (*views(problem), *problem.factors)):
-        reach = sum(abs(step) * extent for step, extent in zip(view.strides, view.shape, strict=True) if extent > 1)
+        reach = sum(abs(pitch) * extent for pitch, extent in zip(view.strides, view.shape, strict=True) if extent > 1)
         numbers += [reach // view.dtype.itemsize, int(np.prod(view.shape, dtype=object))]
     return INT32 if max(numbers) < 2**30 else INT64
 
@@ -118,17 +118,17 @@ def geometry(problem: Problem) -> tuple[Fields, np.ndarray]:
             "counted_to": axis.counted[1],
             "separable": factor is not None,
             "factor": 0 if factor is None else factor.offset // factor.dtype.itemsize,
-            "factor_step": _steps(factor, ("tap",))["tap"],
+            "factor_pitch": _strides(factor, ("tap",))["tap"],
         }
     fields = {
         **{"batch": problem.batch, "groups": problem.groups},
         **{"inputs": problem.group_inputs, "outputs": problem.group_outputs},
         **axes,
-        "x_steps": _steps(problem.x, _STEPS),
-        "y_steps": _steps(problem.y, _STEPS),
-        "residual_steps": _steps(_residual_or_mask(problem), _STEPS),
-        "weight_steps": _steps(problem.w, _WEIGHT_STEPS),
-        "bias_step": _steps(problem.bias, ("channel",))["channel"],
+        "x_strides": _strides(problem.x, _AXES),
+        "y_strides": _strides(problem.y, _AXES),
+        "residual_strides": _strides(_residual_or_mask(problem), _AXES),
+        "weight_strides": _strides(problem.w, _WEIGHT_AXES),
+        "bias_pitch": _strides(problem.bias, ("channel",))["channel"],
     }
     return fields, np.concatenate(tables)
 
@@ -145,8 +145,8 @@ def record(fields: Fields, index: np.dtype) -> np.ndarray:
     return np.array(numbers(fields), np.int64).astype(index).view(layout(fields))
 
 
-def is_forward(problem: Problem, omits: bool = False) -> str | None:
-    """Why a forward kernel declines."""
+def declines_forward(problem: Problem, omits: bool = False) -> str | None:
+    """Why a forward kernel cannot take the problem, or None."""
     if problem.missing and not omits:
         return "it cannot leave out missing cells"
     return None if problem.direction is Direction.FORWARD else f"it computes no {problem.direction}"
@@ -156,9 +156,11 @@ def _residual_or_mask(problem: Problem) -> View | None:
     return problem.missing.mask if problem.missing else problem.residual
 
 
-def _steps(view: View | None, names: tuple[str, ...]) -> Fields:
+def _strides(view: View | None, names: tuple[str, ...]) -> Fields:
     """Strides in cells. An axis of one cell may have any stride, so it gets 0."""
     if view is None:
         return dict.fromkeys(names, 0)
-    steps = (step // view.dtype.itemsize * (extent > 1) for step, extent in zip(view.strides, view.shape, strict=True))
-    return dict(zip(names, steps, strict=True))
+    strides = (
+        pitch // view.dtype.itemsize * (extent > 1) for pitch, extent in zip(view.strides, view.shape, strict=True)
+    )
+    return dict(zip(names, strides, strict=True))

@@ -14,7 +14,7 @@ _MOST_BLOCKS = 2**20  # threads then take several outputs each
 
 def design(problem: Problem, gpu: Gpu) -> Program | str:
     transposed = problem.direction is Direction.INPUT_GRADIENT
-    if not transposed and (reason := arguments.is_forward(problem, omits=True)):
+    if not transposed and (reason := arguments.declines_forward(problem, omits=True)):
         return reason
     problem = arguments.oriented(problem)
     taps = prod(axis.overlap for axis in problem.axes) if transposed else problem.taps

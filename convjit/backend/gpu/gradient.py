@@ -62,7 +62,7 @@ def design_dense(problem: Problem, gpu: Gpu) -> Program | str:
     if problem.direction is not Direction.WEIGHT_GRADIENT:
         return _ONLY_GRADIENTS
     (deep, down, across), cell = problem.axes, problem.sum_dtype.itemsize
-    threads, resident, step, tile_slices = 128, 3 if cell == 4 else 2, 16, 32
+    threads, resident, k_tile, tile_slices = 128, 3 if cell == 4 else 2, 16, 32
     tile_outputs = (
         64 if cell == 4 and round_up(problem.group_outputs, 64) <= round_up(problem.group_outputs, 32) else 32
     )
@@ -77,19 +77,19 @@ def design_dense(problem: Problem, gpu: Gpu) -> Program | str:
     wave, all_tiles = resident * gpu.multiprocessors, prod(tiles.values())
     counts = [max(waves * wave // all_tiles, 1) for waves in (1, 2, 3, 4)]
     shares = min(counts, key=lambda count: ceil_div(count * all_tiles, wave) / count * (1 + 0.02 * counts.index(count)))
-    share = round_up(max(ceil_div(problem.pixels, shares), 4 * step), step)
+    share = round_up(max(ceil_div(problem.pixels, shares), 4 * k_tile), k_tile)
     shares = max(ceil_div(problem.pixels, share), 1)
     tiling = {
         **divisors(**tiles, quads=quads, filter_columns=across.kernel, filter_rows=down.kernel),
         **divisors(columns=across.outputs, rows=down.outputs, depths=deep.outputs),
         **{"slices": slices, "pixels": problem.pixels, "share": share, "weights": _weights(problem)},
     }
-    shared = 2 * step * (tile_slices + tile_outputs // 4 + 2) * 4 * cell + tile_slices * 32
+    shared = 2 * k_tile * (tile_slices + tile_outputs // 4 + 2) * 4 * cell + tile_slices * 32
     if shared > gpu.shared_bytes:
         return "its tile does not fit in shared memory"
     constants = {
         **arguments.constants(problem, terms=2**62),
-        **{"THREADS": threads, "RESIDENT": resident, "STEP": step, "SHARED_BYTES": shared},
+        **{"THREADS": threads, "RESIDENT": resident, "K_TILE": k_tile, "SHARED_BYTES": shared},
         **{"SLICES": tile_slices, "TILE_OUTPUTS": tile_outputs, "OUTPUTS": tile_outputs // 8},
         "X_ALONG_CHANNELS": along_channels(problem.x),
     }
@@ -97,7 +97,7 @@ def design_dense(problem: Problem, gpu: Gpu) -> Program | str:
     microseconds = estimate(
         gpu,
         launch,
-        instructions=share * (1.1 * tile_slices * tile_outputs * cell + threads * 300 / step) + threads * 600,
+        instructions=share * (1.1 * tile_slices * tile_outputs * cell + threads * 300 / k_tile) + threads * 600,
         traffic=share * (4 * tile_slices + tile_outputs) * problem.x.dtype.itemsize,
         waits=2,
         resident_threads=resident * threads,

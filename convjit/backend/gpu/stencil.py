@@ -35,13 +35,13 @@ class _Patch(NamedTuple):
 
 
 class _Planes(NamedTuple):
-    """Channels in shared memory, and the blocks in which they move from or to global memory."""
+    """Channels in shared memory, and the fragments in which they move from or to global memory."""
 
     channels: int
     rows: int
     columns: int
-    block_columns: int = 4
-    block_channels: int = 1
+    fragment_columns: int = 4
+    fragment_channels: int = 1
 
     @property
     def pitch(self) -> int:
@@ -54,17 +54,19 @@ class _Planes(NamedTuple):
 
     @property
     def size(self) -> int:
-        return round_up(self.channels, self.block_channels) * (self.plane + 1) // 4 * 4
+        return round_up(self.channels, self.fragment_channels) * (self.plane + 1) // 4 * 4
 
     @property
     def items(self) -> int:
-        return ceil_div(self.channels, self.block_channels) * self.rows * ceil_div(self.columns, self.block_columns)
+        return (
+            ceil_div(self.channels, self.fragment_channels) * self.rows * ceil_div(self.columns, self.fragment_columns)
+        )
 
     def fields(self, start: int) -> Fields:
-        if self.block_columns == 1:
-            walk = divisors(inner=max(ceil_div(self.channels, self.block_channels), 1), middle=self.columns)
+        if self.fragment_columns == 1:
+            walk = divisors(inner=max(ceil_div(self.channels, self.fragment_channels), 1), middle=self.columns)
         else:
-            walk = divisors(inner=ceil_div(self.columns, self.block_columns), middle=self.rows)
+            walk = divisors(inner=ceil_div(self.columns, self.fragment_columns), middle=self.rows)
         return {"start": start, "pitch": self.pitch, "plane": self.plane, "items": self.items, **walk}
 
     def traffic(self, view: View) -> int:
@@ -77,7 +79,7 @@ class _Planes(NamedTuple):
 
 
 def design(problem: Problem, gpu: Gpu, most_shared_bytes: int = 2**20) -> Program | str:
-    if reason := arguments.is_forward(problem):
+    if reason := arguments.declines_forward(problem):
         return reason
     thread, across = _thread(problem), problem.axes[2]
     if thread.run * across.stride + (thread.segment - 1) * across.dilation > _WIDEST_WINDOW:
@@ -130,17 +132,17 @@ def _evened(total: int, limits: "tuple[int, ...] | list[int]", multiple: int = 1
 
 def _program(problem: Problem, gpu: Gpu, thread: _Thread, patch: _Patch) -> Program:
     (deep, down, across), cell = problem.axes, problem.sum_dtype.itemsize
-    x_block, y_block = _block(problem.x), _block(problem.y)
-    lead = -across.before % x_block[0]
+    x_fragment, y_fragment = _fragment(problem.x), _fragment(problem.y)
+    lead = -across.before % x_fragment[0]
     columns, filters = patch.runs * thread.run, patch.groups * patch.slots * thread.outputs
     halo_rows, halo_columns = (patch.rows - 1) * down.stride + down.span, (columns - 1) * across.stride + across.span
-    halo = _Planes(patch.groups * patch.inputs, halo_rows, lead + halo_columns, *x_block)
+    halo = _Planes(patch.groups * patch.inputs, halo_rows, lead + halo_columns, *x_fragment)
     between = _Planes(patch.groups * bool(problem.factors), halo_rows, columns)
-    result = _Planes(filters, patch.rows, columns, *y_block)
+    result = _Planes(filters, patch.rows, columns, *y_fragment)
 
     weight_pitch = round_up(across.kernel * thread.outputs, 4)
-    slot_step = _odd_quads(patch.inputs * down.kernel * weight_pitch)
-    weights = patch.groups * patch.slots * slot_step if problem.w or problem.factors else 0
+    slot_pitch = _odd_quads(patch.inputs * down.kernel * weight_pitch)
+    weights = patch.groups * patch.slots * slot_pitch if problem.w or problem.factors else 0
     if problem.factors:
         weights = weight_pitch + down.kernel
     tiles = {
@@ -154,27 +156,32 @@ def _program(problem: Problem, gpu: Gpu, thread: _Thread, patch: _Patch) -> Prog
         **divisors(**tiles, near_groups=patch.groups if patch.groups >= 8 else 1),
         **divisors(rows=patch.rows, runs=patch.runs, slots=patch.slots),
         **divisors(inputs=patch.inputs, filters=filters * patch.inputs),
-        **divisors(halo_blocks=ceil_div(halo.channels, halo.block_channels), halo_rows=halo_rows),
-        **{"groups": patch.groups, "weights_start": halo.size + between.size, "slot_step": slot_step},
+        **divisors(halo_fragments=ceil_div(halo.channels, halo.fragment_channels), halo_rows=halo_rows),
+        **{"groups": patch.groups, "weights_start": halo.size + between.size, "slot_pitch": slot_pitch},
         **{"halo": halo.fields(0), "between": between.fields(halo.size), "result": result.fields(0)},
     }
-    one_step = deep.kernel * problem.group_inputs == 1
-    spare_bytes = 64 if one_step or thread.run * thread.outputs * cell <= 64 else 32  # sums are live while staging
+    stages_once = deep.kernel * problem.group_inputs == 1
+    spare_bytes = 64 if stages_once or thread.run * thread.outputs * cell <= 64 else 32  # sums are live while staging
     constants = {
         **arguments.constants(problem, problem.taps * problem.group_inputs),
         **{"RUN": thread.run, "OUTPUTS": thread.outputs, "SEGMENT": thread.segment, "RESIDENT": thread.resident},
         **{"FILTER_ROWS": down.kernel, "FILTER_COLUMNS": across.kernel, "WEIGHT_PITCH": weight_pitch},
         **{"COLUMN_STRIDE": across.stride, "COLUMN_DILATION": across.dilation, "LEAD": lead},
-        **{"X_COLUMNS": x_block[0], "X_CHANNELS": x_block[1], "Y_COLUMNS": y_block[0], "Y_CHANNELS": y_block[1]},
-        "ONE_STEP": one_step,
+        **{
+            "X_COLUMNS": x_fragment[0],
+            "X_CHANNELS": x_fragment[1],
+            "Y_COLUMNS": y_fragment[0],
+            "Y_CHANNELS": y_fragment[1],
+        },
+        "STAGES_ONCE": stages_once,
         "TAPS_INNER": problem.w is not None and _taps_inner(problem.w),
-        "LOADS_IN_FLIGHT": min(max(spare_bytes // (prod(x_block) * max(problem.x.dtype.itemsize, 4)), 1), 4),
+        "LOADS_IN_FLIGHT": min(max(spare_bytes // (prod(x_fragment) * max(problem.x.dtype.itemsize, 4)), 1), 4),
     }
     threads = prod(patch[:4])
     shared = max(halo.size + between.size + weights, result.size) * cell
     launch = Launch("stencil", constants, tiling, problem.batch * prod(tiles.values()), threads, shared)
 
-    steps, taps = deep.kernel * ceil_div(problem.group_inputs, patch.inputs), down.kernel * across.kernel
+    stagings, taps = deep.kernel * ceil_div(problem.group_inputs, patch.inputs), down.kernel * across.kernel
     row_terms = across.kernel * halo_rows / patch.rows + 2 * down.kernel if problem.factors else taps
     sums = deep.kernel * problem.group_inputs * (row_terms * thread.outputs + down.kernel) * thread.run * cell / 4
     staged_weights = 0 if problem.w is None else taps * filters * patch.inputs
@@ -182,16 +189,16 @@ def _program(problem: Problem, gpu: Gpu, thread: _Thread, patch: _Patch) -> Prog
         gpu,
         launch,
         instructions=threads * (250 + 1.15 * sums)
-        + steps * (50 * halo.items + 40 * staged_weights)
+        + stagings * (50 * halo.items + 40 * staged_weights)
         + 50 * result.items,
-        traffic=steps * halo.traffic(problem.x) + result.traffic(problem.y),
-        waits=steps * (ceil_div(halo.items, 4 * threads) + ceil_div(staged_weights, 4 * threads) / 2) + 0.5,
+        traffic=stagings * halo.traffic(problem.x) + result.traffic(problem.y),
+        waits=stagings * (ceil_div(halo.items, 4 * threads) + ceil_div(staged_weights, 4 * threads) / 2) + 0.5,
         resident_threads=thread.resident * MOST_THREADS,
     )
     return Program((launch,), microseconds)
 
 
-def _block(view: View) -> tuple[int, int]:
+def _fragment(view: View) -> tuple[int, int]:
     """The columns and channels that a thread moves at a time: cells that are likely to be adjacent in memory."""
     channels = view.shape[4]
     if not along_channels(view):

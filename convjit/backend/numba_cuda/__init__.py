@@ -5,9 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from convjit.backend import gpu
-from convjit.backend.gpu import general, gradient, program, stencil, steps
+from convjit.backend.gpu import general, gradient, program, queueing, stencil
 from convjit.backend.gpu.passes import lower
-from convjit.backend.gpu.steps import Linked as link
+from convjit.backend.gpu.queueing import Linked as link
 from convjit.backend.numba_cuda import runtime
 
 __all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
@@ -17,7 +17,7 @@ DESIGNERS: dict[str, program.Designer] = {
     "stencil": partial(stencil.design, most_shared_bytes=48 * 1024),  # Numba does not ask the driver for more
     "narrow-gradient": gradient.design_narrow,
 }
-KERNELS = [steps.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
+KERNELS = [queueing.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
 PLANNERS: dict[type, Any] = {}
 
 

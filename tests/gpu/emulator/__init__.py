@@ -34,7 +34,7 @@ def emulated_gpu():
     with ExitStack() as stack:
         stack.enter_context(_module("cupy", fake_cupy))
         stack.enter_context(patch.object(libraries, "foreign_reader", lambda: fake_core.from_any_interface))
-        stack.enter_context(patch.object(pool, "SHARED", pool.Pool(most_blocks=32)))
+        stack.enter_context(patch.object(pool, "SHARED", pool.Pool(most_spares=32)))
         stack.callback(fake_cupy.free_all_blocks)
         stack.enter_context(patch.object(driver, "api", lambda: DRIVER))
         stack.enter_context(patch.multiple(compiler, cubin=native.build, version=lambda: (0, 0)))

@@ -1,9 +1,9 @@
-// One tile to a block, whose threads all stage and all multiply. While one step is multiplied, the next is copied. The
-// engine that multiplies is plain arithmetic, or the tensor cores through mma.
+// One tile to a block, whose threads all stage and all multiply. While one k-tile is multiplied, the next is copied.
+// The engine that multiplies is plain arithmetic, or the tensor cores through mma.
 #include "tile.cuh"
 
 // Shared memory starts with a piece of zeros, which slices past the last tap read; their offset is negative.
-struct Step {
+struct KTile {
   const Index* slice_offsets;
   int halo, low_part, weights;  // where they are in shared memory
 };
@@ -16,8 +16,8 @@ struct Step {
 
 __device__ inline void stage_weights(const Piece* packed, char* weights) {
 #pragma unroll
-  for (int first = 0; first < STEP_PIECES; first += THREADS)
-    if (first + THREADS <= STEP_PIECES || first + threadIdx.x < STEP_PIECES)
+  for (int first = 0; first < K_TILE_PIECES; first += THREADS)
+    if (first + THREADS <= K_TILE_PIECES || first + threadIdx.x < K_TILE_PIECES)
       start_copy((Piece*)weights + threadIdx.x + first, packed + threadIdx.x + first);
 }
 
@@ -40,15 +40,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) dense(const 
   for (Index chunk = 0; chunk < a.chunks; chunk++) {
     const int stage = chunk % 2;
 #pragma unroll 1
-    for (Index step = 0; step < a.steps; step++, buffer ^= 1) {
+    for (Index k_tile = 0; k_tile < a.k_tiles; k_tile++, buffer ^= 1) {
       await_copies();
-      if (step == 0) stager.complete(stage);
+      if (k_tile == 0) stager.complete(stage);
       __syncthreads();
-      const bool more_steps = step + 1 < a.steps, more_chunks = chunk + 1 < a.chunks;
-      packed += STEP_PIECES;
-      if (more_steps || more_chunks) stage_weights(packed, shared + a.weights(buffer ^ 1));
-      if (step == 0 && more_chunks) stager.start(tile, chunk + 1, stage ^ 1);
-      engine.add({p.tables + a.slices_table + step * SLICES, a.halo(stage), a.low_part(), a.weights(buffer)});
+      const bool more_k_tiles = k_tile + 1 < a.k_tiles, more_chunks = chunk + 1 < a.chunks;
+      packed += K_TILE_PIECES;
+      if (more_k_tiles || more_chunks) stage_weights(packed, shared + a.weights(buffer ^ 1));
+      if (k_tile == 0 && more_chunks) stager.start(tile, chunk + 1, stage ^ 1);
+      engine.add({p.tables + a.slices_table + k_tile * SLICES, a.halo(stage), a.low_part(), a.weights(buffer)});
     }
   }
   engine.finish(a, tile);

@@ -1,11 +1,11 @@
 // The weight gradient for many channels: a matrix product that runs over the pixels.
 //
 // A block takes SLICES slices (four inputs under one tap) by TILE_OUTPUTS outputs, over its share of the pixels, and
-// writes partial sums for add_partials.cu. A thread holds two slices of OUTPUTS outputs. While one step of STEP pixels
-// is multiplied, the next waits in registers.
+// writes partial sums for add_partials.cu. A thread holds two slices of OUTPUTS outputs. While one k-tile of K_TILE
+// pixels is multiplied, the next waits in registers.
 #include "reduce.cuh"
 
-constexpr int LANES = THREADS / STEP, X_QUADS = SLICES / LANES, Y_QUADS = TILE_OUTPUTS / 4 / LANES;
+constexpr int LANES = THREADS / K_TILE, X_QUADS = SLICES / LANES, Y_QUADS = TILE_OUTPUTS / 4 / LANES;
 constexpr int OUTPUT_LANES = TILE_OUTPUTS / OUTPUTS, SLICE_LANES = SLICES / 2;
 static_assert(OUTPUT_LANES * SLICE_LANES == THREADS);
 
@@ -15,7 +15,7 @@ struct Slice {
 };  // the tap's distance from the window's corner
 
 struct Shared {
-  Quad x[2][STEP][SLICES + 1], dy[2][STEP][TILE_OUTPUTS / 4 + 1];
+  Quad x[2][K_TILE][SLICES + 1], dy[2][K_TILE][TILE_OUTPUTS / 4 + 1];
   Slice slices[SLICES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED)
   }
   __syncthreads();
 
-  const int own_pixel = X_ALONG_CHANNELS ? threadIdx.x / LANES : threadIdx.x % STEP;
-  const int lane = X_ALONG_CHANNELS ? threadIdx.x % LANES : threadIdx.x / STEP;
+  const int own_pixel = X_ALONG_CHANNELS ? threadIdx.x / LANES : threadIdx.x % K_TILE;
+  const int lane = X_ALONG_CHANNELS ? threadIdx.x % LANES : threadIdx.x / K_TILE;
   Pack<X, 4> next_x[X_QUADS];
   Pack<Y, 4> next_dy[Y_QUADS];
   const auto load = [&](Index pixel) {
@@ -64,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED)
       const Index output = first_output + (lane + i * LANES) * 4;
       next_dy[i] = {};
       if (!exists || output >= p.outputs) continue;
-      const Y* first = p.y + (offset(p.y_steps, {n, d, h, w}) + (group * p.outputs + output) * p.y_steps.channel);
-      next_dy[i] = line<4>(p.y_steps.channel, at_most(4, p.outputs - output)).read(first);
+      const Y* first = p.y + (offset(p.y_strides, {n, d, h, w}) + (group * p.outputs + output) * p.y_strides.channel);
+      next_dy[i] = line<4>(p.y_strides.channel, at_most(4, p.outputs - output)).read(first);
     }
   };
 
@@ -76,11 +76,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED)
   LongSums<8 * OUTPUTS> long_sums;
   int buffer = 0;
 #pragma unroll 1
-  for (Index pixel = first_pixel; pixel < last_pixel + STEP; pixel += STEP, buffer ^= 1) {
+  for (Index pixel = first_pixel; pixel < last_pixel + K_TILE; pixel += K_TILE, buffer ^= 1) {
     load(pixel + own_pixel);
     if (pixel > first_pixel) {
 #pragma unroll 4
-      for (int k = 0; k < STEP; k++) {
+      for (int k = 0; k < K_TILE; k++) {
         Quad x[2], dy[OUTPUTS / 4];
 #pragma unroll
         for (int i = 0; i < 2; i++) x[i] = shared.x[buffer ^ 1][k][slice_lane + i * SLICE_LANES];
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED)
 #pragma unroll
           for (int j = 0; j < OUTPUTS; j++) sums[i * OUTPUTS + j] += x[i / 4][i % 4] * dy[j / 4][j % 4];
       }
-      long_sums.carry(sums, STEP);
+      long_sums.carry(sums, K_TILE);
     }
 #pragma unroll
     for (int i = 0; i < X_QUADS; i++) shared.x[buffer][own_pixel][lane + i * LANES] = convert_each<Sum>(next_x[i]);

@@ -31,15 +31,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) depthwise(co
     for (int tap = 0; tap < FILTER_ROWS * FILTER_COLUMNS; tap++) {
       const int row = tap / FILTER_COLUMNS, column = tap % FILTER_COLUMNS;
       const Pack<W, WIDTH> raw =
-          line<WIDTH>(p.weight_steps.group, channels).read(&weight_at(p, 0, row, column, channel, 0, 0));
+          line<WIDTH>(p.weight_strides.group, channels).read(&weight_at(p, 0, row, column, channel, 0, 0));
       weights[row][column] = convert_each<Sum>(convert_each<Operand>(raw));
     }
   }
 
   // Away from the borders, and where memory is in order, a row is read with no more thought.
-  const X* corner = p.x + (offset(p.x_steps, {n, depth, 0, left}) + channel * p.x_steps.channel);
-  const bool in_order = WIDTH == 1 || (line<WIDTH>(p.x_steps.channel, channels).is_pack(corner) &&
-                                       (p.x_steps.h | p.x_steps.w) % WIDTH == 0);
+  const X* corner = p.x + (offset(p.x_strides, {n, depth, 0, left}) + channel * p.x_strides.channel);
+  const bool in_order = WIDTH == 1 || (line<WIDTH>(p.x_strides.channel, channels).is_pack(corner) &&
+                                       (p.x_strides.h | p.x_strides.w) % WIDTH == 0);
   const bool plain = in_order && depth >= 0 && left >= 0 && left + WINDOW <= p.w.inside;
 
   Pack<Sum, WIDTH> sums[OPEN_ROWS][RUN] = {};  // the newest row first
@@ -51,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_ASKED) depthwise(co
       const Index row = source(p, p.h, position(p.h, top + newest, r));
       if (plain && row >= 0) {
 #pragma unroll
-        for (int i = 0; i < WINDOW; i++) window[r][i] = pack_at<WIDTH>(corner + (row * p.x_steps.h + i * p.x_steps.w));
+        for (int i = 0; i < WINDOW; i++)
+          window[r][i] = pack_at<WIDTH>(corner + (row * p.x_strides.h + i * p.x_strides.w));
       } else {
 #pragma unroll
         for (int i = 0; i < WINDOW; i++)

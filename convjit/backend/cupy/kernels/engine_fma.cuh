@@ -19,13 +19,13 @@ struct Engine {
     for (int i = 0; i < PIXELS; i++) offsets[i] = pixel_offsets[pixel_lane + i * PIXEL_LANES];
   }
 
-  __device__ __forceinline__ void add(const Step& step) {
-    const Piece* weights = (const Piece*)(shared_memory() + step.weights) + output_lane;
-    int next = step.slice_offsets[0];
+  __device__ __forceinline__ void add(const KTile& k_tile) {
+    const Piece* weights = (const Piece*)(shared_memory() + k_tile.weights) + output_lane;
+    int next = k_tile.slice_offsets[0];
 #pragma unroll(PIXELS < 8 ? 2 : 1)
     for (int slice = 0; slice < SLICES && next >= 0; slice++, weights += TILE_OUTPUTS) {
-      const char* halo = shared_memory() + (step.halo + next);
-      next = step.slice_offsets[slice + 1];  // the table has an entry to spare
+      const char* halo = shared_memory() + (k_tile.halo + next);
+      next = k_tile.slice_offsets[slice + 1];  // the table has an entry to spare
       Piece cells[PIXELS];
 #pragma unroll
       for (int i = 0; i < PIXELS; i++) cells[i] = *(const Piece*)(halo + offsets[i]);

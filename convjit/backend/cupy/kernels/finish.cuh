@@ -2,17 +2,17 @@
 #pragma once
 #include "reduce.cuh"
 
-// A block of outputs from this one on. With no channels, there is none.
+// A fragment of outputs from this one on. With no channels, there is none.
 struct Target {
   Pixel at;
   Index channel;
   int columns, channels;
 
-  __device__ Index offset_in(const Steps& steps) const { return offset(steps, at) + channel * steps.channel; }
+  __device__ Index offset_in(const Strides& strides) const { return offset(strides, at) + channel * strides.channel; }
 
   template <int COLUMNS, int CHANNELS>
-  __device__ Block<COLUMNS, CHANNELS> block(const Steps& steps) const {
-    return {steps.w, steps.channel, columns, channels};
+  __device__ Fragment<COLUMNS, CHANNELS> fragment(const Strides& strides) const {
+    return {strides.w, strides.channel, columns, channels};
   }
 };
 
@@ -50,7 +50,7 @@ __device__ inline Sum counted(const Axis& axis, Index output) {
 template <int COLUMNS, int CHANNELS>
 __device__ inline Pack<Residual, COLUMNS * CHANNELS> read_residual(const Problem& p, const Target& target) {
   if (!HAS_RESIDUAL || target.channels <= 0) return {};
-  return target.block<COLUMNS, CHANNELS>(p.residual_steps).read(p.residual + target.offset_in(p.residual_steps));
+  return target.fragment<COLUMNS, CHANNELS>(p.residual_strides).read(p.residual + target.offset_in(p.residual_strides));
 }
 
 // Replaces each of V sums that is not finite by `direct(i)`. That is rare, so the loop is not unrolled.
@@ -91,7 +91,7 @@ __device__ inline void finish(const Problem& p, const Target& target, Pack<Sum, 
   }
   Pack<Bias, CHANNELS> bias;
   if constexpr (HAS_BIAS)
-    bias = line<CHANNELS>(p.bias_step, target.channels).read(p.bias + target.channel * p.bias_step);
+    bias = line<CHANNELS>(p.bias_pitch, target.channels).read(p.bias + target.channel * p.bias_pitch);
   Pack<Sum, CHANNELS> slopes{};
   if constexpr (ACTIVATION == Activation::leaky_relu)
     slopes = line<CHANNELS>(1, target.channels).read(p.slopes + target.channel);
@@ -102,7 +102,7 @@ __device__ inline void finish(const Problem& p, const Target& target, Pack<Sum, 
     if constexpr (HAS_RESIDUAL) sums[i] += rounded(residual[i]);
     results[i] = convert<Y>(activate(sums[i], slopes[i % CHANNELS]));
   }
-  target.block<COLUMNS, CHANNELS>(p.y_steps).write(p.y + target.offset_in(p.y_steps), results);
+  target.fragment<COLUMNS, CHANNELS>(p.y_strides).write(p.y + target.offset_in(p.y_strides), results);
 }
 
 // The block of threads finishes a tile of sums that it has left in shared memory, in the order of y's memory.

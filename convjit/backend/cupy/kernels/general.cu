@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) general
     channel += take(rest, a.outer_channels);
     const Target target = {{rest, d, h, w}, channel, 1, 1};
     const Index output = take(channel, a.outputs);
-    if constexpr (OMITS_NAN || HAS_MASK) p.y[target.offset_in(p.y_steps)] = without_missing(p, target.at, channel);
+    if constexpr (OMITS_NAN || HAS_MASK) p.y[target.offset_in(p.y_strides)] = without_missing(p, target.at, channel);
     else if constexpr (TRANSPOSED) finish<1, 1>(p, target, {transposed_sum(p, target.at, channel, output)}, {});
     else finish<1, 1>(p, target, {window_sum(p, target.at, channel, output)}, read_residual<1, 1>(p, target));
   }

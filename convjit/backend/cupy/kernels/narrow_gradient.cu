@@ -41,11 +41,11 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED)
       for (int i = 0; i < WINDOW; i++) window[i] = read_in_row<1>(p, {n, row.d, row.h, row.w + i}, channel, 1)[0];
     }
     const int pixels = at_most(RUN, p.w.outputs - w);
-    const Y* dy = p.y + (offset(p.y_steps, {n, d, h, w}) + (group * p.outputs + first_output) * p.y_steps.channel);
+    const Y* dy = p.y + (offset(p.y_strides, {n, d, h, w}) + (group * p.outputs + first_output) * p.y_strides.channel);
     Pack<Y, OUTPUTS> gradients[RUN];
 #pragma unroll
     for (int r = 0; r < RUN; r++)
-      if (r < pixels) gradients[r] = line<OUTPUTS>(p.y_steps.channel, outputs).read(dy + r * p.y_steps.w);
+      if (r < pixels) gradients[r] = line<OUTPUTS>(p.y_strides.channel, outputs).read(dy + r * p.y_strides.w);
 #pragma unroll
     for (int r = 0; r < RUN; r++) {
       if (r >= pixels) continue;

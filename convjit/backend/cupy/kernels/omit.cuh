@@ -20,7 +20,7 @@ __device__ inline Y without_missing(const Problem& p, const Pixel& at, Index cha
         const Sum value = convert<Sum>(read_channels<1>(p, cell, channel, 1)[0]);
         whole += weight;
         if (!counts(weight) || cell == FILLED + IGNORED || (OMITS_NAN && value != value)) continue;
-        const Index under = offset(p.residual_steps, sources) + channel * p.residual_steps.channel;
+        const Index under = offset(p.residual_strides, sources) + channel * p.residual_strides.channel;
         if (HAS_MASK && cell >= FILLED && convert<float>(p.residual[under]) != 0) continue;
         counted += weight;
         if constexpr (SELECTS) add_term(selected, value, weight);

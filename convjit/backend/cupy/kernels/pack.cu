@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) pack(co
 
   Pack<W, PIECE> raw = {};
   if (d < p.d.kernel && output < p.outputs && first_input < p.inputs)
-    raw = line<PIECE>(p.weight_steps.input, at_most(PIECE, p.inputs - first_input))
+    raw = line<PIECE>(p.weight_strides.input, at_most(PIECE, p.inputs - first_input))
               .read(&weight_at(p, d, h, w, group, first_input, output));
   put_piece<4>(place, -HIGH * 16, convert_each<Stored>(convert_each<Operand>(raw)));
 }

@@ -1,14 +1,14 @@
 // The operands of the dense and wgmma kernels in shared memory, and their packed weights.
 //
 // A *piece* is 16 bytes of adjacent input channels, and a *chunk* is PIECES of them. A *slice* is one piece under one
-// tap. A chunk's slices, tap by tap, are multiplied in *steps* of SLICES. Packed weights lie as
-// [group][tile of TILE_OUTPUTS outputs][chunk][step][slice][part][column], each entry a piece; whatever is past the end
-// of the taps, the inputs or the outputs is zero. Split products have a low and a high part, and all others one part.
+// tap. A chunk's slices, tap by tap, are multiplied in *k-tiles* of SLICES. Packed weights lie as
+// [group][tile of TILE_OUTPUTS outputs][chunk][k-tile][slice][part][column], each entry a piece; whatever is past the
+// end of the taps, the inputs or the outputs is zero. Split products have a low and a high part, and others one part.
 #pragma once
 #include "problem.cuh"
 
 constexpr int PIECE = 16 / sizeof(Stored), PARTS = SPLIT ? 2 : 1;
-constexpr int SLICE_PIECES = PARTS * TILE_OUTPUTS, STEP_PIECES = SLICES * SLICE_PIECES;
+constexpr int SLICE_PIECES = PARTS * TILE_OUTPUTS, K_TILE_PIECES = SLICES * SLICE_PIECES;
 constexpr int HIGH = SLICE_PIECES - TILE_OUTPUTS;  // a slice's first column of high parts
 constexpr bool TF32 = TENSOR_CORES && same<Stored, float>;
 using Piece = Pack<Stored, PIECE>;

@@ -32,14 +32,14 @@ struct Axis {
   Index inside;                           // positions from 0 up to here read themselves
   Index before_entry, after_entry, last;  // what others add to find their entry of `Problem::borders`; its last one
   Index counted_from, counted_to;         // the positions that an average counts
-  Index separable, factor, factor_step;   // whether it has a 1-D kernel of its own, and where in the weights
+  Index separable, factor, factor_pitch;   // whether it has a 1-D kernel of its own, and where in the weights
 };
 
 // Strides, in cells.
-struct Steps {
+struct Strides {
   Index n, d, h, w, channel;
 };
-struct WeightSteps {
+struct WeightStrides {
   Index d, h, w, group, input, output;
 };
 
@@ -60,27 +60,27 @@ struct Problem {
   const Sum* slopes;                     // of a leaky activation, for each output channel
   Index batch, groups, inputs, outputs;  // inputs and outputs of one group
   Axis d, h, w;
-  Steps x_steps, y_steps, residual_steps;
-  WeightSteps weight_steps;
-  Index bias_step;
+  Strides x_strides, y_strides, residual_strides;
+  WeightStrides weight_strides;
+  Index bias_pitch;
 };
 
-__device__ inline Index offset(const Steps& steps, const Pixel& at) {
-  return at.n * steps.n + at.d * steps.d + at.h * steps.h + at.w * steps.w;
+__device__ inline Index offset(const Strides& strides, const Pixel& at) {
+  return at.n * strides.n + at.d * strides.d + at.h * strides.h + at.w * strides.w;
 }
 
-// A block of cells in global memory, COLUMNS pixels of CHANNELS channels, of which the first `columns` and `channels`
-// exist. It moves as one pack where its place in memory allows, and otherwise cell by cell.
+// The cells that a thread moves at once: COLUMNS pixels of CHANNELS channels, of which the first `columns` and
+// `channels` exist. It moves as one pack where its place in global memory allows, and otherwise cell by cell.
 template <int COLUMNS, int CHANNELS>
-struct Block {
+struct Fragment {
   static constexpr int V = COLUMNS * CHANNELS;
-  Index column_step, channel_step;
+  Index column_pitch, channel_pitch;
   int columns, channels;
 
   template <class T>
   __device__ bool is_pack(const T* first) const {
-    const bool whole_columns = COLUMNS == 1 || (column_step == CHANNELS && columns >= COLUMNS);
-    const bool whole_channels = CHANNELS == 1 || (channel_step == 1 && channels >= CHANNELS);
+    const bool whole_columns = COLUMNS == 1 || (column_pitch == CHANNELS && columns >= COLUMNS);
+    const bool whole_channels = CHANNELS == 1 || (channel_pitch == 1 && channels >= CHANNELS);
     return V > 1 && whole_columns && whole_channels && is_aligned<V>(first);
   }
 
@@ -88,7 +88,7 @@ struct Block {
     return (i < CHANNELS || i / CHANNELS < columns) && (i % CHANNELS == 0 || i % CHANNELS < channels);
   }
 
-  __device__ Index offset(int i) const { return i / CHANNELS * column_step + i % CHANNELS * channel_step; }
+  __device__ Index offset(int i) const { return i / CHANNELS * column_pitch + i % CHANNELS * channel_pitch; }
 
   // The first cell must exist. Those that do not are zero.
   template <class T>
@@ -113,10 +113,10 @@ struct Block {
   }
 };
 
-// The first `count` of V cells that lie `step` apart.
+// The first `count` of V cells that lie `pitch` apart.
 template <int V>
-__device__ inline Block<1, V> line(Index step, int count) {
-  return {0, step, 1, count};
+__device__ inline Fragment<1, V> line(Index pitch, int count) {
+  return {0, pitch, 1, count};
 }
 
 // How many of the next `most` cells exist, when `left` do.
@@ -129,12 +129,12 @@ __device__ inline Sum rounded(T value) {
 }
 
 __device__ inline W& weight_at(const Problem& p, Index d, Index h, Index w, Index group, Index input, Index output) {
-  const WeightSteps& s = p.weight_steps;
+  const WeightStrides& s = p.weight_strides;
   return p.weights[d * s.d + h * s.h + w * s.w + group * s.group + input * s.input + output * s.output];
 }
 
 __device__ inline Sum factor(const Problem& p, const Axis& axis, Index tap) {
-  return axis.separable ? rounded(p.weights[axis.factor + tap * axis.factor_step]) : Sum(1);
+  return axis.separable ? rounded(p.weights[axis.factor + tap * axis.factor_pitch]) : Sum(1);
 }
 
 // A team of threads visits `items`, each thread starting DEPTH loads before it needs the first.

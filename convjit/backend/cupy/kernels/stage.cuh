@@ -25,7 +25,7 @@ __device__ inline Index source(const Problem& p, const Axis& axis, Index positio
 // The cell at these source indices.
 __device__ inline Index cell_at(const Problem& p, const Pixel& sources) {
   const Index marker = min(sources.d, min(sources.h, sources.w));
-  return marker < 0 ? FILLED + marker : offset(p.x_steps, sources);
+  return marker < 0 ? FILLED + marker : offset(p.x_strides, sources);
 }
 
 // The cell at these positions.
@@ -41,17 +41,17 @@ __device__ inline const X* fill_of(const Problem& p, Index marker, Index channel
 template <int V>
 __device__ inline Pack<X, V> read_channels(const Problem& p, Index cell, Index channel, int count) {
   const bool filled = cell < FILLED;
-  const X* first = filled ? fill_of(p, cell - FILLED, channel) : p.x + (cell + channel * p.x_steps.channel);
-  return line<V>(filled ? 1 : p.x_steps.channel, count).read(first);
+  const X* first = filled ? fill_of(p, cell - FILLED, channel) : p.x + (cell + channel * p.x_strides.channel);
+  return line<V>(filled ? 1 : p.x_strides.channel, count).read(first);
 }
 
 // COLUMNS adjacent cells that all lie inside their row, which may itself be padding. `at` holds source indices.
 template <int COLUMNS, int CHANNELS>
 __device__ inline Pack<X, COLUMNS * CHANNELS> read_inside(const Problem& p, const Pixel& at, Index channel, int count) {
   if (const Index marker = min(at.d, at.h); marker < 0)
-    return Block<COLUMNS, CHANNELS>{0, 1, COLUMNS, count}.read(fill_of(p, marker, channel));
-  const Block<COLUMNS, CHANNELS> block = {p.x_steps.w, p.x_steps.channel, COLUMNS, count};
-  return block.read(p.x + (offset(p.x_steps, at) + channel * p.x_steps.channel));
+    return Fragment<COLUMNS, CHANNELS>{0, 1, COLUMNS, count}.read(fill_of(p, marker, channel));
+  const Fragment<COLUMNS, CHANNELS> fragment = {p.x_strides.w, p.x_strides.channel, COLUMNS, count};
+  return fragment.read(p.x + (offset(p.x_strides, at) + channel * p.x_strides.channel));
 }
 
 // Channels of the cell at a position along a row. The rest of `at` holds source indices.

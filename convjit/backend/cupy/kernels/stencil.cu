@@ -12,7 +12,7 @@ struct Spot {
 
 __device__ inline Sum* shared_cells() { return (Sum*)shared_memory(); }
 
-// Planes in shared memory, and the walk over them, a block of cells at a time, that follows global memory.
+// Planes in shared memory, and the walk over them, a fragment at a time, that follows global memory.
 struct Planes {
   Index start, pitch, plane, items;
   Divisor inner, middle;
@@ -22,7 +22,7 @@ struct Planes {
     return int(start) + channel * int(plane) + (channel & ~3) + row * int(pitch) + column;
   }
 
-  // From a block's first channel to its channel c. A block is within one quad of channels.
+  // From a fragment's first channel to its channel c. A fragment is within one quad of channels.
   __device__ int skip(int c) const { return c * int(plane); }
 
   template <int COLUMNS, int CHANNELS>
@@ -37,9 +37,9 @@ struct Arguments {
   Divisor output_tiles, group_tiles, column_tiles, row_tiles, depths;  // the digits of a block's number
   Divisor near_groups, rows, runs, slots;                              // of a thread's; what is left is a group too
   Divisor inputs, filters;         // staged at a time. A block with several groups holds all their inputs and outputs.
-  Divisor halo_blocks, halo_rows;  // of one column
+  Divisor halo_fragments, halo_rows;  // of one column
   Index groups;
-  Index weights_start, slot_step;
+  Index weights_start, slot_pitch;
   Planes halo, between, result;
 };
 
@@ -55,7 +55,7 @@ struct Tile {
 // Weights lie as [group][slot][input][row][column][output], with rows WEIGHT_PITCH apart. A separable filter has its
 // row kernel first, and then its column kernel.
 __device__ inline int weights_of(const Arguments& a, int group, int slot, int input) {
-  return int(a.weights_start) + (group * int(a.slots.value) + slot) * int(a.slot_step) +
+  return int(a.weights_start) + (group * int(a.slots.value) + slot) * int(a.slot_pitch) +
          input * FILTER_ROWS * WEIGHT_PITCH;
 }
 
@@ -96,7 +96,7 @@ struct Held {
 };
 
 template <int COLUMNS>
-__device__ __forceinline__ void put_block(const Planes& halo, const Held<COLUMNS>& held) {
+__device__ __forceinline__ void put_fragment(const Planes& halo, const Held<COLUMNS>& held) {
   if (held.place < 0) return;
 #pragma unroll
   for (int c = 0; c < X_CHANNELS; c++) {
@@ -107,8 +107,8 @@ __device__ __forceinline__ void put_block(const Planes& halo, const Held<COLUMNS
   }
 }
 
-// The halo starts LEAD columns early, where that aligns its blocks. Those inside the input's rows come first, and then
-// the few columns beside them, so that a warp does not pay for both.
+// The halo starts LEAD columns early, where that aligns its fragments. Those inside the input's rows come first, and
+// then the few columns beside them, so that a warp does not pay for both.
 __device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile, Index depth_tap, Index first_input,
                                            int inputs) {
   const Problem& p = a.problem;
@@ -132,13 +132,13 @@ __device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile,
         held.place = a.halo.at(spot.channel, spot.row, spot.column);
         return held;
       },
-      [&](int, const Held<X_COLUMNS>& held) { put_block(a.halo, held); });
+      [&](int, const Held<X_COLUMNS>& held) { put_fragment(a.halo, held); });
 
   const int on_left = max(inside_from - LEAD, 0), right_from = max(inside_to, LEAD);
   move_items<(LOADS_IN_FLIGHT + 1) / 2>(
-      (on_left + end - right_from) * int(a.halo_blocks.value * a.halo_rows.value),
+      (on_left + end - right_from) * int(a.halo_fragments.value * a.halo_rows.value),
       [&](int item) {
-        const int channel = take(item, a.halo_blocks) * X_CHANNELS, row = take(item, a.halo_rows);
+        const int channel = take(item, a.halo_fragments) * X_CHANNELS, row = take(item, a.halo_rows);
         const int column = item < on_left ? LEAD + item : right_from + item - on_left;
         Held<1> held;
         held.place = -1;
@@ -148,7 +148,7 @@ __device__ __forceinline__ void stage_halo(const Arguments& a, const Tile& tile,
         held.place = a.halo.at(channel, row, column);
         return held;
       },
-      [&](int, const Held<1>& held) { put_block(a.halo, held); });
+      [&](int, const Held<1>& held) { put_fragment(a.halo, held); });
 }
 
 // Adds COUNT taps of a row, of which tap t of pixel r meets `cells[SKIP + r * STRIDE + t * DILATION]`.
@@ -216,10 +216,11 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
   for (Sum& sum : sums) sum = empty_sum();
   LongSums<OUTPUTS * RUN> long_sums;
 #pragma unroll 1
-  for (Index depth_tap = 0; depth_tap < (ONE_STEP ? 1 : p.d.kernel); depth_tap++) {
+  for (Index depth_tap = 0; depth_tap < (STAGES_ONCE ? 1 : p.d.kernel); depth_tap++) {
 #pragma unroll 1
-    for (Index first_input = 0; first_input < (ONE_STEP ? 1 : p.inputs); first_input += ONE_STEP ? 1 : a.inputs.value) {
-      const int inputs = ONE_STEP ? 1 : at_most(a.inputs.value, p.inputs - first_input);
+    for (Index first_input = 0; first_input < (STAGES_ONCE ? 1 : p.inputs);
+         first_input += STAGES_ONCE ? 1 : a.inputs.value) {
+      const int inputs = STAGES_ONCE ? 1 : at_most(a.inputs.value, p.inputs - first_input);
       stage_weights(a, tile, depth_tap, first_input);
       stage_halo(a, tile, depth_tap, first_input, inputs);
       __syncthreads();
@@ -274,13 +275,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) stencil
       [&](int item, const Target&) {
         const Spot spot = a.result.spot<Y_COLUMNS, Y_CHANNELS>(item);
         const Sum* first = shared_cells() + a.result.at(spot.channel, spot.row, spot.column);
-        Pack<Sum, Y_COLUMNS * Y_CHANNELS> block;
+        Pack<Sum, Y_COLUMNS * Y_CHANNELS> fragment;
 #pragma unroll
         for (int c = 0; c < Y_CHANNELS; c++) {
           const Pack<Sum, Y_COLUMNS> cells = pack_at<Y_COLUMNS>(first + a.result.skip(c));
 #pragma unroll
-          for (int i = 0; i < Y_COLUMNS; i++) block[i * Y_CHANNELS + c] = cells[i];
+          for (int i = 0; i < Y_COLUMNS; i++) fragment[i * Y_CHANNELS + c] = cells[i];
         }
-        return block;
+        return fragment;
       });
 }

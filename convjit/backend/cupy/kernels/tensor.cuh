@@ -1,7 +1,7 @@
 // The sums that tensor cores leave in a thread's registers, and their way from there to y.
 //
-// A warp holds BANDS bands of 16 pixels, of all the tile's outputs. Of each eight columns of a band, lane 4r + c has
-// columns 2c and 2c + 1 of row r, and then those of row r + 8. An instruction takes a *pair* of slices.
+// A warp holds STRIPES stripes of 16 pixels, of all the tile's outputs. Of each eight columns of a stripe, lane 4r + c
+// has columns 2c and 2c + 1 of row r, and then those of row r + 8. An instruction takes a *pair* of slices.
 #pragma once
 #include "tile.cuh"
 
@@ -10,16 +10,16 @@ constexpr Format FORMAT = same<Stored, Half> ? Format::half : same<Stored, BFloa
 
 template <int WARPS>
 struct TensorSums {
-  static constexpr int BANDS = TILE_PIXELS / (16 * WARPS), ROWS = 2 * BANDS, ROW_SUMS = SUMS / 2;
+  static constexpr int STRIPES = TILE_PIXELS / (16 * WARPS), ROWS = 2 * STRIPES, ROW_SUMS = SUMS / 2;
 
-  float products[BANDS][PARTS * SUMS] = {};  // what the tensor cores add to; a split product's correction comes first
-  float totals[BANDS][SPLIT ? SUMS : 1] = {};
+  float products[STRIPES][PARTS * SUMS] = {};  // what the tensor cores add to; a split product's correction comes first
+  float totals[STRIPES][SPLIT ? SUMS : 1] = {};
 
-  // Tensor cores truncate as they add. So after each step a split product moves into the totals, and what that
-  // addition rounds away is left as the start of the next step's.
-  __device__ __forceinline__ void end_step() {
+  // Tensor cores truncate as they add. So after each k-tile a split product moves into the totals, and what that
+  // addition rounds away is left as the start of the next k-tile's.
+  __device__ __forceinline__ void end_k_tile() {
 #pragma unroll
-    for (int i = 0; SPLIT && i < BANDS * SUMS; i++) {
+    for (int i = 0; SPLIT && i < STRIPES * SUMS; i++) {
       float &part = products[i / SUMS][HIGH / 2 + i % SUMS], &total = totals[i / SUMS][i % SUMS];
       const float taken = total + part - total;
       total += taken, part -= taken;  // in place, since there are no registers to spare
@@ -30,14 +30,15 @@ struct TensorSums {
     float sums[ROWS * ROW_SUMS];  // row by row, in the order of their outputs
 #pragma unroll
     for (int i = 0; i < ROWS * ROW_SUMS; i++) {
-      const int row = i / ROW_SUMS, band = row / 2, place = i % ROW_SUMS / 2 * 4 + row % 2 * 2 + i % 2;
-      sums[i] = products[band][HIGH / 2 + place];
-      if constexpr (SPLIT) sums[i] = sums[i] + products[band][place] / CORRECTION_SCALE + totals[band][SPLIT * place];
+      const int row = i / ROW_SUMS, stripe = row / 2, place = i % ROW_SUMS / 2 * 4 + row % 2 * 2 + i % 2;
+      sums[i] = products[stripe][HIGH / 2 + place];
+      if constexpr (SPLIT)
+        sums[i] = sums[i] + products[stripe][place] / CORRECTION_SCALE + totals[stripe][SPLIT * place];
     }
 #pragma unroll 1
     for (int row = 0; row < ROWS; row++) {
-      const int in_band = row % 2 * 8 + threadIdx.x % 32 / 4;
-      finish_row(a.problem, tile, tile.pixel(a, (row / 2 * WARPS + threadIdx.x / 32) * 16 + in_band), sums);
+      const int in_stripe = row % 2 * 8 + threadIdx.x % 32 / 4;
+      finish_row(a.problem, tile, tile.pixel(a, (row / 2 * WARPS + threadIdx.x / 32) * 16 + in_stripe), sums);
 #pragma unroll
       for (int i = ROW_SUMS; i < ROWS * ROW_SUMS; i++) sums[i - ROW_SUMS] = sums[i];  // so one row's code serves all
     }

@@ -12,19 +12,19 @@ struct Arguments {
   Divisor output_tiles, groups, column_tiles, row_tiles, depth_tiles;  // the digits of a tile's number
   Pixel box;
   Divisor cells;
-  Index tiles, chunks, steps;
+  Index tiles, chunks, k_tiles;
   Index pixels_table, offsets_table, slices_table;           // in `Problem::tables`, after the cells
-  Index halo_stages, weight_stages;                          // how many chunks and steps shared memory holds
-  Index halo_start, weights_start, cells_start, piece_step;  // bytes of shared memory
+  Index halo_stages, weight_stages;                          // how many chunks and k-tiles shared memory holds
+  Index halo_start, weights_start, cells_start, piece_pitch;  // bytes of shared memory
 
-  __device__ int low_part() const { return PIECES * int(piece_step); }
+  __device__ int low_part() const { return PIECES * int(piece_pitch); }
   __device__ int halo(int stage) const { return int(halo_start) + stage * PARTS * low_part(); }
-  __device__ int weights(int stage) const { return int(weights_start) + stage * STEP_PIECES * 16; }
+  __device__ int weights(int stage) const { return int(weights_start) + stage * K_TILE_PIECES * 16; }
 };
 
 __device__ inline Pixel table_pixel(const Index* table, int entry, const Pixel& origin) {
-  const Pack<Index, 4> step = pack_at<4>(table + 4 * entry);
-  return {origin.n + step[0], origin.d + step[1], origin.h + step[2], origin.w + step[3]};
+  const Pack<Index, 4> shift = pack_at<4>(table + 4 * entry);
+  return {origin.n + shift[0], origin.d + shift[1], origin.h + shift[2], origin.w + shift[3]};
 }
 
 struct Tile {
@@ -40,8 +40,8 @@ struct Tile {
   }
 
   __device__ const Piece* weights(const Arguments& a) const {
-    const Index steps_before = (group * a.output_tiles.value + output_tile) * a.chunks * a.steps;
-    return (const Piece*)a.problem.scratch + steps_before * STEP_PIECES;
+    const Index k_tiles_before = (group * a.output_tiles.value + output_tile) * a.chunks * a.k_tiles;
+    return (const Piece*)a.problem.scratch + k_tiles_before * K_TILE_PIECES;
   }
 
   __device__ Pixel pixel(const Arguments& a, int row) const {
@@ -74,7 +74,7 @@ struct Stager {
   }
 
   __device__ Piece* place(int stage, int piece, int entry) const {
-    return (Piece*)(shared_memory() + (a.halo(stage) + piece * int(a.piece_step))) + entry;
+    return (Piece*)(shared_memory() + (a.halo(stage) + piece * int(a.piece_pitch))) + entry;
   }
 
   __device__ __forceinline__ void find_cells(const Tile& tile) const {

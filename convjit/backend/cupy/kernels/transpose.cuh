@@ -20,10 +20,12 @@ __device__ inline Sum transposed_sum(const Problem& p, const Pixel& at, Index gr
   for_reaching(p.d, at.d, [&](Index depth, Index d) {
     for_reaching(p.h, at.h, [&](Index row, Index h) {
       for_reaching(p.w, at.w, [&](Index column, Index w) {
-        const X* cells = p.x + (offset(p.x_steps, {at.n, depth, row, column}) + group * p.inputs * p.x_steps.channel);
+        const X* cells =
+            p.x + (offset(p.x_strides, {at.n, depth, row, column}) + group * p.inputs * p.x_strides.channel);
 #pragma unroll 4
         for (Index input = 0; input < p.inputs; input++) {
-          sum += convert<Sum>(cells[input * p.x_steps.channel]) * rounded(weight_at(p, d, h, w, group, input, output));
+          const Sum weight = rounded(weight_at(p, d, h, w, group, input, output));
+          sum += convert<Sum>(cells[input * p.x_strides.channel]) * weight;
           long_sum.carry(&sum, 1);
         }
       });

@@ -2,7 +2,7 @@
 //
 //   warps 0-7   two warpgroups multiply, both operands straight from shared memory, and store their own sums
 //   warps 8-10  stage halos    -> a ring of chunks -> the warpgroups
-//   warp 11     copies weights -> a ring of steps  -> the warpgroups
+//   warp 11     copies weights -> a ring of k-tiles  -> the warpgroups
 //
 // An instruction's 64 pixels are eight *lines* of eight adjacent cells, evenly spaced, so a tap only moves its address.
 #include "tensor.cuh"
@@ -70,17 +70,17 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, Ring weights) {
   for (Index number = blockIdx.x; number < a.tiles; number += gridDim.x) {
     const Piece* packed = Tile(a, number).weights(a);
 #pragma unroll 1
-    for (Index step = 0; step < a.chunks * a.steps; step++, packed += STEP_PIECES, weights.advance()) {
+    for (Index k_tile = 0; k_tile < a.chunks * a.k_tiles; k_tile++, packed += K_TILE_PIECES, weights.advance()) {
       weights.await_empty();
-      start_bulk_copy(shared_memory() + a.weights(weights.stage), packed, STEP_PIECES * 16, weights.full());
+      start_bulk_copy(shared_memory() + a.weights(weights.stage), packed, K_TILE_PIECES * 16, weights.full());
     }
   }
 }
 
 // An operand in shared memory: where it starts, and the bytes to its second slice and to its next eight rows.
-__device__ inline Descriptor describe(int start, int slice_step, int line_step) {
+__device__ inline Descriptor describe(int start, int slice_pitch, int line_pitch) {
   const Word address = shared_address(shared_memory()) + start;
-  return (address & 0x3ffff) / 16 | Word(slice_step) / 16 << 16 | Descriptor(Word(line_step) / 16) << 32;
+  return (address & 0x3ffff) / 16 | Word(slice_pitch) / 16 << 16 | Descriptor(Word(line_pitch) / 16) << 32;
 }
 
 // The same operand, some units of 16 bytes further on.
@@ -88,22 +88,22 @@ __device__ inline Descriptor moved(Descriptor operand, Word units) {
   return operand >> 32 << 32 | (Word(operand) + units);
 }
 
-// Multiplies one part of a step's pixels by COLUMNS columns of its weights, into the first sums of each band. Were
+// Multiplies one part of a k-tile's pixels by COLUMNS columns of its weights, into the first sums of each stripe. Were
 // they any others, the assembler would run one instruction at a time.
 template <int COLUMNS>
-__device__ __forceinline__ void multiply(Sums& sums, Descriptor pixels, Word band_step, const Word (&pairs)[PAIRS],
+__device__ __forceinline__ void multiply(Sums& sums, Descriptor pixels, Word stripe_pitch, const Word (&pairs)[PAIRS],
                                          Descriptor weights) {
   const auto pin_sums = [&] {
 #pragma unroll
-    for (int i = 0; i < Sums::BANDS * COLUMNS / 2; i++) pin(sums.products[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
+    for (int i = 0; i < Sums::STRIPES * COLUMNS / 2; i++) pin(sums.products[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
   };
   pin_sums();
   fence_registers();
 #pragma unroll
-  for (int band = 0; band < Sums::BANDS; band++)
+  for (int stripe = 0; stripe < Sums::STRIPES; stripe++)
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++)
-      start_product<FORMAT, COLUMNS>(sums.products[band], moved(pixels, band * band_step + pairs[pair]),
+      start_product<FORMAT, COLUMNS>(sums.products[stripe], moved(pixels, stripe * stripe_pitch + pairs[pair]),
                                      moved(weights, 2 * pair * SLICE_PIECES));
   await_products();
   pin_sums();
@@ -111,17 +111,17 @@ __device__ __forceinline__ void multiply(Sums& sums, Descriptor pixels, Word ban
 
 __device__ __forceinline__ void multiply_tiles(const Arguments& a, Ring halos, Ring weights, int warpgroup) {
   const Index* tables = a.problem.tables;
-  const int line_step = tables[a.offsets_table + 8];
-  const Word band_step = line_step;  // sixteen lines, in units of 16 bytes
+  const int line_pitch = tables[a.offsets_table + 8];
+  const Word stripe_pitch = line_pitch;  // sixteen lines, in units of 16 bytes
 #pragma unroll 1
   for (Index number = blockIdx.x; number < a.tiles; number += gridDim.x) {
     Sums sums;
 #pragma unroll 1
     for (Index chunk = 0; chunk < a.chunks; chunk++, halos.advance()) {
-      const Descriptor pixels = describe(a.halo(halos.stage) + warpgroup * 8 * line_step, a.piece_step, line_step);
+      const Descriptor pixels = describe(a.halo(halos.stage) + warpgroup * 8 * line_pitch, a.piece_pitch, line_pitch);
 #pragma unroll 1
-      for (Index step = 0; step < a.steps; step++, weights.advance()) {
-        const Index* slices = tables + a.slices_table + step * SLICES;
+      for (Index k_tile = 0; k_tile < a.k_tiles; k_tile++, weights.advance()) {
+        const Index* slices = tables + a.slices_table + k_tile * SLICES;
         Word pairs[PAIRS];
 #pragma unroll
         for (int pair = 0; pair < PAIRS; pair++) pairs[pair] = Word(slices[2 * pair]) / 16;
@@ -129,11 +129,12 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, Ring halos, R
         halos.await_full();
         weights.await_full();
         if constexpr (SPLIT)
-          multiply<TILE_OUTPUTS>(sums, moved(pixels, Word(a.low_part()) / 16), band_step, pairs, moved(columns, HIGH));
-        multiply<SLICE_PIECES>(sums, pixels, band_step, pairs, columns);
+          multiply<TILE_OUTPUTS>(sums, moved(pixels, Word(a.low_part()) / 16), stripe_pitch, pairs,
+                                 moved(columns, HIGH));
+        multiply<SLICE_PIECES>(sums, pixels, stripe_pitch, pairs, columns);
         arrive(weights.empty());
-        if (step + 1 == a.steps) arrive(halos.empty());
-        sums.end_step();
+        if (k_tile + 1 == a.k_tiles) arrive(halos.empty());
+        sums.end_k_tile();
       }
     }
     sums.finish(a, Tile(a, number));

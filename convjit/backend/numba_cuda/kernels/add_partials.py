@@ -34,7 +34,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
             group, rest = take(rest, a.groups)
             kw, rest = take(rest, a.filter_columns)
             kh, kd = take(rest, a.filter_rows)
-            weights[weight_offset(a.problem.weight_steps, kd, kh, kw, group, own_input, output)] = narrow(
+            weights[weight_offset(a.problem.weight_strides, kd, kh, kw, group, own_input, output)] = narrow(
                 totals[thread]
             )
 

@@ -24,12 +24,12 @@ def finisher(constants: dict[str, Any]) -> Callable[..., None]:
         if averages:
             total = cast(total / (cast(_counted(p.d, d)) * cast(_counted(p.h, h)) * cast(_counted(p.w, w))))
         if has_bias:
-            total = cast(total + round_bias(bias[channel * p.bias_step]))
+            total = cast(total + round_bias(bias[channel * p.bias_pitch]))
         if has_residual:
-            total = cast(total + round_residual(residual[index(offset(p.residual_steps, n, d, h, w, channel))]))
+            total = cast(total + round_residual(residual[index(offset(p.residual_strides, n, d, h, w, channel))]))
         if is_leaky and total < 0:
             total = cast(total * slopes[channel])
-        y[index(offset(p.y_steps, n, d, h, w, channel))] = narrow(cast(activate(cast(total))))
+        y[index(offset(p.y_strides, n, d, h, w, channel))] = narrow(cast(activate(cast(total))))
 
     return finish
 

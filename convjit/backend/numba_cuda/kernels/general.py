@@ -28,7 +28,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
             output, group = take(inner_channel + outer_channel, a.outputs)
             if omits:
                 result = without_missing(p, x, weights, residual, fill, borders, n, d, h, w, group)
-                y[stage.offset(p.y_steps, n, d, h, w, group)] = result
+                y[stage.offset(p.y_strides, n, d, h, w, group)] = result
                 continue
             total = window_sum(p, x, weights, fill, borders, n, d, h, w, group, output, sums, totals)
             finish(p, bias, residual, slopes, y, n, d, h, w, inner_channel + outer_channel, total)

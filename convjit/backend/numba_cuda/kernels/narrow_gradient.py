@@ -55,7 +55,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                 if own_run * run + i < p.w.outputs:
                     for own in range(outputs):
                         output = group * p.outputs + min(first_output + own, p.outputs - 1)
-                        gradient = rounded(dy[offset(p.y_steps, n, d, h, own_run * run + i, output)])
+                        gradient = rounded(dy[offset(p.y_strides, n, d, h, own_run * run + i, output)])
                         for tap in range(taps):
                             cell = window[i * stride + tap * dilation]
                             sums[tap * outputs + own] = add_term(sums[tap * outputs + own], cell, gradient)

@@ -33,7 +33,7 @@ def omitter(constants: dict[str, Any]) -> Callable[..., Any]:
                     whole += np.float64(weight)
                     if (skips_zeros and weight == 0) or marker == IGNORED or (omits_nan and cell != cell):
                         continue
-                    if has_mask and marker >= 0 and mask[offset(p.residual_steps, n, depth, row, column, channel)]:
+                    if has_mask and marker >= 0 and mask[offset(p.residual_strides, n, depth, row, column, channel)]:
                         continue
                     counted += np.float64(weight)
                     if selects:

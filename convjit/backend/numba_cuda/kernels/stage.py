@@ -41,14 +41,14 @@ def cell_reader(constants: dict[str, Any]) -> Callable[..., Any]:
         marker = min(depth, row, column)
         if marker < 0:
             return widen(fill[index(~marker * p.groups * p.inputs + channel)])
-        return widen(x[index(offset(p.x_steps, n, depth, row, column, channel))])
+        return widen(x[index(offset(p.x_strides, n, depth, row, column, channel))])
 
     return read_cell
 
 
 def factor_reader(constants: dict[str, Any]) -> Callable[..., Any]:
     rounded, one = rounder(constants, "W"), constants["Sum"].type(1)
-    return inline(lambda axis, w, tap: rounded(w[axis.factor + tap * axis.factor_step]) if axis.separable else one)
+    return inline(lambda axis, w, tap: rounded(w[axis.factor + tap * axis.factor_pitch]) if axis.separable else one)
 
 
 def weight_reader(constants: dict[str, Any]) -> Callable[..., Any]:
@@ -60,7 +60,7 @@ def weight_reader(constants: dict[str, Any]) -> Callable[..., Any]:
         if separable:
             return cast(factor(p.d, weights, d) * factor(p.h, weights, h) * factor(p.w, weights, w))
         if weighted:
-            return rounded(weights[weight_offset(p.weight_steps, d, h, w, group, own_input, output)])
+            return rounded(weights[weight_offset(p.weight_strides, d, h, w, group, own_input, output)])
         return cast(1)
 
     return weight_of
@@ -80,12 +80,17 @@ def source(axis, borders, at):
 
 
 @inline
-def offset(steps, n, d, h, w, channel):
-    return n * steps.n + d * steps.d + h * steps.h + w * steps.w + channel * steps.channel
+def offset(strides, n, d, h, w, channel):
+    return n * strides.n + d * strides.d + h * strides.h + w * strides.w + channel * strides.channel
 
 
 @inline
-def weight_offset(steps, d, h, w, group, own_input, output):
+def weight_offset(strides, d, h, w, group, own_input, output):
     return (
-        d * steps.d + h * steps.h + w * steps.w + group * steps.group + own_input * steps.input + output * steps.output
+        d * strides.d
+        + h * strides.h
+        + w * strides.w
+        + group * strides.group
+        + own_input * strides.input
+        + output * strides.output
     )

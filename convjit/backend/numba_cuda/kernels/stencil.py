@@ -76,7 +76,7 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
                 else:
                     for i in range(inputs):
                         cells = _at(a.halo, group * inputs + i, row * p.h.stride, column * stride)
-                        taps = a.weights_start + (group * a.slots.value + slot) * a.slot_step + i * filter_rows * pitch
+                        taps = a.weights_start + (group * a.slots.value + slot) * a.slot_pitch + i * filter_rows * pitch
                         for kh in range(filter_rows):
                             start_of_row = cells + kh * p.h.dilation * a.halo.pitch
                             terms = add_row(sums, totals, terms, shared, start_of_row, taps + kh * pitch)
@@ -170,8 +170,8 @@ def _weight_stager(constants: dict[str, Any]) -> Callable[..., None]:
             i, group = take(rest, a.inputs)
             output = first_output + slot * outputs + own
             if first_group + group < p.groups and first_input + i < p.inputs and output < p.outputs:
-                at = weight_offset(p.weight_steps, kd, kh, kw, first_group + group, first_input + i, output)
-                place = (group * a.slots.value + slot) * a.slot_step + (i * rows + kh) * pitch + kw * outputs + own
+                at = weight_offset(p.weight_strides, kd, kh, kw, first_group + group, first_input + i, output)
+                place = (group * a.slots.value + slot) * a.slot_pitch + (i * rows + kh) * pitch + kw * outputs + own
                 shared[np.uint32(a.weights_start + place)] = rounded(weights[at])
             item += cuda.blockDim.x
 

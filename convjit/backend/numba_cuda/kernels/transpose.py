@@ -26,7 +26,7 @@ def transposed_summer(constants: dict[str, Any]) -> Callable[..., Any]:
                 for column in range(_first(p.w, w), _stop(p.w, w)):
                     kd, kh, kw = _tap(p.d, d, depth), _tap(p.h, h, row), _tap(p.w, w, column)
                     for i in range(p.inputs if min(kd, kh, kw) >= 0 else 0):
-                        weight = rounded(weights[weight_offset(p.weight_steps, kd, kh, kw, group, i, output)])
+                        weight = rounded(weights[weight_offset(p.weight_strides, kd, kh, kw, group, i, output)])
                         cell = read_cell(p, x, fill, n, depth, row, column, group * p.inputs + i)
                         sums[0] = add_term(sums[0], cell, weight)
                         terms = carry(sums, totals, terms, 1)

@@ -1,4 +1,4 @@
-"""Cuts one axis of a result into blocks, and finds the parts of the input's chunks that each block reads."""
+"""Cuts one axis of a result into chunks, and finds the slices of the input's chunks that each one reads."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from convjit.geometry import Axis, source_index
 
 
-class Piece(NamedTuple):
+class ChunkSlice(NamedTuple):
     """Cells `start` to `stop - 1` of the chunk numbered `chunk`."""
 
     chunk: int
@@ -18,24 +18,24 @@ class Piece(NamedTuple):
     stop: int
 
 
-class Block(NamedTuple):
-    """The window gives `outputs` when it slides over `pieces`, laid end to end, with this `padding`."""
+class OutputChunk(NamedTuple):
+    """The window gives `outputs` when it slides over `slices`, laid end to end, with this `padding`."""
 
     outputs: range
-    pieces: tuple[Piece, ...]
+    slices: tuple[ChunkSlice, ...]
     padding: tuple[int, int]
 
 
-def split(axis: Axis, chunks: Sequence[int]) -> list[Block]:
-    """A block for each chunk in which a window is anchored. With SAME padding and stride 1, they are the chunks."""
+def split(axis: Axis, chunks: Sequence[int]) -> list[OutputChunk]:
+    """One for each input chunk in which a window is anchored. With SAME padding and stride 1, the sizes are equal."""
     edges = [0, *accumulate(chunks)]
     anchor = min(axis.lead, axis.span - 1)
     cuts = (-((anchor - axis.before - edge) // axis.stride) for edge in edges if 0 < edge < axis.size)
     bounds = sorted({0, axis.outputs, *(cut for cut in cuts if 0 < cut < axis.outputs)})
-    return [_block(axis, range(*outputs), edges) for outputs in pairwise(bounds)]
+    return [_output_chunk(axis, range(*outputs), edges) for outputs in pairwise(bounds)]
 
 
-def _block(axis: Axis, outputs: range, edges: Sequence[int]) -> Block:
+def _output_chunk(axis: Axis, outputs: range, edges: Sequence[int]) -> OutputChunk:
     start = outputs[0] * axis.stride - axis.before
     stop = outputs[-1] * axis.stride - axis.before + axis.span
     uncropped = axis._replace(after=max(stop - axis.size, 0))
@@ -49,13 +49,13 @@ def _block(axis: Axis, outputs: range, edges: Sequence[int]) -> Block:
         low, high = start, stop
         first, last = source_index(uncropped, np.array([start, stop - 1])).tolist()
         runs = [(first, last + 1)] if first <= last else [(first, axis.size), (0, last + 1)]
-    pieces = tuple(piece for run in runs for piece in _pieces(*run, edges))
+    slices = tuple(part for run in runs for part in _slices(*run, edges))
     # The overhang of `ceil_mode` stays outside the padding.
-    return Block(outputs, pieces, (low - start, min(stop, axis.size + axis.after) - high))
+    return OutputChunk(outputs, slices, (low - start, min(stop, axis.size + axis.after) - high))
 
 
-def _pieces(start: int, stop: int, edges: Sequence[int]) -> Iterator[Piece]:
+def _slices(start: int, stop: int, edges: Sequence[int]) -> Iterator[ChunkSlice]:
     for chunk in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
         first, end = edges[chunk], edges[chunk + 1]
         if first < end:
-            yield Piece(chunk, max(start, first) - first, min(stop, end) - first)
+            yield ChunkSlice(chunk, max(start, first) - first, min(stop, end) - first)

@@ -22,12 +22,12 @@ def kernel(name: str, designer: Designer, bind: Binder) -> Kernel:
         name,
         declines=lambda problem: reason if isinstance(reason := design(designer, problem), str) else None,
         cost=lambda problem: design(designer, problem).microseconds,
-        plan=lambda problem: Step(problem, design(designer, problem), bind),
+        plan=lambda problem: Pass(problem, design(designer, problem), bind),
     )
 
 
-class Step:
-    """One pass. It compiles and uploads at its first call, on the device that is then current."""
+class Pass:
+    """What a kernel's `plan` gives. It compiles and uploads at its first call, on the device that is then current."""
 
     def __init__(self, problem: Problem, program: Program, bind: Binder, index: np.dtype | None = None) -> None:
         problem = arguments.oriented(problem)
@@ -82,10 +82,10 @@ class Step:
 
 
 class Linked:
-    """Steps in order, and the temporaries between them."""
+    """Passes in order, and the temporaries between them."""
 
-    def __init__(self, steps: Sequence[Step], temporaries: Sequence[Spec]) -> None:
-        self._steps, self._temporaries = steps, [spec.nbytes for spec in reversed(temporaries)]
+    def __init__(self, passes: Sequence[Pass], temporaries: Sequence[Spec]) -> None:
+        self._passes, self._temporaries = passes, [spec.nbytes for spec in reversed(temporaries)]
 
     def __call__(self, operands: Sequence[Any], packs: Packs | None) -> None:
         self.queue([0 if array is None else array.pointer for array in operands], operands[FIRST].stream, packs)
@@ -97,5 +97,5 @@ class Linked:
         if self._temporaries:
             temporaries = [*map(stream.scratch, self._temporaries)]
             addresses = addresses + [pointer for _, pointer in temporaries]
-        for step in self._steps:
-            step(addresses, stream, packs)
+        for queue_pass in self._passes:
+            queue_pass(addresses, stream, packs)
