@@ -85,7 +85,7 @@ def test_blocks_read_the_cells_that_the_whole_axis_does(mode, effort):
         chunks = random_chunks(rng, size, most_cuts=8)
         cells, found = np.split(np.arange(size), np.cumsum(chunks)), []
         for block in split(axis, chunks):
-            tile = np.concatenate([cells[piece.chunk][piece.start : piece.stop] for piece in block.pieces])
+            tile = np.concatenate([cells[piece.chunk][piece.start : piece.stop] for piece in block.slices])
             local = reads(make_axis(len(tile), *window, block.padding, mode, ceil_mode))
             assert len(local) == len(block.outputs), (axis, chunks)
             found.append(np.where(local < 0, local, tile[local.clip(0)]))

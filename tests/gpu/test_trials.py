@@ -1,6 +1,7 @@
 """The known-answer check of the tensor-core kernels, on the emulator and made small."""
 
 import ctypes
+from copy import copy
 from unittest.mock import patch
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_code_is_tried_before_its_first_result_and_once_for_each_card_and_driver
     assert "  wgmma: chosen" in convjit.explain(CELLS, WEIGHTS, backend="cuda")
     assert not log
     check_a_call(log)
-    assert [on == STREAM for name, on in log if name == "wgmma"] == [False, True]
+    assert [on == STREAM for name, on in log if name == "wgmma"] == [False, False, True]
     assert ("synchronize", STREAM) not in log[: log.index(("wgmma", STREAM))]
     next_process()
     check_a_call(log)
@@ -85,24 +86,48 @@ def test_a_planted_fault_keeps_the_tensor_cores_from_every_result(log, plant, fa
     assert (launched(log), launched(log, None)) == (["dense"], [])
 
 
-def test_code_that_does_not_load_has_failed(log):
+def failing_to_load(name, error):
     load = runtime.load
 
-    def refuse_wgmma(kernel, *variant):
-        if kernel == "wgmma":
-            raise RuntimeError("CUDA_ERROR_INVALID_IMAGE")
+    def refuse(kernel, *variant):
+        if kernel == name:
+            raise copy(error)  # whose traceback then keeps no plan alive
         return load(kernel, *variant)
 
-    with patch.object(runtime, "load", refuse_wgmma), pytest.warns(RuntimeWarning, match=r"did not run \(CUDA_ERROR"):
+    return patch.object(runtime, "load", refuse)
+
+
+def test_code_that_does_not_load_has_failed(log):
+    error = RuntimeError("CUDA_ERROR_INVALID_IMAGE")
+    with failing_to_load("wgmma", error), pytest.warns(RuntimeWarning, match=r"did not run \(CUDA_ERROR"):
         check_a_call(log)
+    next_process()
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert "wgmma: declines" in convjit.explain(CELLS, WEIGHTS, backend="cuda")
 
 
-def test_a_lack_of_memory_is_no_verdict(log):
-    with patch.object(trial, "fault", side_effect=MemoryError), pytest.warns(RuntimeWarning, match="no memory"):
+@pytest.mark.parametrize("error", [MemoryError("no room"), RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")], ids=repr)
+def test_an_error_that_may_pass_is_no_verdict(log, error):
+    with failing_to_load("wgmma", error), pytest.warns(RuntimeWarning, match=f"could not be checked .*{error}"):
         check_a_call(log)
     assert launched(log) == ["dense"]
-    next_process()
-    assert "  wgmma: chosen" in convjit.explain(CELLS, WEIGHTS, backend="cuda")
+    dispatch.forget_plans()
+    check_a_call(log)
+    assert (launched(log), launched(log, None)) == (["wgmma"], ["wgmma"] * 2)
+
+
+def test_code_that_fails_only_for_an_unaligned_x_has_failed(log):
+    bind = runtime.bind
+
+    def bind_with_a_fault(launch, *rest):
+        queue = bind(launch, *rest)
+        return lambda pointers, stream: (
+            None if launch.kernel == "wgmma" and pointers[0] % 16 else queue(pointers, stream)
+        )
+
+    with patch.object(runtime, "bind", bind_with_a_fault), pytest.warns(RuntimeWarning, match="for an unaligned x"):
+        check_a_call(log)
+    assert launched(log) == ["dense"]
 
 
 def test_a_trial_during_a_capture_stays_out_of_the_graph(log):
@@ -110,7 +135,7 @@ def test_a_trial_during_a_capture_stays_out_of_the_graph(log):
     DRIVER.begin_capture(STREAM)
     result = convjit.conv2d(x, w)
     graph = DRIVER.end_capture(STREAM)
-    assert (launched(log), launched(log, None), len(graph.work)) == (["wgmma"], ["wgmma"], 2)
+    assert (launched(log), launched(log, None), len(graph.work)) == (["wgmma"], ["wgmma"] * 2, 2)
     graph.launch()
     np.testing.assert_array_equal(to_host(result), convjit.conv2d(CELLS, WEIGHTS, backend="numpy"))
 

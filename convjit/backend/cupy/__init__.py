@@ -25,8 +25,9 @@ DESIGNERS: dict[str, program.Designer] = {
 }
 
 
-def _plan_another(problem: Problem) -> Any:
-    return dispatch.choose(KERNELS, problem).plan(problem)
+def _plan_another(problem: Problem, tensor_cores: bool) -> Any:
+    kernels = [kernel for kernel in KERNELS if tensor_cores or kernel.name not in TENSOR_ENGINES]
+    return dispatch.choose(kernels, problem).plan(problem)
 
 
 KERNELS: list[Kernel] = [

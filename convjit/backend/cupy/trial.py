@@ -1,7 +1,9 @@
 """The known-answer check: a compiled tensor-core kernel against plain sums, on the card in hand."""
 
+import re
 from dataclasses import replace
 from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +27,18 @@ WAVES = 2  # of tiles, on every multiprocessor
 _LARGEST = 7  # of the whole numbers, whose products every format holds exactly
 _SHIFT = 16  # cells from one image to the next: they overlap, and so take little memory
 
+# The errors of NVRTC and the driver that the same code would give again on the same card.
+_LASTING_ERRORS = re.compile(
+    r"NVRTC_ERROR_(COMPILATION|INVALID_OPTION)|CUDA_ERROR_(ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS"
+    r"|INVALID_(ADDRESS_SPACE|IMAGE|PC|VALUE)|NO_BINARY_FOR_GPU|LAUNCH_(FAILED|OUT_OF_RESOURCES)|HARDWARE_STACK_ERROR)"
+)
+
 
 def fault(engine: Engine, problem: Problem, program: Program) -> str | None:
-    """What is wrong with the code of `program`, which `engine` made for `problem`. It waits for no other stream."""
+    """What is wrong with the code of `program`, which `engine` made for `problem`. It waits for no other stream.
+
+    An error that may pass, such as a lack of memory, says nothing about the code, and is raised.
+    """
     gpu = driver.current_gpu()
     tile = engine.choose_tile(problem, gpu)
     assert isinstance(tile, Tile)
@@ -40,18 +51,29 @@ def fault(engine: Engine, problem: Problem, program: Program) -> str | None:
 
     # Sums are this large, so that neither an activation nor rounding to integers hides them.
     spread = 2 if is_float(trial.y.dtype) else 32
-    inputs = [None if values is None else device.resident(values) for values in _inputs(trial, tile.split, spread)]
-    index = program.index_type(problem)
-    expected = _run(Pass(trial, direct, runtime.bind), inputs, trial.y)
-    try:
-        result = _run(Pass(trial, tried, runtime.bind, index), inputs, trial.y)
-    except RuntimeError as error:
-        return f"it did not run ({str(error).splitlines()[0]})"
+    x, *others = _inputs(trial, tile.split, spread)
+    others = [None if values is None else device.resident(values) for values in others]
+    aligned, shifted = device.resident(x), device.resident(np.concatenate([x[:1], x]))
+    unaligned = shifted._replace(pointer=shifted.pointer + x.itemsize)  # which the same code stages in another way
+    expected = _run(Pass(trial, direct, runtime.bind), [aligned, *others], trial.y)
+    on_trial = Pass(trial, tried, runtime.bind, program.index_type(problem))
+    for cells, circumstance in (aligned, ""), (unaligned, " for an unaligned x"):
+        try:
+            result = _run(on_trial, [cells, *others], trial.y)
+        except RuntimeError as error:
+            if not _LASTING_ERRORS.search(str(error)):
+                raise
+            return f"it did not run{circumstance} ({str(error).splitlines()[0]})"
+        if wrong := _count_wrong(result, expected, trial.y.dtype, spread):
+            return f"{wrong:,} of {expected.size:,} results were wrong{circumstance}"
+    return None
+
+
+def _count_wrong(result: np.ndarray, expected: np.ndarray, dtype: np.dtype, spread: float) -> int:
     # Split products differ a little from plain sums, which may tip a result's own rounding.
-    relative = 2.0**-7 if trial.y.dtype.itemsize == 2 else 1e-5
-    rtol, atol = (relative, 2e-5 * spread) if is_float(trial.y.dtype) else (0, 1)
-    wrong = np.count_nonzero(~np.isclose(result, expected, rtol, atol, equal_nan=True))
-    return f"{wrong:,} of {expected.size:,} results were wrong" if wrong else None
+    relative = 2.0**-7 if dtype.itemsize == 2 else 1e-5
+    rtol, atol = (relative, 2e-5 * spread) if is_float(dtype) else (0, 1)
+    return int(np.count_nonzero(~np.isclose(result, expected, rtol, atol, equal_nan=True)))
 
 
 def problem_like(problem: Problem, tile: Tile, multiprocessors: int) -> Problem:
@@ -96,7 +118,7 @@ def _axis_like(axis: Axis, outputs: int, mode: str) -> Axis:
     return Axis(outputs * stride, axis.kernel, stride, dilation, reach // 2, reach - reach // 2, mode, outputs)
 
 
-def _inputs(trial: Problem, split: bool, spread: float) -> list[np.ndarray | None]:
+def _inputs(trial: Problem, split: bool, spread: float) -> list[Any]:
     """Whole numbers, which give one exact answer. For split products they have fractions too, to fill the low parts."""
     random = np.random.default_rng(0)
     x_scale = 2.0 ** round(np.log2(3 * spread / _LARGEST**2 / sqrt(trial.taps * trial.group_inputs)))

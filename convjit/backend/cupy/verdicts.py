@@ -16,8 +16,11 @@ from convjit.problem import Problem
 _KNOWN: dict[str, str] = {}  # the fault of each compiled kernel, which is empty if it passed
 
 
-def guarded(name: str, engine: Engine, plan_another: Callable[[Problem], Any]) -> Kernel:
-    """The engine's kernel. It declines where its code has failed, and is put on trial where that code is new."""
+def guarded(name: str, engine: Engine, plan_another: Callable[[Problem, bool], Any]) -> Kernel:
+    """The engine's kernel. It declines where its code has failed, and is put on trial where that code is new.
+
+    `plan_another` plans on the best kernel that does not decline, and is told whether that may use tensor cores.
+    """
     kernel = queueing.kernel(name, engine.design, runtime.bind)
 
     def entry(problem: Problem) -> str:
@@ -38,11 +41,12 @@ def guarded(name: str, engine: Engine, plan_another: Callable[[Problem], Any]) -
             try:
                 with driver.outside_graphs():
                     fault = trial.fault(engine, problem, program.design(engine.design, problem)) or ""
-                disk.write(key, fault.encode())
-            except MemoryError:  # the next process may have more
-                fault = "there was no memory to run the check in"
+            except (MemoryError, RuntimeError) as error:  # no verdict, so the next plan tries again
+                _warn(name, "could not be checked", f"{type(error).__name__}: {error}")
+                return plan_another(problem, False)
+            disk.write(key, fault.encode())
             _learn(name, key, fault)
-        return plan_another(problem) if _KNOWN[key] else kernel.plan(problem)
+        return plan_another(problem, True) if _KNOWN[key] else kernel.plan(problem)
 
     return Kernel(name, declines, kernel.cost, plan)
 
@@ -56,5 +60,9 @@ def _recall(name: str, key: str) -> str | None:
 def _learn(name: str, key: str, fault: str) -> None:
     _KNOWN[key] = fault
     if fault:
-        message = f"The {name} kernel failed its check on the {driver.current_gpu().name}: {fault}. Others run instead."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _warn(name, "failed its check", fault)
+
+
+def _warn(name: str, outcome: str, cause: str) -> None:
+    message = f"The {name} kernel {outcome} on the {driver.current_gpu().name}: {cause}. Others run instead."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
