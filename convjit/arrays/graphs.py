@@ -44,6 +44,12 @@ def recording(stream: int) -> Graph | None:
     return _GRAPHS[number]
 
 
+def keep(owner: Any, stream: Any) -> None:
+    """If work on this `Stream` goes into a graph, that holds `owner` for as long as it lives."""
+    if graph := driver.call_on(stream.device, recording, stream.handle):
+        graph.keep(owner)
+
+
 def can_wait(stream: int, other: int) -> bool:
     """A graph cannot wait for a stream outside it."""
     return (graph := recording(stream)) is None or recording(other) is graph

@@ -1,10 +1,13 @@
 """The frozen module as its users meet it."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -17,7 +20,7 @@ import convjit.torch as cj
 from convjit import dispatch
 from convjit.arrays import libraries
 from convjit.problem.dtypes import parse_dtype
-from tests.gpu.emulator import emulated_gpu
+from tests.gpu.emulator import DRIVER, emulated_gpu
 from tests.peers.frozen import Model, agree, chain, checked, steps
 
 
@@ -152,11 +155,14 @@ def test_bad_arguments_are_named(model, x):
         cj.freeze(model, x)
 
 
-def _as_cuda_tensor(array):
+def _as_cuda_tensor(array, stream=0):
     """The emulated GPU's memory is the host's, so a host tensor can stand for one of its own."""
     if not torch.is_tensor(array):
         return None
-    strides, stream = tuple(step * array.itemsize for step in array.stride()), libraries.Stream(libraries.CUPY, 0, 0)
+    strides, stream = (
+        tuple(step * array.itemsize for step in array.stride()),
+        libraries.Stream(libraries.CUPY, 0, stream),
+    )
     return libraries.DeviceArray((*array.shape,), strides, parse_dtype(array.dtype), array.data_ptr(), stream, array)
 
 
@@ -164,6 +170,22 @@ def _on_a_gpu(model, x):
     y = model.act(model.norm(model.first(functional.pad(x, (1, 0, 0, 1), "reflect"))))
     y = torch.cat([y, model.second(functional.instance_norm(y)) + y], 1)
     return functional.max_pool2d(y, 2).flatten(1)
+
+
+def test_a_cuda_graph_owns_the_constants(x):
+    model, stream = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4)).eval(), 7
+    with emulated_gpu(), patch.object(libraries, "view", partial(_as_cuda_tensor, stream=stream)):
+        frozen = cj.freeze(model, x)
+        constants = [*map(weakref.ref, frozen._constants._tensors.values())]
+        DRIVER.begin_capture(stream)
+        result = frozen(x)
+        graph = DRIVER.end_capture(stream)
+        del frozen
+        gc.collect()
+        assert [constant() is not None for constant in constants] == [True, True]
+        x *= 2
+        graph.launch()
+    torch.testing.assert_close(result, model(x))
 
 
 def test_cuda_tensors_run_on_the_gpu_step_by_step(x):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from convjit import hosting, torch_internals
-from convjit.arrays import libraries
+from convjit.arrays import graphs, libraries
 from convjit.problem.options import PRECISIONS, parse_name
 from convjit.torch.freeze import passes
 from convjit.torch.freeze.constants import Constants
@@ -86,6 +86,8 @@ class Frozen(nn.Module):
                 known = Program(graph, self._constants), returned
                 self._programs = dict([*self._programs.items(), (signature, known)][-_MOST_PROGRAMS:])
             program, returned = known
+            if seen := libraries.view(tensors[0]):
+                graphs.keep(program, seen.stream)  # with its constants
             with hosting.at_most_threads(torch.get_num_threads()):
                 return torch_internals.unflatten(program(tensors), returned)
 
