@@ -1,12 +1,15 @@
-"""Pretrained networks, frozen, on a real photograph and real speech."""
+"""Pretrained networks, frozen, on a real photograph and a spoken sentence."""
 
-import importlib.metadata
-from functools import partial
+import json
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 import transformers
-from scipy.io import wavfile
+from huggingface_hub import hf_hub_download
+from scipy.signal import resample_poly
 from skimage import data
 from torch.nn import functional
 
@@ -16,6 +19,8 @@ from tests.peers.frozen import steps
 
 CATS = range(281, 286)  # ImageNet's five classes of domestic cat
 RATE = 16_000
+WORDS = "SMALL BOAT CAME BACK TO THE ISLAND BEFORE THE RAIN"
+PHONEMES = "ɐ smˈɔːl bˈoʊt kˈeɪm bˈæk tə ðɪ ˈaɪlənd bᵻfˌoːɹ ðə ɹˈeɪn."  # noqa: RUF001
 
 
 def error(result, expected):
@@ -39,12 +44,16 @@ def test_resnet50():
         assert all(label in CATS for label in logits.argmax(1).tolist())
 
 
+@cache
 def speech(seconds=None):
-    """A sentence from the CMU ARCTIC recordings, which pysptk ships."""
-    (path,) = (file for file in importlib.metadata.files("pysptk") if file.suffix == ".wav")
-    rate, samples = wavfile.read(path.locate())
-    assert rate == RATE
-    return (samples[: seconds and int(seconds * RATE)] / 2**15).astype(np.float32)
+    """The sentence as synthesised by Rhasspy's Piper, in the voice that it learnt from the LJ Speech recordings."""
+    download = partial(hf_hub_download, "rhasspy/piper-voices")
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    config = json.loads(Path(download(f"{voice}.json")).read_text("utf-8"))
+    tokens = [config["phoneme_id_map"][symbol][0] for symbol in "_".join(f"^{PHONEMES}$")]
+    inputs = {"input": [tokens], "input_lengths": [len(tokens)], "scales": np.float32([0, 1, 0])}  # with no noise
+    (samples,) = onnxruntime.InferenceSession(download(voice)).run(None, inputs)
+    return resample_poly(samples.ravel(), RATE, config["audio"]["sample_rate"])[: seconds and int(seconds * RATE)]
 
 
 @torch.no_grad()
@@ -76,4 +85,4 @@ def test_wav2vec2():
     for x in inputs:
         logits = frozen(x).logits
         assert error(logits, model(x).logits) < 1e-4
-    assert "SUPERLATIVE DEGREE" in processor.decode(logits[0].argmax(-1))
+    assert WORDS in processor.decode(logits[0].argmax(-1))
