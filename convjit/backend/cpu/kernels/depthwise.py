@@ -24,6 +24,7 @@ from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, split_taps
 from convjit.problem import Direction, Problem
 from convjit.problem.activations import activation_name
+from convjit.problem.dtypes import is_bfloat16
 
 _MOST_TAPS = REGISTERS - 2 * tuning.SHORT_POSITIONS - 1
 
@@ -81,13 +82,16 @@ def _short_tile(problem: Problem) -> int:
 
 def _staging(problem: Problem) -> Staging:
     copies = problem.y.shape[4] < _width(problem) or (problem.taps > tuning.MANY_TAPS and _short_tile(problem) > 1)
-    return Staging(planar=False, dtype=problem.sum_dtype, always_copy=copies)
+    as_it_is = Staging(planar=False, dtype=problem.x.dtype, always_copy=copies)
+    widens = is_bfloat16(problem.x.dtype) and as_it_is.reads_in_place(problem)  # which costs less than a copy
+    return as_it_is if widens else as_it_is._replace(dtype=problem.sum_dtype)
 
 
 def _finishes(problem: Problem) -> bool:
     """The last tile of a pixel steps back, and would finish cells twice if a residual or x were the result."""
     reads_result = problem.residual is not None or place(problem.x) == place(problem.y)
-    return can_finish(problem) and not reads_result and problem.y.shape[4] >= _width(problem)
+    converts = is_bfloat16(problem.y.dtype)
+    return can_finish(problem, converts) and not reads_result and problem.y.shape[4] >= _width(problem)
 
 
 def cost(problem: Problem) -> float:
@@ -165,9 +169,9 @@ def plan(problem: Problem) -> Pass:
     group = problem.group_inputs, problem.group_outputs
     tile = SlideTile(dtype, problem.reduction, problem.skip_zeros, width, stride, positions=short, group=group)
     finishes = _finishes(problem)
-    tile, edges = plan_terms(
-        tile._replace(activation=activation_name(problem.activation) if finishes else None), terms, tables
-    )
+    if finishes:
+        tile = tile._replace(activation=activation_name(problem.activation), target_dtype=problem.y.dtype)
+    tile, edges = plan_terms(tile._replace(cell_dtype=staging.dtype), terms, tables)
     data = _Depthwise(
         slide_long=slide_routine(tile._replace(positions=long)),
         slide_short=slide_routine(tile),

@@ -87,6 +87,7 @@ class Dot(NamedTuple):
         return (high[0] << 8) + low if high else low
 
     def rounded(self, value: Value, dtype: np.dtype) -> Value:
+        """A sum that has already lost its subnormals needs no care for them."""
         return round_to_bfloat16(value) if is_bfloat16(dtype) and dtype == self.staged else convert(value, dtype)
 
 

@@ -7,6 +7,7 @@ sliding axis, for one input channel and one position on the other axes.
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, product
+from math import log2
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from convjit.backend.cpu.simd import (
     Register,
     Value,
     constant,
+    convert,
     load,
     loop,
     multiply_add,
@@ -82,6 +84,8 @@ class SlideTile(NamedTuple):
     in_blocks: bool = False
     compensated: bool = False
     activation: str | None = None  # with channels in the lanes
+    cell_dtype: np.dtype | None = None  # likewise, if cells are widened as they are read
+    target_dtype: np.dtype | None = None  # and if sums are rounded as they are written
 
 
 def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[SlideTile, List]:
@@ -120,6 +124,10 @@ def slide_routine(tile: SlideTile) -> Slide:
     tile_bytes = tile.vectors * vector_bytes * (tile.positions if tile.along_row else 1)
     has_narrow, (input_bytes, result_bytes) = narrow != tile, tile.prefetch
     group_inputs, group_outputs = tile.group or (1, 1)
+    cell_shift, target_shift = (
+        int(log2(tile.dtype.itemsize / (dtype or tile.dtype).itemsize))
+        for dtype in (tile.cell_dtype, tile.target_dtype)
+    )
 
     @unrolled
     def prefetch_rows(inputs: Value, input_pitch: Value, results: Value, result_pitch: Value) -> None:
@@ -141,12 +149,12 @@ def slide_routine(tile: SlideTile) -> Slide:
         first = 0
         while first < stop:
             offset = max(min(first, lane_bytes - tile_bytes), 0)
-            start = offset * group_inputs // group_outputs
+            start = offset * group_inputs // group_outputs >> cell_shift
             prefetch_rows(inputs, input_pitch, results, result_pitch)
             inputs, results = inputs + input_bytes, results + result_bytes
             whole_tile(
-                edges, blocks, entries, start, weights, target + offset, position_pitch, output_pitch, count,
-                bias + offset if bias else 0, slopes + offset,
+                edges, blocks, entries, start, weights, target + (offset >> target_shift), position_pitch, output_pitch,
+                count, bias + offset if bias else 0, slopes + offset,
             )  # fmt: skip
             first, weights = first + tile_bytes, weights + weights_pitch
         while has_narrow and first < lane_bytes:
@@ -181,7 +189,7 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
             for vector in range(vectors):
                 address = row + vector * vector_bytes
                 x = (
-                    load_grouped(address, dtype, group, section.group_input, width)
+                    convert(load_grouped(address, tile.cell_dtype or dtype, group, section.group_input, width), dtype)
                     if group
                     else load(address, dtype, width)
                 )
@@ -223,6 +231,7 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
             row = target + (position * vector_bytes if along_row else position_pitch * position)
             with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
-                    store(row + output_pitch * output + vector * vector_bytes, sums[position, vector, output].value)
+                    result = convert(sums[position, vector, output].value, tile.target_dtype or dtype)
+                    store(row + output_pitch * output + vector * vector_bytes, result)
 
     return slide_tile

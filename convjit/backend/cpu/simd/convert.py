@@ -4,6 +4,7 @@ import numpy as np
 from llvmlite import ir
 
 from convjit.backend.cpu.runtime.machine import CONVERTS_FLOAT16
+from convjit.backend.cpu.simd.dot import has_dot, round_to_bfloat16
 from convjit.backend.cpu.simd.value import Value, builder, maximum, minimum, select
 from convjit.problem.dtypes import FLOAT16, FLOAT32, FLOAT64, integer_range, is_bfloat16, is_float, named
 
@@ -33,6 +34,11 @@ def convert(value: Value, dtype: np.dtype) -> Value:
 
 def _to_bfloat16(value: Value) -> Value:
     bits = value.cast("bitcast", _BITS)
+    if (value.lanes or 1) > 1 and has_dot("bfloat16", "bfloat16"):
+        # A subnormal is rounded under the next exponent, whose numbers are as far apart.
+        is_tiny = (bits & 0x7F800000).equals(0)
+        narrow = round_to_bfloat16(select(is_tiny, bits | 0x800000, bits).cast("bitcast", FLOAT32))
+        return select(is_tiny, narrow - 0x80, narrow)
     rounded = bits + ((bits >> 16) & 1) + 0x7FFF
     return (select(value.is_nan(), bits | 0x400000, rounded) >> 16).cast("trunc", named("bfloat16"))
 

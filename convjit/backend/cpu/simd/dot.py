@@ -87,7 +87,7 @@ def _factor_type(factor: Value, addend: Value) -> Any:
 
 
 def round_to_bfloat16(value: Value) -> Value:
-    """Where there is a dot product of bfloat16, this is one instruction. It too may make a subnormal zero."""
+    """One instruction, where there is a dot product of bfloat16. It too may take a subnormal for zero."""
     emit, bfloat16 = builder.get(), named("bfloat16")
     rounded = emit.fptrunc(value.code, ir.VectorType(_BFLOAT, value.lanes))
     return Value(emit.bitcast(rounded, llvm_type(bfloat16, value.lanes)), bfloat16)
