@@ -26,6 +26,7 @@ _CPU = {
     "winograd": Expected(CONVOLUTIONS, 7e-7, precisions=("high", "fast")),
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 5e-7),
+    "inner": Expected(CONVOLUTIONS, 5e-7),
     "matvec": Expected(CONVOLUTIONS, 1e-6, declines=("float16", "bfloat16")),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 5e-7),
     "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7, adds_residual=False),
@@ -34,6 +35,7 @@ _CPU = {
     "omit": Expected((), 1e-6),  # test_missing.py has its cases
     "whole-fft": Expected(("filter",), 1e-7, precisions=("fast",)),
     "scatter": Expected(TRANSPOSES, 5e-7),
+    "depthwise-transpose": Expected(TRANSPOSES, 5e-7),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 5e-7),

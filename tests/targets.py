@@ -119,11 +119,11 @@ def _emulated_targets():
 
 
 def _cpu_targets():
-    """Lowering settles whether a transpose is scattered, before any kernel is chosen."""
+    """Lowering settles whether a transpose takes one pass, before any kernel is chosen."""
 
     def lowered_for(kernel):
-        scatters = kernel == "scatter"
-        return patch.object(cpu, "prefers_scatter", lambda problem: scatters and not cpu.scatter.declines(problem))
+        forced = [each for each in cpu.TRANSPOSE_KERNELS if each.name == kernel]
+        return patch.object(cpu, "prefers_one_pass", lambda problem: any(not each.declines(problem) for each in forced))
 
     chosen, *forced = Target("cpu").with_each_kernel()
     return [chosen, *(replace(target, environment=partial(lowered_for, target.kernel)) for target in forced)]

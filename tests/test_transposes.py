@@ -7,7 +7,7 @@ from tests.cases import Operand, layer
 from tests.checks import assert_matches_reference, check
 from tests.targets import TARGETS
 
-SCATTER = next(target for target in TARGETS if target.kernel == "scatter")
+SCATTER, DEPTHWISE = (next(t for t in TARGETS if t.kernel == name) for name in ("scatter", "depthwise-transpose"))
 LAYOUTS = ("channels_last", "channels_first")
 
 # The result's size, the kernel, groups, and the outputs and inputs of each; then options.
@@ -22,6 +22,15 @@ SHAPES = {
     "dilated": (((90, 90), (9, 9), 2, 3, 2), {"stride": 9, "dilation": 2}),
     "folded": (((50, 60), (12, 12), 1, 2, 3), {"stride": 9, "padding": 5, "padding_mode": "reflect"}),
 }
+DEPTHWISE_SHAPES = {
+    "bilinear": (((100, 400), (32, 32), 21), {"stride": 16, "padding": 8}),
+    "uneven": (((40, 700), (7, 45), 3), {"stride": (3, 20), "padding": (2, 31), "batch": 2}),
+    "gaps": (((100, 90), (9, 10), 37), {"stride": 11, "padding": "SAME"}),
+    "dilated": (((70, 90), (5, 4), 18), {"stride": (4, 3), "dilation": (6, 5), "padding": 3}),
+    "bands": (((9, 23), (3, 3), 1100), {"stride": 2, "padding": 1}),
+    "solid": (((21, 30, 40), (5, 4, 3), 5), {"stride": 2, "padding": 1}),
+    "signal": (((150_000,), (200,), 2), {"stride": 70, "padding": "FULL"}),
+}
 
 
 def transpose(sizes, **options):
@@ -35,6 +44,13 @@ def transpose(sizes, **options):
 def test_scatter(name, layout):
     sizes, options = SHAPES[name]
     check(SCATTER, transpose(sizes, **options, layout=layout))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", DEPTHWISE_SHAPES)
+def test_depthwise(name, layout):
+    sizes, options = DEPTHWISE_SHAPES[name]
+    check(DEPTHWISE, transpose((*sizes, 1, 1), **options, layout=layout))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,10 +9,12 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import (
     chain,
     depthwise,
+    depthwise_transpose,
     direct,
     fft,
     formula,
     gradient,
+    inner,
     matvec,
     moments,
     omit,
@@ -28,19 +30,22 @@ from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
-from convjit.problem import Direction, Problem
+from convjit.problem import Direction, Problem, View
 from convjit.problem.host_passes import Chain, Formula, Moments, Resample
 
+# These take a transpose in one pass.
+TRANSPOSE_KERNELS = [scatter.KERNEL, depthwise_transpose.KERNEL]
 _KERNELS = [
     direct.KERNEL,
     *winograd.KERNELS,
     depthwise.KERNEL,
+    inner.KERNEL,
     matvec.KERNEL,
     planar.KERNEL,
     stencil.KERNEL,
     separable.KERNEL,
     *fft.KERNELS,
-    scatter.KERNEL,
+    *TRANSPOSE_KERNELS,
     pad.KERNEL,
     *gradient.KERNELS,
 ]
@@ -55,27 +60,37 @@ def lower(problem: Problem, spare: int) -> list[Problem]:
 
 def _takes_whole(problem: Problem) -> bool:
     is_transpose = problem.direction is Direction.INPUT_GRADIENT
-    return prefers_scatter(problem) if is_transpose else separable.takes_whole(simplify(problem))
+    return prefers_one_pass(problem) if is_transpose else separable.takes_whole(simplify(problem))
 
 
-def prefers_scatter(problem: Problem) -> bool:
+def prefers_one_pass(problem: Problem) -> bool:
     """Whether a transpose is cheaper in one pass than as a forward pass for each phase."""
-    if scatter.declines(whole := simplify(problem)):
+    whole = simplify(problem)
+    costs = [kernel.cost(whole) for kernel in TRANSPOSE_KERNELS if not kernel.declines(whole)]
+    if not costs:
         return False
     if lowering.transposes.count_phases(problem) > tuning.MOST_PHASES:
         return True
     passes = map(simplify, lowering.lower(problem, -1, lambda _: False))
     small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
     slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
-    return scatter.cost(whole) < slowdown * sum(map(_phase_cycles, passes))
+    return min(costs) < slowdown * sum(map(_phase_cycles, passes))
 
 
 def _phase_cycles(phase: Problem) -> float:
-    """A phase writes scattered cells, but fetches their whole lines."""
-    y = phase.y
-    spacing = min((abs(step) for step, extent in zip(y.strides, y.shape, strict=True) if extent > 1), default=0)
-    gaps = prod(y.shape) * max(min(spacing, machine.LINE) - y.dtype.itemsize, 0) / tuning.GAP_BYTES_PER_CYCLE
-    return min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase)) + gaps + tuning.PASS_CYCLES
+    """A phase reads all of dy again. It writes scattered cells, but fetches their whole lines."""
+    x, y, w = phase.x, phase.y, phase.w
+    cycles = min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase)) + tuning.PASS_CYCLES
+    cycles += prod(x.shape) * x.dtype.itemsize / tuning.REREAD_BYTES_PER_CYCLE
+    if w and _gap(w) and not phase.reuses_weights:
+        cycles += prod(w.shape) * tuning.SPACED_WEIGHT_CYCLES
+    return cycles + prod(y.shape) * _gap(y) / tuning.GAP_BYTES_PER_CYCLE
+
+
+def _gap(view: View) -> int:
+    """The bytes of a cache line that lie between its nearest cells."""
+    spacing = min((abs(step) for step, extent in zip(view.strides, view.shape, strict=True) if extent > 1), default=0)
+    return max(min(spacing, machine.LINE) - view.dtype.itemsize, 0)
 
 
 link = Linked

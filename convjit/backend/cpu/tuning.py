@@ -141,10 +141,16 @@ FOLD_PLANE_CYCLES = 150
 FOLDED_BYTES_PER_CYCLE = 36  # fitted to the times of random pools and filters
 SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 
+# The inner-product kernel
+INNER_PIXELS = (1, 2, 4, 5, 6, 8)  # of a tile; each needs a general register for its address
+MOST_INNER_OUTPUTS = 8  # likewise
+MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
+MOST_UNPACKED_PIXELS = 64
+
 # The matvec kernel
 MOST_MATVEC_PIXELS = 8  # with more, packing always repays itself
 MATVEC_VECTORS = 8
-MATVEC_CYCLES = {True: 2.8, False: 1.1}  # for a vector of weights that is read again, by whether it holds outputs
+MATVEC_CYCLES = 2.8  # for a vector of weights that is read again
 MATVEC_BYTE_CYCLES = 1 / 16  # to read a weight for the first time
 MATVEC_END_CYCLES = 4  # to carry a vector of sums, or to store it
 MATVEC_ROWS_AHEAD = 8
@@ -191,6 +197,8 @@ MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan 
 PASS_CYCLES = 6000  # to start one of the passes that it would take instead
 GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
 GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
+REREAD_BYTES_PER_CYCLE = 40  # of dy, which each such pass reads
+SPACED_WEIGHT_CYCLES = 2  # to pack one, where such a pass has no two side by side
 MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
 LEAST_SLAB_COLUMNS = 256
 SLAB_VECTORS = 4
@@ -201,6 +209,16 @@ SCATTER_VECTOR_CYCLES = 2.5
 PARTIAL_VECTOR_CYCLES = 8
 SCATTER_ROW_CYCLES = 8  # to start a run on a row of pixels
 STALL_CYCLES = 16  # for a load that overlaps a store just made
+
+# The depthwise-transpose kernel
+LONGEST_LISTED_STRIDE = 4096
+CACHED_RESULT_BYTES = 4 << 20  # a larger result is prefetched
+STRETCH_TILE_CELLS = 8
+STRETCH_TAP_CYCLES = 0.6  # these three are for a vector
+STRETCH_CELL_CYCLES = 1.3
+STRETCH_LOOP_CYCLES = 1.5
+STRETCH_TILE_CYCLES = 10
+STRETCH_ROW_CYCLES = 40
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6
@@ -278,6 +296,12 @@ OUTPUT_TRANSFORM_CYCLES = 2.4
 PATCH_CYCLES = 9.1
 TRANSFORMED_WEIGHT_CYCLES = 0.026  # for a byte
 STREAMED_WEIGHT_CYCLES = 0.026
+INNER_PRODUCT_CYCLES = 0.85  # inner products: for each that its tile should take
+INNER_RUN_CYCLES = 1  # for one pixel of a tile
+INNER_SUM_CYCLES = 1.2
+INNER_STORE_CYCLES = 1.5
+INNER_WEIGHT_BYTE_CYCLES = 0.04
+INNER_PACKED_BYTE_CYCLES = 0.2
 DEPTHWISE_TAP_CYCLES = 0.38  # depthwise
 GROUPED_TAP_CYCLES = 0.34
 SPARSE_TAP_CYCLES = 1.3

@@ -1,7 +1,7 @@
 """The matvec core: one pixel at a time, against weights that are read where they lie.
 
-Packing takes longer than the sums of a few pixels, as in a classifier's last layer. The lanes hold whichever channels
-are adjacent in the weights: the outputs, or else the inputs.
+Packing takes longer than the sums of a few pixels, as in a classifier's last layer. The lanes hold outputs, so
+those must be adjacent in the weights.
 """
 
 from typing import NamedTuple, Protocol
@@ -33,7 +33,6 @@ from convjit.backend.cpu.simd import (
     unrolled,
     word,
 )
-from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.backend.cpu.simd.summation import Totals
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
@@ -52,7 +51,7 @@ class _Matrix(NamedTuple):
     taps: List  # for each, its entry's offset in the table of sources, and its weights'
     inputs: int
     outputs: int
-    pitch: int  # between the channels that are not in the lanes
+    pitch: int  # from one input to the next
 
 
 class _Multiply(Protocol):
@@ -76,17 +75,14 @@ def declines(problem: Problem) -> str | None:
     w = problem.w
     if not w.dtype == problem.operand_dtype == problem.sum_dtype or w.dtype.kind != "f":
         return "it reads weights in place, so they must be floats of the sums' type"
-    return None if w.dtype.itemsize in w.strides[4:] else "it needs weights whose inputs or outputs are adjacent"
+    return None if w.strides[5] == w.dtype.itemsize else "it needs weights whose outputs are adjacent"
 
 
-def _tile(problem: Problem) -> tuple[bool, int, int]:
-    """Whether the outputs are in the lanes, the vectors of sums, and the outputs that those hold."""
-    assert problem.w is not None
-    size = problem.sum_dtype.itemsize
-    by_outputs = problem.w.strides[5] == size and (problem.group_outputs > 1 or problem.w.strides[4] != size)
-    each = lanes(problem.sum_dtype) if by_outputs else 1
-    vectors = min(ceil_div(problem.group_outputs, each), tuning.MATVEC_VECTORS)
-    return by_outputs, vectors, vectors * each
+def _tile(problem: Problem) -> tuple[int, int]:
+    """The vectors of sums, and the outputs that those hold."""
+    width = lanes(problem.sum_dtype)
+    vectors = min(ceil_div(problem.group_outputs, width), tuning.MATVEC_VECTORS)
+    return vectors, vectors * width
 
 
 def cost(problem: Problem) -> float:
@@ -94,12 +90,12 @@ def cost(problem: Problem) -> float:
 
 
 def _cycles(problem: Problem) -> float:
-    by_outputs, vectors, outputs = _tile(problem)
+    vectors, outputs = _tile(problem)
     blocks = problem.groups * ceil_div(problem.group_outputs, outputs)
-    steps = problem.taps * ceil_div(problem.group_inputs, 1 if by_outputs else lanes(problem.sum_dtype))
+    steps = problem.taps * problem.group_inputs
     first_read = blocks * steps * vectors * VECTOR_BYTES * tuning.MATVEC_BYTE_CYCLES
     ends = vectors * (problem.taps + 1) * tuning.MATVEC_END_CYCLES
-    sums = blocks * (steps * max(vectors, tuning.MATVEC_VECTORS / 2) * tuning.MATVEC_CYCLES[by_outputs] + ends)
+    sums = blocks * (steps * max(vectors, tuning.MATVEC_VECTORS / 2) * tuning.MATVEC_CYCLES + ends)
     edges = stage_cycles(problem, Staging(False, problem.sum_dtype), [*map(Cut.along, problem.axes)])
     edges += finish_cycles(problem, False, 0)
     return first_read + (problem.pixels - 1) * sums + blocks * ends + edges
@@ -107,7 +103,7 @@ def _cycles(problem: Problem) -> float:
 
 def plan(problem: Problem) -> Pass:
     assert problem.w is not None
-    w, tables, (by_outputs, vectors, outputs) = problem.w, Tables(), _tile(problem)
+    w, tables, (vectors, outputs) = problem.w, Tables(), _tile(problem)
     blocks, cycles = blocks_in_groups(problem, outputs), _cycles(problem)
     pixels = tuning.MOST_MATVEC_PIXELS
     cuts = fit_box([*map(Cut.along, problem.axes)], pixels, tuning.L2_ROOM / WORD, widest=pixels)
@@ -117,8 +113,8 @@ def plan(problem: Problem) -> Pass:
     entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
     taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
     data = _Matvec(
-        multiply=_multiply_routine(problem.sum_dtype, by_outputs, vectors),
-        matrix=_Matrix(taps, problem.group_inputs, blocks[0].outputs, w.strides[4 if by_outputs else 5]),
+        multiply=_multiply_routine(problem.sum_dtype, vectors),
+        matrix=_Matrix(taps, problem.group_inputs, blocks[0].outputs, w.strides[4]),
         weights=place(w),
         blocks=tables.list(blocks).address,
         block_offsets=tables.list([block_offset(w, block) for block in blocks]).address,
@@ -131,10 +127,9 @@ def plan(problem: Problem) -> Pass:
 
 
 @routine
-def _multiply_routine(dtype: np.dtype, by_outputs: bool, vectors: int) -> _Multiply:
+def _multiply_routine(dtype: np.dtype, vectors: int) -> _Multiply:
     width, size = lanes(dtype), dtype.itemsize
-    step = 1 if by_outputs else width
-    run = longest_chain(dtype) // 2 * step  # the other half of the chain is left to the carries and the lanes
+    run = longest_chain(dtype) // 2  # the other half of the chain is left to the carries
 
     @unrolled
     def sum_taps(
@@ -145,32 +140,20 @@ def _multiply_routine(dtype: np.dtype, by_outputs: bool, vectors: int) -> _Multi
         totals = Totals(sums, compensated=True)
         last_lanes = {vectors - 1: outputs - (vectors - 1) * width}
 
-        def factors(cells: Value, rows: Value, first: Value) -> tuple[Value, list[Value]]:
-            if by_outputs:
-                starts = [rows + first * pitch + number * VECTOR_BYTES for number in range(vectors)]
-                for start in starts:  # the hardware does not follow so long a pitch
-                    prefetch(start + pitch * tuning.MATVEC_ROWS_AHEAD)
-                row = [load(start, dtype, width, last_lanes.get(number)) for number, start in enumerate(starts)]
-                return splat(load(cells + first * size, dtype), width), row
-            starts = [cells, *(rows + pitch * number for number in range(vectors))]
-            cell, *column = (load(start + first * size, dtype, width, inputs - first) for start in starts)
-            return cell, column
-
         totals.clear()
         for tap in loop(0, count):
             cells, rows = word(entries + word(taps, 2 * tap)) + input_offset, weights + word(taps, 2 * tap + 1)
             for start in loop(0, inputs, run):
-                for first in loop(start, minimum(start + run, inputs), step):
-                    cell, row = factors(cells, rows, first)
-                    for total, weight in zip(sums, row, strict=True):
-                        total.value = multiply_add(cell, weight, total.value)
+                for first in loop(start, minimum(start + run, inputs)):
+                    cell = splat(load(cells + first * size, dtype), width)
+                    for number, total in enumerate(sums):
+                        at = rows + first * pitch + number * VECTOR_BYTES
+                        prefetch(at + pitch * tuning.MATVEC_ROWS_AHEAD)  # the hardware does not follow so long a pitch
+                        total.value = multiply_add(cell, load(at, dtype, width, last_lanes.get(number)), total.value)
                 totals.carry()
         totals.settle()
         for number, total in enumerate(sums):
-            if by_outputs:
-                store(target + number * VECTOR_BYTES, total.value, last_lanes.get(number))
-            else:
-                store(target + number * size, across_lanes(total.value))
+            store(target + number * VECTOR_BYTES, total.value, last_lanes.get(number))
 
     def multiply(matrix: _Matrix, weights: int, entries: int, input_offset: int, target: int) -> None:
         taps = matrix.taps

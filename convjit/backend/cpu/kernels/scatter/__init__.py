@@ -7,6 +7,4 @@ from convjit.backend import Kernel
 from convjit.backend.cpu.kernels.scatter.core import plan
 from convjit.backend.cpu.kernels.scatter.design import cost, declines
 
-__all__ = ["KERNEL", "cost", "declines"]
-
 KERNEL = Kernel("scatter", declines, cost, plan)

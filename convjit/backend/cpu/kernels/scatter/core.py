@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.scatter.design import design, finishing, overlaps, reaching
+from convjit.backend.cpu.kernels.scatter.design import design, finishing
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, AddRuns, PixelRow, RunsOfBlock, add_routine, plan_runs
 from convjit.backend.cpu.kernels.scatter.weights import Packed, plan_weights
 from convjit.backend.cpu.microkernels.product import Ending, InputRun, Multiply, plan_panels, product_routine
@@ -16,22 +16,14 @@ from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block
-from convjit.backend.cpu.tiling.boxes import Box, Cuts, Strides, Strip, find_box
+from convjit.backend.cpu.tiling.boxes import Box, Cuts, Strides, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling, plan_jobs
+from convjit.backend.cpu.tiling.reach import Reach, find_pixels, overlaps, reaching
 from convjit.backend.cpu.transfer.finish import Finish, FinishBox, finish_routine, plan_finish
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32
-
-
-class _Reach(NamedTuple):
-    """Along one axis."""
-
-    pixels: int
-    stride: int
-    before: int
-    span: int
 
 
 class _Scatter(NamedTuple):
@@ -40,13 +32,13 @@ class _Scatter(NamedTuple):
     stacks: int
     bands: int
     slabs: int
-    z: _Reach
-    y: _Reach
-    x: _Reach
+    z: Reach
+    y: Reach
+    x: Reach
     dy: Place
     dy_strides: Strides
     stage: Mover
-    multiply: Multiply | None
+    multiply: Multiply
     ending: Ending
     panels: List
     tile_rows: int
@@ -74,8 +66,7 @@ def plan(problem: Problem) -> Pass:
     chosen, finish, tables = design(problem), finishing(problem), Tables()
     dy, dtype, tile, inputs = problem.y, problem.sum_dtype, chosen.tile, problem.group_outputs
     firsts = range(0, problem.x.shape[4], chosen.slab)
-    slab_inputs = chosen.slab if chosen.depthwise else inputs
-    slabs = [Block(first, chosen.slab, first // problem.group_inputs * inputs, slab_inputs) for first in firsts]
+    slabs = [Block(first, chosen.slab, first // problem.group_inputs * inputs, inputs) for first in firsts]
     pixels = chosen.job_pixels
     tiling = plan_jobs(problem.batch, chosen.cuts, slabs, chosen.cycles, pixels, pixels / 2, chosen.bands)
     packing, packed = plan_weights(problem, chosen, tables)
@@ -83,7 +74,7 @@ def plan(problem: Problem) -> Pass:
     boxes, batch = tiling.boxes_per_job, tuning.SCATTER_TILES_PER_BATCH * tile.rows
     reached = [reaching(axis, cut.extent) for axis, cut in zip(problem.axes, tiling.cuts, strict=True)]
     dy_pixels, copy_pitch = boxes * prod(reached), pixel_pitch(tiling.inputs_per_job * dtype.itemsize)
-    z, y, x = (_Reach(axis.outputs, axis.stride, axis.before, axis.span) for axis in problem.axes)
+    z, y, x = map(Reach.along, problem.axes)
     chain = overlaps(problem) if finish.sum_dtype == FLOAT32 else 0
     data = _Scatter(
         cuts=tiling.cuts,
@@ -97,14 +88,14 @@ def plan(problem: Problem) -> Pass:
         dy=place(dy),
         dy_strides=Strides(*dy.strides),
         stage=mover(Side(dtype, (None, dtype.itemsize)), Side(dy.dtype, (dy.strides[3], dy.strides[4]))),
-        multiply=None if chosen.depthwise else product_routine(tile, False, None),
+        multiply=product_routine(tile, False, None),
         ending=Ending(tables.scratch(tile.partial_bytes(batch))),
         panels=plan_panels(tile, [(0, [InputRun(0, 0, inputs)])], tables, chain),
         tile_rows=tile.rows,
         batch=batch,
         packed=packed,
         runs=plan_runs(problem, chosen, sums, tables),
-        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes, chosen.depthwise),
+        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes),
         finish_box=finish_routine(False),
         finish=plan_finish(finish, chosen.planar, 1, tiling, tables),  # runs overhang a box, so none is in place
         item_size=dtype.itemsize,
@@ -138,19 +129,11 @@ def _lay_out_sums(problem: Problem, tiling: Tiling, planar: bool, size: int) -> 
 
 
 @helper
-def _find_pixels(reach: _Reach, strip: Strip) -> tuple[int, int]:
-    """The first and the count of the pixels of dy whose taps reach the strip."""
-    first = quotient(max(strip.first + reach.before - reach.span + reach.stride, 0), reach.stride)
-    stop = quotient(max(strip.first + strip.length + reach.before + reach.stride - 1, 0), reach.stride)
-    return first, max(min(stop, reach.pixels) - first, 0)
-
-
-@helper
 def _stage_box(plan: _Scatter, context: Context, box: Box, channels: Block, pixels: int, rows: int) -> tuple[int, int]:
     """Add to the job's pixels, and to its rows, which are cut where a batch ends. Return the new count and end."""
     dy, sums, pitch = plan.dy_strides, plan.sum_strides, plan.copy_pitch
-    (first_z, depth), (first_y, height) = _find_pixels(plan.z, box.z), _find_pixels(plan.y, box.y)
-    first_x, width = _find_pixels(plan.x, box.x)
+    (first_z, depth), (first_y, height) = find_pixels(plan.z, box.z), find_pixels(plan.y, box.y)
+    first_x, width = find_pixels(plan.x, box.x)
     source = locate(context, plan.dy) + box.image * dy.image + channels.first_input * dy.channel
     for z in range(first_z, first_z + (depth if height * width else 0)):
         plan.stage(
@@ -193,16 +176,15 @@ def _scatter_batch(plan: _Scatter, context: Context, band: Band, first_row: int,
             while _misses(record(PixelRow, high), runs):
                 high -= ROW_BYTES
             weights = context.shared + packed.start + (number * packed.blocks + block) * packed.block_bytes
-            source, pitch = scratch + plan.copies + inputs, plan.copy_pitch
-            if plan.multiply:
-                first, last = record(PixelRow, low).first, record(PixelRow, high)
-                entries, pixels = scratch + plan.entry_list + first * WORD, last.first + last.pixels - first
-                targets = scratch + plan.product_list
-                plan.multiply(plan.panels, entries, targets, pixels, weights, inputs, 0, 0, plan.ending, scratch)
-                source, pitch = scratch + plan.products - first * packed.row_bytes, packed.row_bytes
-            plan.add_runs(
-                runs, low, high + ROW_BYTES, source, pitch, weights, offset, plan.x.stride * plan.sum_strides.x
+            first, last = record(PixelRow, low).first, record(PixelRow, high)
+            entries, pixels = scratch + plan.entry_list + first * WORD, last.first + last.pixels - first
+            targets = scratch + plan.product_list
+            plan.multiply(plan.panels, entries, targets, pixels, weights, inputs, 0, 0, plan.ending, scratch)
+            source, target_pitch = (
+                scratch + plan.products - first * packed.row_bytes,
+                plan.x.stride * plan.sum_strides.x,
             )
+            plan.add_runs(runs, low, high + ROW_BYTES, source, packed.row_bytes, offset, target_pitch)
 
 
 @routine

@@ -2,8 +2,6 @@
 
 A *slab* is some output channels of one group, under all the taps. Those are the *columns* of a matrix product with the
 pixels of dy. A *run* is columns whose cells lie side by side in a box's sums, so that vectors add them there.
-
-A depthwise layer's slab may span groups instead. It needs no matrix product: each run is multiplied as it is added.
 """
 
 from dataclasses import replace
@@ -16,20 +14,20 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.machine import lanes
+from convjit.backend.cpu.tiling import reach
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import fit_box
 from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
 from convjit.backend.cpu.transfer.move import Side
 from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.counts import ceil_div, round_up
-from convjit.geometry import UNIT_AXIS, Axis, copies_input
-from convjit.problem import Direction, Problem
+from convjit.geometry import UNIT_AXIS
+from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64, longest_chain
 
 
 class Design(NamedTuple):
     planar: bool  # the sums have their pixels adjacent, and columns run (channel, tap). Otherwise, the other way round.
-    depthwise: bool
     slab: int  # channels
     bands: int
     run: int  # columns
@@ -41,10 +39,8 @@ class Design(NamedTuple):
 
 
 def declines(problem: Problem) -> str | None:
-    if problem.direction is not Direction.INPUT_GRADIENT:
-        return "it computes transposes and input gradients"
-    if any(map(copies_input, problem.axes)):
-        return "it folds no border into the result"
+    if reason := reach.declines(problem):
+        return reason
     return "its taps lie too far apart along x" if problem.axes[2].dilation > tuning.MOST_SCATTER_DILATION else None
 
 
@@ -54,30 +50,17 @@ def cost(problem: Problem) -> float:
 
 @lru_cache(maxsize=16)
 def design(problem: Problem) -> Design:
-    depthwise = problem.groups > 1 and problem.group_inputs == problem.group_outputs == 1
-    return min(_design(problem, True, False), _design(problem, False, depthwise), key=lambda each: each.cycles)
-
-
-def overlaps(problem: Problem) -> int:
-    """The most pixels of dy that add to one cell."""
-    return prod(axis.overlap for axis in problem.axes)
+    return min(_design(problem, True), _design(problem, False), key=lambda each: each.cycles)
 
 
 def finishing(problem: Problem) -> Problem:
     """The problem as finish sees it. Where many products meet in a cell, they are added in float64."""
-    long = problem.sum_dtype == FLOAT32 and overlaps(problem) > longest_chain(FLOAT32) // 4
-    axes = tuple(UNIT_AXIS._replace(size=axis.size, outputs=axis.size) for axis in problem.axes)
-    sum_dtype = FLOAT64 if long else problem.sum_dtype
-    return replace(problem, direction=Direction.FORWARD, y=problem.x, axes=axes, sum_dtype=sum_dtype)
+    long = problem.sum_dtype == FLOAT32 and reach.overlaps(problem) > longest_chain(FLOAT32) // 4
+    return replace(reach.as_forward(problem), sum_dtype=FLOAT64 if long else problem.sum_dtype)
 
 
-def reaching(axis: Axis, cells: int) -> int:
-    """The most pixels of dy whose taps reach that many adjacent cells."""
-    return min(ceil_div(cells + axis.span - 1, axis.stride), axis.outputs)
-
-
-def _slab(problem: Problem, channels: int, planar: bool) -> int:
-    width = lanes(problem.sum_dtype)
+def _slab(problem: Problem, planar: bool) -> int:
+    width, channels = lanes(problem.sum_dtype), problem.group_inputs
     divisors = [n for low in range(1, isqrt(channels) + 1) if channels % low == 0 for n in (low, channels // low)]
     if planar:
         return min((n for n in divisors if n * problem.taps >= tuning.LEAST_SLAB_COLUMNS), default=channels)
@@ -96,23 +79,23 @@ def _run_lanes(run: int, pixel_pitch: int, most: int) -> tuple[int, float]:
     return best, cycles(best)
 
 
-def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
+def _design(problem: Problem, planar: bool) -> Design:
     axes, result, finish = problem.axes, problem.x, finishing(problem)
     inputs, channels = problem.group_outputs, result.shape[4]
-    slab = _slab(problem, channels if depthwise else problem.group_inputs, planar)
+    slab = _slab(problem, planar)
     width, size, columns = lanes(finish.sum_dtype), finish.sum_dtype.itemsize, slab * problem.taps
     # A band fills whole vectors of a result whose channels are innermost, and repays a job's overheads.
     least_band = width if abs(result.strides[4]) < abs(result.strides[3]) else tuning.LEAST_SLAB_COLUMNS // problem.taps
     bands = max(channels // slab // ceil_div(max(least_band, 1), slab), 1)
     band = ceil_div(channels // slab, bands) * slab
-    adjacent = axes[2].dilation == 1 and (planar or band == slab) and not depthwise
+    adjacent = axes[2].dilation == 1 and (planar or band == slab)
     run = (axes[2].kernel if adjacent else 1) * (1 if planar else slab)
 
     band_inputs = inputs * ceil_div(band, problem.group_inputs)
     dy_pixels = np.clip(tuning.L2_ROOM // 2 // (band_inputs * size), *tuning.SCATTER_JOB_PIXELS)
     cells_a_pixel = prod(axis.size / axis.outputs for axis in axes)
     job_pixels = max(min(tuning.L2_ROOM / (band * size), dy_pixels * cells_a_pixel), 1)
-    whole = [Cut(axis.size, 1, 1, 1, 1, 1, 0, 1, 1, axis.span) for axis in axes]
+    whole = [Cut.whole(UNIT_AXIS.over(axis.size))._replace(window=axis.span) for axis in axes]
     # Products that miss a box are skipped along z and y, but not along x.
     widest = max(tuning.SCATTER_WINDOWS_ACROSS * axes[2].span, job_pixels / min(axes[1].size, 2 * axes[1].span))
     cuts = fit_box(whole, job_pixels, inf, widest)
@@ -120,14 +103,14 @@ def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
     tile = ProductTile.for_outputs(problem.sum_dtype, columns)
     block_rows = ceil_div(tile.width, axes[2].kernel * (1 if planar else slab))
     halos = [
-        cut.strips * reaching(axis, cut.extent) / axis.outputs if cut.strips > 1 else 1
+        cut.strips * reach.reaching(axis, cut.extent) / axis.outputs if cut.strips > 1 else 1
         for axis, cut in zip(axes, cuts, strict=True)
     ]
     pixels = problem.pixels * halos[2]
     multiplied = pixels * min(halos[0] * halos[1], 1 + (block_rows - 1) / cuts.y.extent)
-    products = 0 if depthwise else multiplied * (tile.cycles(columns) * inputs + columns / width)
+    products = multiplied * (tile.cycles(columns) * inputs + columns / width)
     run_lanes, per_run = _run_lanes(run, axes[2].stride * (1 if planar else band), width)
-    per_run += tuning.SCATTER_ROW_CYCLES / reaching(axes[2], cuts.x.extent) + 1
+    per_run += tuning.SCATTER_ROW_CYCLES / reach.reaching(axes[2], cuts.x.extent) + 1
     sides = Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
     staging = move_cycles(*sides, None, axes[2].outputs, band_inputs) / axes[2].outputs
     cycles = (
@@ -137,4 +120,4 @@ def _design(problem: Problem, planar: bool, depthwise: bool) -> Design:
         + finish.pixels * channels / width
         + 2 * packing_cycles(problem, problem.taps)
     )
-    return Design(planar, depthwise, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)
+    return Design(planar, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)

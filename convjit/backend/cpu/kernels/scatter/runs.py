@@ -33,7 +33,6 @@ class _Run(NamedTuple):
     z: int  # cells from the first tap
     y: int
     target: int  # bytes from the first tap's cell
-    channel: int  # in its slab
     column: int  # in its block
     columns: int
 
@@ -50,10 +49,10 @@ class RunsOfBlock(NamedTuple):
 
 
 class AddRuns(Protocol):
-    """`source` is where the products of the job's first pixel would lie, or for a depthwise slab, that pixel itself."""
+    """`source` is where the products of the job's first pixel would lie."""
 
     def __call__(
-        self, runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int, weights: int,
+        self, runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int,
         target_offset: int, target_pitch: int,
     ) -> None: ...  # fmt: skip
 
@@ -73,7 +72,7 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
         *tap, channel = np.unravel_index(edges[:-1], (*kernel, design.slab))
     z, y, x = (index * axis.dilation for index, axis in zip(tap, problem.axes, strict=True))
     target = z * sums.z + y * sums.y + x * sums.x + channel * sums.channel
-    runs = tables.list(np.stack([z, y, target, channel, edges[:-1] % width, np.diff(edges)], 1))
+    runs = tables.list(np.stack([z, y, target, edges[:-1] % width, np.diff(edges)], 1))
     firsts = np.searchsorted(edges, block_edges)
     addresses = runs.address + firsts * _RUN_BYTES
     ends = [end.reduceat(cells, firsts[:-1]) for cells in (z, y) for end in (np.minimum, np.maximum)]
@@ -81,21 +80,17 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
 
 
 @routine
-def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int, depthwise: bool) -> AddRuns:
+def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int) -> AddRuns:
     size = dtype.itemsize
 
     @unrolled
     def add_run(
         first_target: Value, target_pitch: Value, first_source: Value, source_pitch: Value,
-        weights: Value, pixels: Value, columns: Value,
+        pixels: Value, columns: Value,
     ) -> None:  # fmt: skip
         def add(source: Value, column: Value, count: Value | None) -> None:
-            address, part = (
-                target.value + column * sum_dtype.itemsize,
-                load(source + column * size, dtype, width, count),
-            )
-            if depthwise:
-                part *= load(weights + column * size, dtype, width, count)
+            address = target.value + column * sum_dtype.itemsize
+            part = load(source + column * size, dtype, width, count)
             store(address, load(address, sum_dtype, width, count) + convert(part, sum_dtype), count)
 
         target, whole = Register(first_target), columns & -width
@@ -107,17 +102,17 @@ def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int, depthwise: boo
             target.value += target_pitch
 
     def add_runs(
-        runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int, weights: int,
+        runs: RunsOfBlock, first_row: int, stop_row: int, source: int, source_pitch: int,
         target_offset: int, target_pitch: int,
     ) -> None:  # fmt: skip
         for run_at in range(runs.stop - _RUN_BYTES, runs.first - 1, -_RUN_BYTES):
             run = record(_Run, run_at)
             z, y, target, columns = run.z, run.y, run.target + target_offset, run.columns
-            start, taps = source + (run.channel if depthwise else run.column) * size, weights + run.column * size
+            start = source + run.column * size
             for row_at in range(first_row, stop_row, ROW_BYTES):
                 row = record(PixelRow, row_at)
                 if 0 <= row.y + y < row.height and 0 <= row.z + z < row.depth:
                     first = start + row.first * source_pitch
-                    add_run(row.target + target, target_pitch, first, source_pitch, taps, row.pixels, columns)
+                    add_run(row.target + target, target_pitch, first, source_pitch, row.pixels, columns)
 
     return add_runs

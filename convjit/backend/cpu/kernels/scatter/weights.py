@@ -57,8 +57,7 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
     packed = Packed(bias_bytes(finish), blocks, width * size, inputs * width * size)
     matrix_pitch = skewed(blocks * packed.row_bytes)
     chunk = min(inputs, tuning.LEAST_PACKED_INPUTS, max(4 * tuning.L2_ROOM // matrix_pitch, 1))
-    channel_pitch, channels_a_group = (w.strides[3], problem.groups) if design.depthwise else (w.strides[4], w.shape[4])
-    taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(design.slab, channel_pitch)]
+    taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(design.slab, w.strides[4])]
     dimensions, pitch = [Dimension(chunk, matrix_pitch, w.strides[5])], columns * size
     for length, raw_pitch in channels + taps if design.planar else taps + channels:
         pitch //= length
@@ -68,9 +67,9 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
         packed=packed,
         inputs=inputs,
         chunk=chunk,
-        slabs=channels_a_group // design.slab,
+        slabs=w.shape[4] // design.slab,
         group_pitch=w.strides[3],
-        slab_pitch=design.slab * channel_pitch,
+        slab_pitch=design.slab * w.strides[4],
         input_pitch=w.strides[5],
         copy=plan_transfer(w, dimensions, dtype, problem.operand_dtype, tables),
         move=mover(side, side),

@@ -1,0 +1,119 @@
+"""The register tile: a vector of a few cells that lie one stride apart, and so share their weights."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.memory import List
+from convjit.backend.cpu.runtime.records import record, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    either,
+    load,
+    loop,
+    minimum,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    unrolled,
+    word,
+)
+
+
+class Stretch(NamedTuple):
+    """Cells of a row that lie one stride apart and have the same taps along x. Offsets are in bytes."""
+
+    target: int
+    source: int
+    weights: int
+    taps: int
+    cells: int
+    lanes: int
+
+
+class KernelRow(NamedTuple):
+    """One that reaches the result's row: the offsets of the row of dy that it reads, and of its weights."""
+
+    source: int
+    weights: int
+
+
+class Pitches(NamedTuple):
+    target: int  # these two are from one cell of a stretch to the next
+    source: int
+    source_step: int  # and these from one tap to the next
+    weight_step: int
+    ahead: int  # from each cell that is written to one that is prefetched
+
+
+class SumRow(Protocol):
+    def __call__(
+        self, stretches: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches
+    ) -> None: ...
+
+
+def _unrolled_tile(dtype: np.dtype, width: int, planar: bool, cells: int) -> Any:
+    size = dtype.itemsize
+
+    @unrolled
+    def sum_cells(
+        first_row: Value, rows: Value, taps: Value, lanes: Value, target: Value, source: Value, weights: Value,
+        target_pitch: Value, source_pitch: Value, source_step: Value, weight_step: Value, ahead: Value,
+    ) -> None:  # fmt: skip
+        def sum_vector(offset: Value | int, count: Value | None) -> None:
+            sums = [Register(constant(0, dtype, width)) for _ in range(cells)]
+            for row in loop(first_row, first_row + rows * size_of(KernelRow), size_of(KernelRow)):
+                for tap in loop(0, taps):
+                    weight = load(weights + word(row, 1) + tap * weight_step + offset, dtype, width, count)
+                    for number, total in enumerate(sums):
+                        at = source + word(row, 0) + tap * source_step + source_pitch * number
+                        pixel = splat(load(at, dtype), width) if planar else load(at + offset, dtype, width, count)
+                        total.value = multiply_add(pixel, weight, total.value)
+            for number, total in enumerate(sums):
+                store(target + target_pitch * number + offset, total.value, count)
+                prefetch(target + target_pitch * number + offset + ahead, to_write=True)
+
+        with either(lanes < width) as (part, whole):
+            with part:
+                sum_vector(0, lanes)
+            with whole:
+                for lane in loop(0, lanes, width):
+                    sum_vector(minimum(lane, lanes - width) * size, None)
+
+    return sum_cells
+
+
+@routine
+def row_routine(dtype: np.dtype, width: int, planar: bool) -> SumRow:
+    long, short, stretch_bytes = tuning.STRETCH_TILE_CELLS, tuning.STRETCH_TILE_CELLS // 2, size_of(Stretch)
+    long_tile, short_tile, lone_tile = (_unrolled_tile(dtype, width, planar, cells) for cells in (long, short, 1))
+
+    def sum_row(stretches: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches) -> None:
+        for stretch_at in range(stretches.address, stretches.address + stretches.length * stretch_bytes, stretch_bytes):
+            stretch, cell = record(Stretch, stretch_at), 0
+            while cell < stretch.cells:
+                # The last tile steps back rather than overhang.
+                left = stretch.cells - cell
+                cells = long if left > short + 1 and stretch.cells >= long else short
+                cells = 1 if left == 1 or stretch.cells < short else cells
+                cell = min(cell, stretch.cells - cells)
+                arguments = (
+                    kernel_rows.address, kernel_rows.length, stretch.taps, stretch.lanes,
+                    target + stretch.target + cell * pitches.target, source + stretch.source + cell * pitches.source,
+                    weights + stretch.weights,
+                    pitches.target, pitches.source, pitches.source_step, pitches.weight_step, pitches.ahead,
+                )  # fmt: skip
+                if cells == long:
+                    long_tile(*arguments)
+                elif cells == short:
+                    short_tile(*arguments)
+                else:
+                    lone_tile(*arguments)
+                cell += cells
+
+    return sum_row

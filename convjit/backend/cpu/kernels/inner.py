@@ -1,0 +1,156 @@
+"""The inner-product core: input channels in the lanes. It suits few outputs, which would leave a direct tile empty.
+
+Weights whose inputs are adjacent need no packing, so it also suits a few pixels, as in a classifier's last layer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from convjit.backend import Kernel
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels import direct
+from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
+from convjit.backend.cpu.microkernels.inner import InnerTile, Matrix, MultiplyInner, inner_routine
+from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.link import Packing, Pass
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, pixel_pitch
+from convjit.backend.cpu.runtime.memory import Tables, get
+from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
+from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Cut
+from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels
+from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, block_offset, packing_of, plan_bias, plan_copy
+from convjit.backend.cpu.transfer.stage import Staging
+from convjit.counts import ceil_div, round_up
+from convjit.problem import Problem, View
+from convjit.problem.dtypes import longest_chain
+
+
+class _Inner(NamedTuple):
+    multiply: MultiplyInner
+    matrix: Matrix
+    pixels: PixelList
+    packs: bool
+    raw_weights: Place
+    blocks: int
+    block_offsets: int  # in the raw weights, or in shared memory
+    item_size: int
+
+
+class _Design(NamedTuple):
+    tile: InnerTile
+    staging: Staging
+    merged: int  # taps along x whose inputs make one run
+    packs: bool
+    blocks: list[Block]
+    tiling: Tiling
+
+
+def _can_read_weights(problem: Problem) -> bool:
+    w = problem.w
+    return w is not None and w.dtype == problem.operand_dtype == problem.sum_dtype and w.strides[4] == w.dtype.itemsize
+
+
+def _weight_bytes(problem: Problem) -> int:
+    return problem.taps * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize
+
+
+def declines(problem: Problem) -> str | None:
+    if reason := direct.declines(problem):
+        return reason
+    if problem.sum_dtype.kind != "f":
+        return "it adds up floats"
+    too_many = not _can_read_weights(problem) and _weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
+    return "one thread would pack too many weights" if too_many else None
+
+
+def _design(problem: Problem, cycles: float) -> _Design:
+    tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem)
+    merged, blocks = problem.axes[2].kernel if staging.dense else 1, blocks_in_groups(problem, tile.outputs)
+    # Packing aligns the weights, which repays itself over many pixels.
+    aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and _weight_bytes(problem) <= tuning.L2_ROOM
+    packs = merged > 1 or aligns or not _can_read_weights(problem)
+    most, least = tuning.DIRECT_TILES_PER_JOB * tile.pixels, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.pixels
+    tiling = direct.tile_pixels(problem, staging, blocks, [*map(Cut.along, problem.axes)], most, least, cycles)
+    return _Design(tile, staging, merged, packs, blocks, tiling)
+
+
+def cost(problem: Problem) -> float:
+    is_wide = problem.group_outputs > tuning.MOST_INNER_GROUP_OUTPUTS and problem.pixels > tuning.MOST_UNPACKED_PIXELS
+    return np.inf if is_wide else _cycles(problem)
+
+
+def _cycles(problem: Problem) -> float:
+    tile, staging, merged, packs, blocks, tiling = _design(problem, 0)
+    runs, vectors = problem.taps // merged, ceil_div(merged * problem.group_inputs, lanes(problem.sum_dtype))
+    per_run = vectors * tile.cycles * tuning.INNER_PRODUCT_CYCLES + tile.pixels * tuning.INNER_RUN_CYCLES
+    per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
+    nbytes = _weight_bytes(problem)
+    packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES if packs and not problem.reuses_weights else 0
+    return (
+        len(blocks) * ceil_div(problem.pixels, tile.pixels) * per_tile
+        + forward_cycles(problem, staging, tiling, 0, False)
+        + nbytes * tuning.INNER_WEIGHT_BYTE_CYCLES
+        + packing
+    )
+
+
+def _pack(problem: Problem, w: View, merged: int, tables: Tables) -> tuple[View, Packing]:
+    """By output, tap and input. Each run of inputs starts a vector."""
+    (depth, rows, columns, groups, inputs, outputs), size = w.shape, problem.sum_dtype.itemsize
+    run = round_up(merged * inputs * size, VECTOR_BYTES)
+    row = columns // merged * run
+    output = pixel_pitch(depth * rows * row)
+    strides = rows * row, row, inputs * size if merged > 1 else run, outputs * output, size, output
+    dimensions = [Dimension(w.shape[axis], strides[axis], w.strides[axis]) for axis in (3, 5, 0, 1, 2, 4)]
+    steps = [*plan_bias(problem, tables), plan_copy(problem, w, dimensions, tables, bias_bytes(problem))]
+    nbytes = bias_bytes(problem) + groups * outputs * output
+    return w._replace(strides=strides), packing_of(problem, steps, nbytes, "inner", strides)
+
+
+def plan(problem: Problem) -> Pass:
+    assert problem.w is not None
+    dtype, tables, cycles = problem.sum_dtype, Tables(), _cycles(problem)
+    tile, staging, merged, packs, blocks, tiling = _design(problem, cycles)
+    w, packing = problem.w, packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
+    if packs:
+        w, packing = _pack(problem, w, merged, tables)
+    kz, ky, kx = np.indices((*w.shape[:2], w.shape[2] // merged)).reshape(3, -1)
+    entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
+    taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
+    inputs, width = merged * problem.group_inputs, lanes(dtype)
+    in_blocks = taps.length * ceil_div(inputs, width) + width.bit_length() > longest_chain(dtype)
+    data = _Inner(
+        multiply=inner_routine(dtype, tile, in_blocks),
+        matrix=Matrix(taps, inputs, w.strides[5]),
+        pixels=PixelList.of(tiling, tile.pixels, tables),
+        packs=packs,
+        raw_weights=place(w),
+        blocks=tables.list(blocks).address,
+        block_offsets=tables.list([block_offset(w, block) + packs * bias_bytes(problem) for block in blocks]).address,
+        item_size=dtype.itemsize,
+    )
+    return plan_forward(problem, staging, tiling, Core(_core_routine(), tables.add(data)), packing, tables, cycles)
+
+
+@routine
+def _core_routine() -> Compute:
+    def inner(plan: _Inner, context: Context, boxes: int, count: int, band: Band) -> None:
+        scratch, pixels = context.scratch, list_pixels(plan.pixels, context.scratch, boxes, count)
+        weights = context.shared if plan.packs else locate(context, plan.raw_weights)
+        for number in range(band.first_block, band.stop_block):
+            block = item(Block, plan.blocks, number)
+            plan.multiply(
+                plan.matrix, weights + get(plan.block_offsets, number),
+                scratch + plan.pixels.entries, scratch + plan.pixels.targets, pixels,
+                (block.first_input - band.channels.first_input) * plan.item_size,
+                (block.first_output - band.channels.first_output) * plan.item_size,
+            )  # fmt: skip
+
+    return inner
+
+
+KERNEL = Kernel("inner", declines, cost, plan)
