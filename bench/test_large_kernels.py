@@ -25,6 +25,11 @@ ROWS = {  # the shapes of x and of the kernel, and x's type
     "bokeh_rgb_51": ((1080, 1920, 3), (51, 51), "uint8"),
     "camera_psf_77": ((1411, 1411), (77, 77), "uint16"),
     "microscope_psf": ((60, 200, 200), (21, 15, 15), "float32"),
+    "double_psf_25": ((872, 1000), (25, 25), "float64"),
+    "double_psf_113": ((2161, 1007), (113, 113), "float64"),
+    "double_halo_301": ((2048, 2048), (301, 301), "float64"),
+    "double_microscope_psf": ((60, 200, 200), (21, 15, 15), "float64"),
+    "double_fir_4001": ((2_000_000,), (4001,), "float64"),
     "fir_501": ((30_000,), (501,), "float32"),
     "fir_4001": ((2_000_000,), (4001,), "float32"),
     "fir_32001": ((2_000_000,), (32_001,), "float32"),
@@ -36,7 +41,7 @@ ROWS = {  # the shapes of x and of the kernel, and x's type
 def operands(name, data):
     """Noise under a random kernel leaves the most outputs to direct sums. A blur of light leaves hardly any."""
     shape, size, dtype = ROWS[name]
-    x, kernel = random(shape, dtype), random(size, seed=1)
+    x, kernel = random(shape, dtype), random(size, "float64" if dtype == "float64" else "float32", seed=1)
     if data == "light":
         x, kernel = abs(x), abs(kernel)
     return x, kernel / abs(kernel).sum()
@@ -51,11 +56,12 @@ def test_large_kernel(record, name, data):
     flipped = np.flip(kernel).reshape(kernel.shape + (1,) * (x.ndim - kernel.ndim)).copy()
 
     def with_scipy(convolve):
-        return convolve(x.astype(np.float32, copy=False), flipped, "same", axes)
+        return convolve(x.astype(kernel.dtype, copy=False), flipped, "same", axes)
 
     peers = {f.__name__: Contender(partial(with_scipy, f)) for f in (scipy.signal.oaconvolve, scipy.signal.fftconvolve)}
     if kernel.ndim == 2:
-        peers["opencv"] = Contender(partial(cv2.filter2D, x, cv2.CV_32F, kernel, borderType=cv2.BORDER_CONSTANT))
+        depth = cv2.CV_64F if x.dtype == np.float64 else cv2.CV_32F
+        peers["opencv"] = Contender(partial(cv2.filter2D, x, depth, kernel, borderType=cv2.BORDER_CONSTANT))
     contenders = {"convjit": Contender(ours), "convjit fast": Contender(partial(ours, precision="fast")), **peers}
     matches = {"large kernel": Match("convjit", peers), "fft": Match("convjit fast", peers)}
     with scipy.fft.set_workers(THREADS):

@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import convjit
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.fft import layout, transform
 from convjit.backend.cpu.kernels.fft import shape as tiles
 from convjit.backend.cpu.kernels.fft.roots import roots
@@ -68,35 +69,50 @@ def correlated(target, x, w, skips_zeros=True, **options):
     return target.run(getattr(convjit, f"conv{w.ndim}d"), x[..., None], w[..., None, None], **options)[..., 0]
 
 
+def halves(array):
+    """Whose products are exact in float64."""
+    high = (array.view(np.int64) + (1 << 26) >> 27 << 27).view(np.float64)
+    return high, array - high
+
+
 @np.errstate(all="ignore")
 def exact_sums(x, w, places, skips_zeros):
-    """At some places of a VALID correlation."""
-    windows = sliding_window_view(x, w.shape)[places].astype(np.float64)
-    terms = (windows * w)[:, (w != 0) | (not skips_zeros)]
-    sums = [fsum(row.tolist()) if np.isfinite(row).all() else row.sum() for row in terms]
-    return np.array(sums).astype(np.float32) + np.float32(0)
+    """At some places of a VALID correlation. Also the sums of the terms' sizes."""
+    counted = (w != 0) | (not skips_zeros)
+    cells, taps = sliding_window_view(x, w.shape)[places][:, counted].astype(float), w[counted].astype(float)
+    plain = (cells * taps).sum(1)
+    terms = np.hstack([cell * tap for cell, tap in product(halves(cells), halves(taps))])
+    sums = [
+        fsum(row[row != 0].tolist()) if np.isfinite(total) else total for row, total in zip(terms, plain, strict=True)
+    ]
+    return np.array(sums).astype(x.dtype) + 0, abs(terms).sum(1)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("rank", SIZES)
 @pytest.mark.parametrize("image", IMAGES)
-def test_an_output_is_the_exact_sum_rounded_once(image, rank):
+def test_an_output_is_the_exact_sum_rounded_once(image, rank, dtype):
     rng = np.random.default_rng(rank)
-    x = IMAGES[image](rng, SIZES[rank][0]).astype(np.float32)
+    x = IMAGES[image](rng, SIZES[rank][0]).astype(dtype)
     for (name, kernel), skips_zeros in product(KERNELS.items(), (True, False)):
-        w = kernel(rng, SIZES[rank][1]).astype(np.float32)
+        w = kernel(rng, SIZES[rank][1]).astype(dtype)
         result = correlated(FFT, x, w, skips_zeros, padding="FULL", padding_mode="zeros")
         places = tuple(rng.integers(size, size=150) for size in result.shape)
-        expected = exact_sums(np.pad(x, [(size - 1, size - 1) for size in w.shape]), w, places, skips_zeros)
-        assert_same(result[places], expected, name)
+        expected, sizes = exact_sums(np.pad(x, [(size - 1, size - 1) for size in w.shape]), w, places, skips_zeros)
+        # Twice float64's digits are too few to round a float64 sum of which hardly anything is left.
+        cancels = (abs(expected) < 1e-13 * sizes) & (dtype == "float64")
+        assert_same(result[places][~cancels], expected[~cancels], name)
+        assert (abs(result[places][cancels] - expected[cancels]) <= 2.0**-96 * sizes[cancels]).all()
         assert not np.signbit(result[result == 0]).any()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("image", IMAGES)
-def test_a_crop_a_stride_and_direct_sums_alone_give_the_same_bits(image, monkeypatch):
+def test_a_crop_a_stride_and_direct_sums_alone_give_the_same_bits(image, dtype, monkeypatch):
     rng = np.random.default_rng(0)
-    x = IMAGES[image](rng, (150, 260)).astype(np.float32)
+    x = IMAGES[image](rng, (150, 260)).astype(dtype)
     for name, kernel in KERNELS.items():
-        w = kernel(rng, (27, 22)).astype(np.float32)
+        w = kernel(rng, (27, 22)).astype(dtype)
         whole = correlated(FFT, x, w, padding="VALID")
         assert_same(correlated(FFT, x[31:, 45:], w, padding="VALID"), whole[31:, 45:], name)
         assert_same(correlated(FFT, x, w, padding="VALID", stride=(2, 3)), whole[::2, ::3], name)
@@ -115,11 +131,26 @@ def test_nan_and_inf_stay_in_their_windows_under_fast_too(dtype, skips_zeros):
     np.testing.assert_allclose(result, expected, atol=1000 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("scale", [1e-200, 1e200])
-def test_float64_whose_squares_leave_its_range(scale):
-    x, w = (np.random.default_rng(0).standard_normal(size) for size in (500, 60))
-    result = correlated(FFT, x * scale, w, precision="fast") / scale
-    assert relative_error(result, correlated(REFERENCE, x, w)) <= BOUNDS["float64"]
+@pytest.mark.parametrize("precision", ["high", "fast"])
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(1e-200, 1), (1e200, 1), (1e-120, 1e-120), (1e-100, 1e300)])
+def test_float64_whose_squares_leave_its_range(x_scale, w_scale, precision):
+    x, w = (np.random.default_rng(0).standard_normal(size) for size in (5000, 600))
+    x[::2] = w[::2] = 0
+    result = correlated(FFT, x * x_scale, w * w_scale, precision=precision) / (x_scale * w_scale)
+    assert relative_error(result, correlated(REFERENCE, x, w)) <= BOUNDS["float64"] / 10
+
+
+@pytest.mark.parametrize(("dtype", "slices"), [("float32", 2), ("float64", 3), ("float64", 4)])
+@pytest.mark.parametrize("cell", [1.999999, 1 + 2**-15 - 2**-31, 4 / 3])
+def test_slices_stay_exact_where_their_errors_add_up(dtype, slices, cell, monkeypatch):
+    """Nearly equal cells leave nearly equal slices, whose correlations are as large as their norms allow."""
+    monkeypatch.setattr(tuning, "FFT_SLICES", dict.fromkeys(tuning.FFT_SLICES, (slices,)))
+    tiles.choose_shape.cache_clear()
+    rng = np.random.default_rng(0)
+    x, w = ((cell + rng.random(size) * 4096 * np.finfo(dtype).eps).astype(dtype) for size in (30_000, 9000))
+    places = (rng.integers(len(x) - len(w), size=40),)
+    assert_same(correlated(FFT, x, w, padding="VALID")[places], exact_sums(x, w, places, True)[0])
+    tiles.choose_shape.cache_clear()
 
 
 @pytest.mark.parametrize("bits", [7, 20, 28])
@@ -183,7 +214,8 @@ def test_a_shared_transform_of_many_jobs(size, taps):
     ("size", "taps", "is_chosen"),
     [((900, 1000), (5, 5), False), ((900, 1000), (35, 35), True), ((10**6,), (31,), False), ((10**6,), (999,), True)],
 )
-def test_it_is_chosen_for_large_kernels_only(size, taps, is_chosen):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_it_is_chosen_for_large_kernels_only(size, taps, is_chosen, dtype):
     with Target("cpu").active() as chosen:
-        getattr(convjit, f"filter{len(size)}d")(np.zeros(size, np.float32), np.ones(taps, np.float32))
+        getattr(convjit, f"filter{len(size)}d")(np.zeros(size, dtype), np.ones(taps, dtype))
     assert (chosen == ["fft"]) == is_chosen

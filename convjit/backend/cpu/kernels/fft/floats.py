@@ -3,7 +3,7 @@
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.transform import LANES
-from convjit.backend.cpu.simd import Value, splat, unrolled
+from convjit.backend.cpu.simd import Register, Value, constant, shuffle, splat, unrolled
 from convjit.backend.cpu.simd.value import builder, llvm_type
 from convjit.problem.dtypes import FLOAT64, INT64
 
@@ -12,8 +12,10 @@ def bits_of(number: float) -> int:
     return int(np.float64(number).view(np.int64))
 
 
-INFINITY, ONE, TINY = bits_of(np.inf), bits_of(1.0), bits_of(2.0**-1022)
-DOUBLING = bits_of(2.0) - ONE  # what doubling a number adds to its bits
+INFINITY = bits_of(np.inf)
+DOUBLING = bits_of(2.0) - bits_of(1.0)  # what doubling a number adds to its bits
+# Nothing that is worked out from norms between these two leaves float64's range.
+LEAST_NORM, MOST_NORM = 2.0**-400, 2.0**400
 
 
 def as_float(bits: Value) -> Value:
@@ -30,7 +32,7 @@ def as_bits(number: Value) -> Value:
 
 
 def rounded(vector: Value, quantum: Value) -> Value:
-    """To multiples of `quantum`, which is the bits of a power of two. One of zero leaves `vector` as it is."""
+    """To multiples of `quantum`, which is the bits of a power of two."""
     shifter = as_vector(quantum) * (1.5 * 2.0**52)
     return vector + shifter - shifter
 
@@ -44,3 +46,26 @@ def product(first: Value, second: Value) -> Value:
 @unrolled
 def total(first: Value, second: Value) -> Value:
     return as_bits(as_float(first) + as_float(second))
+
+
+class Sum:
+    """A vector of sums, with what their rounding has lost."""
+
+    def __init__(self, first: Value | None = None) -> None:
+        zero = constant(0.0, FLOAT64, LANES)
+        self.high, self.low = Register(first or zero), Register(zero)
+
+    def add(self, term: Value, correction: Value | None = None) -> None:
+        """A `correction` is far smaller than the terms."""
+        before = self.high.value
+        self.high.value = after = before + term
+        share = after - before
+        lost = (before - (after - share)) + (term - share)
+        self.low.value += lost + correction if correction else lost
+
+    def join_lanes(self) -> None:
+        """Leave the sum of all lanes in each."""
+        distance = LANES
+        while distance := distance // 2:
+            partners = [lane ^ distance for lane in range(LANES)]
+            self.add(shuffle([self.high.value], partners), shuffle([self.low.value], partners))

@@ -1,16 +1,18 @@
 """Plans how a tile and its kernel lie in memory, and how they get there and back through stage, pack and finish."""
 
-from math import prod, sqrt
+from math import log2, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.floats import bits_of
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.estimates import estimate_routine, prepare_routine
+from convjit.backend.cpu.kernels.fft.floats import DOUBLING, bits_of
 from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, settle_routine
-from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, sum_cycles
-from convjit.backend.cpu.kernels.fft.spread import spread_routine
+from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, finer_cycles, slice_range, sum_cycles
+from convjit.backend.cpu.kernels.fft.spread import spread_routine, spread_slices_routine
 from convjit.backend.cpu.kernels.fft.sums import careful_sum_routine, quick_sums_routine
-from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Tile, Types, correlate_routine
+from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Slicing, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES, ROUNDOFF, error_bound, plan_transform
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
@@ -26,7 +28,9 @@ from convjit.backend.cpu.transfer.pack import Dimension, Transfer, plan_transfer
 from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
-from convjit.problem.dtypes import FLOAT64
+from convjit.problem.dtypes import FLOAT32, FLOAT64
+
+_MORE_ADDITIONS = 16  # across the lanes of a careful sum, and of an estimate's slices
 
 
 class Input(NamedTuple):
@@ -47,7 +51,7 @@ class Result(NamedTuple):
     box: int  # the rest are scratch
     work: int
     doubts: int
-    carries: int
+    signs: int
     sums: int
 
 
@@ -71,11 +75,17 @@ def _shifts(kernel: int, pitch: int) -> list[int]:
     return [min(1 << power, kernel - (1 << power)) * pitch for power in range((kernel - 1).bit_length())]
 
 
-def _bounds(length: int, vectors: int) -> Bounds:
-    """For a transform of `length`, and direct sums of so many vectors. An estimate's includes the careful sum's."""
-    careful = 2 * ((vectors + LANES) * ROUNDOFF) ** 2
-    quick = sqrt(vectors * LANES) * (1.01 * ROUNDOFF + 4 * careful)
-    return Bounds(*map(bits_of, (error_bound(length) + careful, careful, quick)))
+def _bounds(length: int, rows: int, row_vectors: int) -> Bounds:
+    """For a transform of `length`, and direct sums of such rows. The quick sum's includes the careful sum's."""
+    run = min(row_vectors, tuning.SUM_RUN_VECTORS)
+    careful = 2 * ((run + rows * ceil_div(row_vectors, run) + _MORE_ADDITIONS) * ROUNDOFF) ** 2
+    quick = sqrt(rows * row_vectors * LANES) * (1.01 * ROUNDOFF + 4 * careful)
+    return Bounds(*map(bits_of, (error_bound(length), careful, quick)))
+
+
+def _plan_slicing(types: Types, length: int, slices: int, cycles: float, tables: Tables) -> Slicing:
+    spread = spread_slices_routine(types.sums, slices) if slices > 1 else None
+    return Slicing(slices, plan_transform(length, slices, tables), spread, int(cycles))
 
 
 def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
@@ -87,29 +97,37 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
     last_output = sum((cut.halo - cut.window) * pitch for cut, pitch in zip(shape.cuts, pitches[1:], strict=True))
     cells = round_up(max(last_output + taps, window[0] * pitches[0]), lanes(types.sums))
     is_rough = problem.precision == "fast" and types.are_floats
+    length, slices, quanta = shape.length, shape.slices, float(slice_range(shape.length, prod(window)))
+    plain, first = (_plan_slicing(types, length, n, correlation_cycles(length, n), tables) for n in (1, slices))
+    refines = types.are_floats and not is_rough
     return Tile(
-        length=shape.length,
-        top=plan_transform(shape.length, tables),
-        scale=bits_of(2 / shape.length),
+        length=length,
+        plain=plain,
+        first=first,
+        finer=_plan_slicing(types, length, slices + 1, finer_cycles(length, slices), tables) if refines else first,
+        slice_step=int(log2(quanta)) * DOUBLING,
+        cells_grain=bits_of(1 / (quanta * sqrt(length))),
+        taps_grain=bits_of(1 / (quanta * sqrt(prod(window)))),
+        scale=bits_of(2 / length),
         cells=cells,
         taps=taps,
         cell_size=size,
         cells_bytes=round_up(cells * size + VECTOR_BYTES, LINE),
         taps_bytes=round_up(taps * size + VECTOR_BYTES, LINE),
-        spectrum_bytes=shape.length * FLOAT64.itemsize,
+        slice_bytes=length * FLOAT64.itemsize,
         plane=pitches[1] * shape.cuts.z.cell_stride,
         pitch=pitches[2] * shape.cuts.y.cell_stride,
         rows=tables.list(rows),
         row_taps=window[3],
         shifts=tables.list([shift for along in zip(window, pitches, strict=True) for shift in _shifts(*along)]),
         skips_zeros=problem.skip_zeros,
-        bounds=Bounds(0, 0, 0) if is_rough else _bounds(shape.length, len(rows) * row_vectors),
-        correlation_cycles=int(correlation_cycles(shape.length)),
+        bounds=Bounds(0, 0, 0) if is_rough else _bounds(length, len(rows), row_vectors),
         sum_cycles=sum_cycles(problem.axes, problem.group_inputs),
         spread=spread_routine(types.sums),
-        correlate=correlate_routine(),
+        prepare=prepare_routine(),
+        estimate=estimate_routine(),
         settle=settle_routine(types),
-        quick_sums=quick_sums_routine(types) if types.are_floats else None,
+        quick_sums=quick_sums_routine(types) if types.rounding == FLOAT32 else None,
         careful_sum=careful_sum_routine(types),
     )
 
@@ -142,7 +160,7 @@ def plan_result(problem: Problem, cuts: Cuts, bands: list[Band], tables: Tables)
         box=tables.scratch(size_of(Box)),
         work=tables.scratch(size_of(OpenTile)),
         doubts=tables.scratch(vectors * size_of(Doubt)),
-        carries=tables.scratch(vectors * VECTOR_BYTES),
+        signs=tables.scratch(vectors * VECTOR_BYTES),
         sums=tables.scratch(finish.sums.image),
     )
 
@@ -159,7 +177,7 @@ def stage_cells(plan: Input, context: Context, box: Record, group: int, cells: i
 def prepare_result(plan: Result, context: Context, box: Record, first_output: int) -> None:
     """Say where the box's sums go, and its doubts."""
     finish, work = plan.finish, record(OpenTile, context.scratch + plan.work)
-    work.doubts, work.carries, work.listed = context.scratch + plan.doubts, context.scratch + plan.carries, 0
+    work.doubts, work.signs, work.listed = context.scratch + plan.doubts, context.scratch + plan.signs, 0
     box.in_place = box.x.length >= finish.least_columns and plan.cuts.x.subgrids == 1
     if box.in_place:
         box.target, box.strides = first_output_of(finish.result, context, box, first_output), finish.result.box_strides

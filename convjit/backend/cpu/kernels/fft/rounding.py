@@ -1,24 +1,36 @@
 """Reads outputs off a correlation. Where both ends of the error's interval round alike, that is the output."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.floats import as_vector, product, rounded
+from convjit.backend.cpu.kernels.fft.floats import Sum, as_vector, rounded
 from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Settle, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
-from convjit.backend.cpu.runtime.records import Record, item
-from convjit.backend.cpu.simd import Value, constant, load, select, splat, store, unrolled, when
+from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, size_of
+from convjit.backend.cpu.simd import (
+    Register,
+    Value,
+    constant,
+    load,
+    loop,
+    maximum,
+    select,
+    splat,
+    store,
+    unrolled,
+    when,
+)
 from convjit.backend.cpu.tiling.boxes import Box
 from convjit.problem.dtypes import FLOAT64, INT64
 
 # What `settle` does with a correlation.
-CARRY = 0  # adds it to the carries
-ROUND = 1  # rounds it to `quantum`, adds the carries, and settles open outputs within an error of `amount`
-BLOCK = 2  # takes it as a count of loud cells, and opens just the outputs that have none
-SPOIL = 3  # takes it, plus `amount`, as a count of non-finite terms, and the carries as the sum of their signs
+ROUND = 0  # settles the open outputs that its error allows
+BLOCK = 1  # takes it as a count of loud cells, and opens just the outputs that have none
+ADD_SIGNS = 2  # adds it to the signs
+SPOIL = 3  # takes it, plus `amount`, as a count of non-finite terms
 
 _ALL_LANES = (1 << LANES) - 1
 
@@ -34,15 +46,33 @@ def _count_lanes(bits: Value) -> Value:
     return bits.apply("ctpop")
 
 
-@unrolled
-def _drop(carry: Value) -> None:
-    store(carry, constant(0.0, FLOAT64, LANES))
+class _Correlation(NamedTuple):
+    data: Value
+    length: Value
+    scale: Value
+    slices: Value
+    quantum: Value
+    step: Value
+    error: Value
 
+    @classmethod
+    def of(cls, tile: Value, work: Value) -> "_Correlation":
+        of_tile = (load(tile + offset_of(Tile, name), INT64) for name in ("length", "scale", "slice_step"))
+        of_work = (load(work + offset_of(OpenTile, name), INT64) for name in ("data", "slices", "quantum", "error"))
+        (length, scale, step), (data, slices, quantum, error) = of_tile, of_work
+        return cls(data, length, scale, slices, quantum, step, error)
 
-def _read(data: Value, length: Value, scale: Value, position: Value) -> Value:
-    half, pitch = length >> 1, POINT_BYTES // LANES
-    offset = select(position < half, position * pitch, (position - half) * pitch + VECTOR_BYTES)
-    return load(data + offset, FLOAT64, LANES) * as_vector(scale)
+    def read(self, position: Value, number: Value | int = 0) -> Value:
+        """Outputs of one slice."""
+        half, pitch = self.length >> 1, self.slices * (POINT_BYTES // LANES)
+        offset = select(position < half, position * pitch, (position - half) * pitch + VECTOR_BYTES)
+        return load(self.data + offset + number * POINT_BYTES, FLOAT64, LANES) * as_vector(self.scale)
+
+    def estimates(self, position: Value) -> Sum:
+        outputs = Sum(self.read(position, self.slices - 1))
+        for number in loop(0, self.slices - 1):
+            outputs.add(rounded(self.read(position, number), self.quantum - number * self.step))
+        return outputs
 
 
 def _store_lanes(target: Value, value: Value, bits: Value) -> None:
@@ -52,7 +82,7 @@ def _store_lanes(target: Value, value: Value, bits: Value) -> None:
 
 @helper
 def tidy(work: Record, count: int) -> None:
-    """Keep those of `count` doubts that are not settled, and count the open outputs. All carries must be zero."""
+    """Keep those of `count` doubts that are not settled, and count the open outputs."""
     kept = outputs = crowded = 0
     for number in range(count):
         doubt = item(Doubt, work.doubts, number)
@@ -68,35 +98,37 @@ def tidy(work: Record, count: int) -> None:
 def read_box_routine(types: Types) -> ReadBox:
     size = types.sums.itemsize
 
-    @unrolled
-    def write_vector(
-        data: Value, length: Value, scale: Value, position: Value, bound: Value, target: Value, count: Value
-    ) -> Value:
-        value, error = _read(data, length, scale, position), as_vector(bound)
-        low, high = types.narrowed(value - error), types.narrowed(value + error)
+    def write_vector(correlation: _Correlation, position: Value, target: Value, count: Value) -> Value:
+        outputs = correlation.estimates(position)
+        low, high = types.ends(outputs, as_vector(correlation.error))
         with when(count >= LANES):
             store(target, low)
         with when(count < LANES):
             store(target, low, count)
         agree = low.equals(high)
         if types.sums == INT64:  # both ends may have saturated, where the sum wraps
-            agree &= value.apply("fabs") < 2.0**62
+            agree &= outputs.high.value.apply("fabs") < 2.0**62
         return (~agree).any()
 
+    @unrolled
+    def write_row(tile: Value, work: Value, position: Value, target: Value, columns: Value, doubts: Value) -> Value:
+        """Returns the number of doubts that it lists."""
+        correlation, count = _Correlation.of(tile, work), Register(columns.like(0))
+        for x in loop(0, columns, LANES):
+            lanes = write_vector(correlation, position + x, target + x * size, columns - x)
+            with when(~lanes.equals(0)):
+                lanes &= lanes.like(_ALL_LANES) >> maximum(x + LANES - columns, 0)
+                for number, field in enumerate(Doubt(position + x, target + x * size, lanes, lanes)):
+                    store(doubts + count.value * size_of(Doubt) + number * WORD, field)
+                count.value += 1
+        return count.value
+
     def read_box(tile: Tile, work: OpenTile, box: Box, origin: int, target: int) -> None:
-        data, length, scale, bound = work.data, tile.length, tile.scale, product(work.norms, tile.bounds.transform)
-        count, columns = 0, box.x.length
+        count = 0
         for z in range(box.z.length):
             for y in range(box.y.length):
                 position, row = origin + z * tile.plane + y * tile.pitch, target + z * box.strides.z + y * box.strides.y
-                for x in range(0, columns, LANES):
-                    lanes = write_vector(data, length, scale, position + x, bound, row + x * size, columns - x)
-                    if lanes:
-                        doubt = item(Doubt, work.doubts, count)
-                        doubt.position, doubt.target = position + x, row + x * size
-                        doubt.unsettled = doubt.open = lanes & (_ALL_LANES >> max(x + LANES - columns, 0))
-                        _drop(work.carries + count * VECTOR_BYTES)
-                        count += 1
+                count += write_row(tile, work, position, row, box.x.length, item(Doubt, work.doubts, count))
         tidy(work, count)
 
     return read_box
@@ -105,49 +137,39 @@ def read_box_routine(types: Types) -> ReadBox:
 @routine
 def settle_routine(types: Types) -> Settle:
     @unrolled
-    def add(data: Value, length: Value, scale: Value, position: Value, carry: Value) -> None:
-        store(carry, load(carry, FLOAT64, LANES) + _read(data, length, scale, position))
-
-    @unrolled
-    def decide(
-        data: Value, length: Value, scale: Value, position: Value, carry: Value,
-        target: Value, lanes: Value, bound: Value, quantum: Value,
-    ) -> Value:  # fmt: skip
-        value, rest = rounded(_read(data, length, scale, position), quantum), load(carry, FLOAT64, LANES)
-        low, high = (types.narrowed(value + end) for end in (rest - as_vector(bound), rest + as_vector(bound)))
+    def decide(tile: Value, work: Value, position: Value, target: Value, lanes: Value) -> Value:
+        correlation = _Correlation.of(tile, work)
+        low, high = types.ends(correlation.estimates(position), as_vector(correlation.error))
         _store_lanes(target, low, decided := low.equals(high).any() & lanes)
         return decided
 
     @unrolled
-    def quiet_lanes(data: Value, length: Value, scale: Value, position: Value) -> Value:
-        return (_read(data, length, scale, position) < 0.5).any()
+    def quiet_lanes(tile: Value, work: Value, position: Value) -> Value:
+        return (_Correlation.of(tile, work).read(position) < 0.5).any()
 
     @unrolled
-    def spoil(
-        data: Value, length: Value, scale: Value, position: Value, carry: Value,
-        target: Value, lanes: Value, more: Value,
-    ) -> Value:  # fmt: skip
-        terms, signs = _read(data, length, scale, position) + as_vector(more), load(carry, FLOAT64, LANES)
+    def add_signs(tile: Value, work: Value, position: Value, signs: Value) -> None:
+        store(signs, load(signs, FLOAT64, LANES) + _Correlation.of(tile, work).read(position))
+
+    @unrolled
+    def spoil(tile: Value, work: Value, position: Value, target: Value, lanes: Value, at: Value, more: Value) -> Value:
+        terms, signs = _Correlation.of(tile, work).read(position) + as_vector(more), load(at, FLOAT64, LANES)
         value = select(signs.apply("fabs") > terms - 0.5, signs * np.inf, signs.like(np.nan))
         _store_lanes(target, types.narrowed(value), spoiled := (terms > 0.5).any() & lanes)
         return spoiled
 
-    def settle(tile: Tile, work: OpenTile, action: int, amount: int, quantum: int) -> None:
-        data, length, scale = work.data, tile.length, tile.scale
+    def settle(tile: Tile, work: OpenTile, action: int, amount: int) -> None:
         for number in range(work.listed):
-            doubt, carry, settled = item(Doubt, work.doubts, number), work.carries + number * VECTOR_BYTES, 0
-            if action == CARRY:
-                add(data, length, scale, doubt.position, carry)
-                continue
+            doubt, signs, settled = item(Doubt, work.doubts, number), work.signs + number * VECTOR_BYTES, 0
             if action == ROUND:
-                settled = decide(data, length, scale, doubt.position, carry, doubt.target, doubt.open, amount, quantum)
-            elif action == SPOIL:
-                settled = spoil(data, length, scale, doubt.position, carry, doubt.target, doubt.open, amount)
+                settled = decide(tile, work, doubt.position, doubt.target, doubt.open)
+            elif action == BLOCK:
+                doubt.open = doubt.unsettled & quiet_lanes(tile, work, doubt.position)
+            elif action == ADD_SIGNS:
+                add_signs(tile, work, doubt.position, signs)
             else:
-                doubt.open = doubt.unsettled & quiet_lanes(data, length, scale, doubt.position)
+                settled = spoil(tile, work, doubt.position, doubt.target, doubt.open, signs, amount)
             doubt.unsettled, doubt.open = doubt.unsettled & ~settled, doubt.open & ~settled
-            _drop(carry)
-        if action != CARRY:
-            tidy(work, work.listed)
+        tidy(work, work.listed)
 
     return settle

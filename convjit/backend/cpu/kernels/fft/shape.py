@@ -12,6 +12,7 @@ from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 
+_FLOAT32_DIGITS = 24
 _STRIPS = np.unique(np.geomspace(1, 2**40, 256).astype(np.int64))  # every count up to 12, and then a tenth apart
 
 
@@ -23,7 +24,7 @@ class Task(NamedTuple):
     jobs: int  # for each tile's place
     outputs: float  # channels in a job
     kernels: int
-    has_doubts: bool
+    digits: int  # the bits that outputs are rounded to, or 0 if there are no doubts
     is_scattered: bool  # whether the cells of an input row lie apart
 
 
@@ -32,12 +33,27 @@ class Shape(NamedTuple):
     length: int  # of the transform
     cuts: Cuts
     cells: tuple[int, ...]  # that are staged along each axis
+    slices: int = 1
 
 
-def correlation_cycles(length: Any) -> Any:
+def correlation_cycles(length: Any, slices: Any = 1) -> Any:
     """To spread a sequence, and transform it there and back."""
-    table = tuning.FFT_CYCLES_PER_CELL
-    return length * np.interp(np.log2(length), [*table], [*table.values()])
+    table, cells = tuning.FFT_CYCLES_PER_CELL, length * slices
+    return cells * (np.interp(np.log2(cells), [*table], [*table.values()]) + (slices > 1) * tuning.SLICED_CELL_CYCLES)
+
+
+def finer_cycles(length: Any, slices: Any) -> Any:
+    """For a correlation in one slice more, for which the kernel is not prepared."""
+    return (1 + tuning.KERNEL_CORRELATIONS) * correlation_cycles(length, slices + 1)
+
+
+def slice_range(length: Any, taps: int) -> Any:
+    """The most quanta that a slice's cells may have, as a root of their mean square, for exact slices of the result.
+
+    Later slices have at most half as many. So the products in each of up to four exact slices of the result have norms
+    of under 1.6 pairs of first slices, and together they must err by under half a quantum.
+    """
+    return (2 * 1.6 * np.vectorize(error_bound)(length) * np.sqrt(length * float(taps))) ** -0.5
 
 
 def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
@@ -81,26 +97,28 @@ def choose_shape(task: Task) -> Shape:
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
     lengths = LENGTHS[int(np.searchsorted(LENGTHS, least)) :][: tuning.FFT_CHOICES]
-    length, z, y = np.ix_(lengths, *map(_strip_counts, cuts[:2]))
+    slices, length, z, y = np.ix_(tuning.FFT_SLICES[task.digits], lengths, *map(_strip_counts, cuts[:2]))
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     extent = np.maximum(pitch - cuts[2].window, 0) // cuts[2].cell_stride + 1
     x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, extent))
     places = float(prod(cut.subgrids for cut in cuts)) * z * y * x
-    cycles = np.where(pitch >= cuts[2].window, _cycles(task, length, rows, places), np.inf)
+    cycles = np.where(pitch >= cuts[2].window, _cycles(task, slices, length, rows, places), np.inf)
     best = np.unravel_index(cycles.argmin(), cycles.shape)
-    chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (length, z, y, x))
+    sliced, chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (slices, length, z, y, x))
     fitted = Cuts(*(cut._replace(strips=count) for cut, count in zip(cuts, strips, strict=True)))
-    return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)))
+    return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)), sliced)
 
 
-def _cycles(task: Task, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-    outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length)
+def _cycles(task: Task, slices: np.ndarray, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length, slices)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
     read = outputs * Cut.along(task.axes[2]).cell_stride
-    doubts = task.has_doubts * read * tuning.FFT_DOUBTS_PER_ERROR * np.vectorize(error_bound)(length) * np.sqrt(length)
-    sums = doubts * sum_cycles(task.axes, task.inputs) / tuning.QUICK_SUMS_PER_CAREFUL
-    remedies = np.minimum(sums, tuning.SPLIT_CORRELATIONS * correlation)
+    gain = slice_range(length, task.inputs * prod(axis.kernel for axis in task.axes)) ** (slices - 1)
+    error = np.vectorize(error_bound)(length) * np.sqrt(length) / gain
+    sums = read * tuning.FFT_DOUBTS_PER_ULP * error * 2.0**task.digits * sum_cycles(task.axes, task.inputs)
+    sums /= tuning.QUICK_SUMS_PER_CAREFUL if task.digits == _FLOAT32_DIGITS else 1
+    remedies = np.minimum(sums, finer_cycles(length, slices)) if task.digits else 0
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)
     job = task.outputs * (correlation + remedies + moves + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES)
     jobs, kernel = task.jobs * places, tuning.KERNEL_CORRELATIONS * correlation

@@ -1,14 +1,15 @@
 """Direct sums of single outputs.
 
-The careful sum defines an output. Products of float32 are exact in float64, and it adds them up with their rounding
-errors, in an order that only the kernel's shape decides. The quick sum is one more estimate of it, with its own bound.
+The careful sum defines an output. It adds up the products in float64 with all their rounding errors, in an order that
+only the kernel's shape decides. The quick sum is one more estimate of it, for float32, with its own bound.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.floats import as_float
+from convjit.backend.cpu.kernels.fft.floats import Sum, as_vector
 from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, OpenTile, QuickSums, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
@@ -22,6 +23,7 @@ from convjit.backend.cpu.simd import (
     loop,
     minimum,
     multiply_add,
+    select,
     shuffle,
     splat,
     store,
@@ -31,7 +33,7 @@ from convjit.backend.cpu.simd import (
 from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.problem.dtypes import FLOAT64, INT64
 
-_TOGETHER, _RUN = tuning.QUICK_SUMS_TOGETHER, tuning.QUICK_RUN_VECTORS * LANES
+_TOGETHER, _RUN = tuning.QUICK_SUMS_TOGETHER, tuning.SUM_RUN_VECTORS * LANES
 
 
 class _Output(NamedTuple):
@@ -66,51 +68,38 @@ def _sum_carefully(tile: Tile, work: OpenTile, outputs: int, chosen: int) -> Non
             tile.careful_sum(tile, work, output.position, output.target)
 
 
-class _Sum:
-    """A vector of sums, with what their rounding has lost."""
-
-    def __init__(self) -> None:
-        self.high, self.low = Register(constant(0.0, FLOAT64, LANES)), Register(constant(0.0, FLOAT64, LANES))
-
-    def add(self, term: Value) -> None:
-        before = self.high.value
-        self.high.value = total = before + term
-        share = total - before
-        self.low.value += (before - (total - share)) + (term - share)
-
-    def parts(self) -> tuple[Value, Value]:
-        """High and low, of all lanes together."""
-        distance = LANES
-        while distance := distance // 2:
-            partners = [lane ^ distance for lane in range(LANES)]
-            self.low.value += shuffle([self.low.value], partners)
-            self.add(shuffle([self.high.value], partners))
-        return shuffle([self.high.value], [0]), shuffle([self.low.value], [0])
-
-
 def _load(types: Types, start: Value, position: Value) -> Value:
     return convert(load(start + position * types.sums.itemsize, types.sums, LANES), FLOAT64)
 
 
-def _positions(rows: Value, row_count: Value, row_taps: Value) -> Iterator[Value]:
+def _runs(rows: Value, row_count: Value, row_taps: Value) -> Iterator[Iterator[Value]]:
+    """The positions of the kernel's vectors. Each run is added up apart, which keeps the errors small."""
     for row in loop(0, row_count):
-        yield from loop(word(rows, row), word(rows, row) + row_taps, LANES)
+        stop = word(rows, row) + row_taps
+        for start in loop(word(rows, row), stop, _RUN):
+            yield loop(start, minimum(start + _RUN, stop), LANES)
 
 
 @routine
 def careful_sum_routine(types: Types) -> CarefulSum:
     @unrolled
     def sum_floats(cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, target: Value) -> None:
-        total = _Sum()
-        for position in _positions(rows, row_count, row_taps):
-            total.add(_load(types, cells, position) * _load(types, taps, position))
-        high, low = total.parts()
-        store(target, types.narrowed(high + low))
+        total = Sum()
+        for positions in _runs(rows, row_count, row_taps):
+            run = Sum()
+            for position in positions:
+                cell, tap = _load(types, cells, position), _load(types, taps, position)
+                term = cell * tap
+                run.add(term, multiply_add(cell, tap, -term) if types.products_round else None)
+            total.add(run.high.value, run.low.value)
+        total.join_lanes()
+        high, low = total.high.value, total.low.value
+        store(target, shuffle([types.narrowed(select(low.is_nan(), high, high + low))], [0]))  # high may overflow
 
     @unrolled
     def sum_integers(cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, target: Value) -> None:
         total = Register(constant(0, types.sums, LANES))
-        for position in _positions(rows, row_count, row_taps):
+        for position in chain.from_iterable(_runs(rows, row_count, row_taps)):
             cell, tap = (load(start + position * types.sums.itemsize, types.sums, LANES) for start in (cells, taps))
             total.value += cell * tap
         store(target, across_lanes(total.value))
@@ -133,22 +122,21 @@ def quick_sums_routine(types: Types) -> QuickSums:
         zero = constant(0.0, FLOAT64, LANES)
         windows = [cells + word(outputs, 2 * number) * types.sums.itemsize for number in range(_TOGETHER)]
         # Each addition errs by a roundoff of its result, so the norm of the partial sums bounds the error.
-        totals, energies = [_Sum() for _ in windows], [Register(zero) for _ in windows]
-        for row in loop(0, row_count):
-            stop = word(rows, row) + row_taps
-            for start in loop(word(rows, row), stop, _RUN):
-                runs = [Register(zero) for _ in windows]
-                for position in loop(start, minimum(start + _RUN, stop), LANES):
-                    tap = _load(types, taps, position)
-                    for window, run, energy in zip(windows, runs, energies, strict=True):
-                        run.value = multiply_add(_load(types, window, position), tap, run.value)
-                        energy.value = multiply_add(run.value, run.value, energy.value)
-                for total, run in zip(totals, runs, strict=True):
-                    total.add(run.value)
+        totals, energies = [Sum() for _ in windows], [Register(zero) for _ in windows]
+        for positions in _runs(rows, row_count, row_taps):
+            runs = [Register(zero) for _ in windows]
+            for position in positions:
+                tap = _load(types, taps, position)
+                for window, run, energy in zip(windows, runs, energies, strict=True):
+                    run.value = multiply_add(_load(types, window, position), tap, run.value)
+                    energy.value = multiply_add(run.value, run.value, energy.value)
+            for total, run in zip(totals, runs, strict=True):
+                total.add(run.value)
         undecided = constant(0, INT64)
         for number, (total, energy) in enumerate(zip(totals, energies, strict=True)):
-            (high, low), error = total.parts(), across_lanes(energy.value).apply("sqrt") * splat(as_float(bound), 1)
-            least, most = types.narrowed(high + (low - error)), types.narrowed(high + (low + error))
+            total.join_lanes()
+            error = splat(across_lanes(energy.value).apply("sqrt"), LANES) * as_vector(bound)
+            least, most = (shuffle([end], [0]) for end in types.ends(total, error))
             store(word(outputs, 2 * number + 1), least)
             undecided |= (~least.equals(most)).any() << number
         return undecided

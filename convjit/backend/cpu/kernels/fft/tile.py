@@ -8,12 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.floats import INFINITY, product
-from convjit.backend.cpu.kernels.fft.spread import WHOLE, Spread
-from convjit.backend.cpu.kernels.fft.transform import Level, transform
-from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.memory import List, clear
-from convjit.backend.cpu.runtime.records import record
+from convjit.backend.cpu.kernels.fft.floats import Sum
+from convjit.backend.cpu.kernels.fft.spread import Spread, SpreadSlices
+from convjit.backend.cpu.runtime.memory import List
 from convjit.backend.cpu.simd import Value, convert
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64
@@ -33,30 +30,40 @@ class Types(NamedTuple):
     def are_floats(self) -> bool:
         return self.sums.kind == "f"
 
+    @property
+    def products_round(self) -> bool:
+        """Those of float32 are exact in float64."""
+        return self.rounding == FLOAT64
+
     def narrowed(self, value: Value) -> Value:
         """Adding zero takes the sign off a zero, which would depend on the rounding errors."""
         return convert(convert(value, self.rounding) + 0, self.sums)
 
+    def ends(self, estimate: Sum, error: Value) -> tuple[Value, Value]:
+        """What the ends of an interval round to."""
+        high, low = estimate.high.value, estimate.low.value
+        return self.narrowed(high + (low - error)), self.narrowed(high + (low + error))
+
 
 class OpenTile(NamedTuple):
-    """One tile in progress. The first eight are addresses."""
+    """One tile in progress. The first nine are addresses."""
 
     cells: int
     taps: int
-    spectrum: int  # of the taps
+    kernel: int  # the `Spectrum` of the taps, in the tile's first slicing
     data: int  # the last correlation
-    spare: int  # room for another spectrum, right after `data`
+    spare: int  # room for another `Spectrum`
     ones: int  # room for other taps
     doubts: int
-    carries: int  # a vector for each doubt, in which correlations add up
+    signs: int  # a vector for each doubt, in which the signs of its non-finite terms add up
+    slicing: int  # of the next estimate
     listed: int  # doubts
     open: int  # outputs that are unsettled, and weigh no loud cell
     crowded: int  # how many of those are not the first of their doubt
-    taps_norm: int  # these five are floats
-    norms: int  # the product of the taps' norm and the cells'
+    slices: int  # of the last correlation
+    quantum: int  # of its first slice; these three are floats
+    error: int  # that its outputs may have
     ceiling: int
-    quantum: int  # of the cells' coarse part
-    rest: int  # the norms of the correlations that the carries hold
     step: int
     channel: int  # of the result
 
@@ -70,19 +77,31 @@ class Doubt(NamedTuple):
     open: int
 
 
-class Correlate(Protocol):
-    """Correlates a part of the cells with a part of some taps, into `data`. Returns the product of their norms."""
+class Slicing(NamedTuple):
+    """A way to correlate: with both operands in so many slices."""
 
-    def __call__(
-        self, tile: Any, work: OpenTile, part: int, ceiling: int, quantum: int,
-        taps: int, taps_part: int, taps_ceiling: int, taps_quantum: int,
-    ) -> int: ...  # fmt: skip
+    slices: int
+    top: int  # the transform's first level
+    spread: SpreadSlices | None  # for several
+    cycles: int
+
+
+class Prepare(Protocol):
+    """Makes the `Spectrum` of `taps`."""
+
+    def __call__(self, tile: Any, slicing: Slicing, taps: int, spectrum: int) -> None: ...
+
+
+class Estimate(Protocol):
+    """Correlates the whole or the quiet `part` of the cells with the taps, into `data`, and bounds the error."""
+
+    def __call__(self, tile: Any, work: OpenTile, part: int) -> None: ...
 
 
 class Settle(Protocol):
     """Applies the last correlation to the doubts. `rounding.py` lists the actions."""
 
-    def __call__(self, tile: Any, work: OpenTile, action: int, amount: int, quantum: int) -> None: ...
+    def __call__(self, tile: Any, work: OpenTile, action: int, amount: int) -> None: ...
 
 
 class QuickSums(Protocol):
@@ -107,14 +126,19 @@ class Tile(NamedTuple):
     """What is the same for all tiles of a pass. Lengths and positions count cells."""
 
     length: int  # of the transform
-    top: int  # its first level
+    plain: Slicing  # one slice
+    first: Slicing
+    finer: Slicing  # one slice more than `first`
+    slice_step: int  # what a quantum's bits fall by, from one slice to the next
+    cells_grain: int  # these two floats take an operand's norm to the least quantum for its first slice
+    taps_grain: int
     scale: int  # a float: what a correlation is still to be multiplied by
     cells: int  # that outputs can read; those beyond `length` are zeros
     taps: int  # from the kernel's first to its last, in whole vectors
     cell_size: int
     cells_bytes: int  # these two include a vector of zeros
     taps_bytes: int
-    spectrum_bytes: int
+    slice_bytes: int
     plane: int  # these two are from one output to the next
     pitch: int
     rows: List  # where each row of the kernel starts
@@ -122,44 +146,10 @@ class Tile(NamedTuple):
     shifts: List  # that take a window's first cell to all its others, when each is taken once or not at all
     skips_zeros: bool
     bounds: Bounds
-    correlation_cycles: int
     sum_cycles: int  # for a careful one
     spread: Spread
-    correlate: Correlate
+    prepare: Prepare
+    estimate: Estimate
     settle: Settle
-    quick_sums: QuickSums | None  # for floats
+    quick_sums: QuickSums | None  # for float32
     careful_sum: CarefulSum
-
-
-@helper
-def spread_cells(tile: Tile, work: OpenTile, part: int, ceiling: int, quantum: int) -> int:
-    return tile.spread(work.data, tile.length >> 1, work.cells, tile.length >> 1, tile.cells, part, ceiling, quantum)
-
-
-@helper
-def spread_taps(tile: Tile, spectrum: int, taps: int, part: int, ceiling: int, quantum: int) -> int:
-    return tile.spread(spectrum, tile.length >> 1, taps, tile.length >> 1, tile.taps, part, ceiling, quantum)
-
-
-@routine
-def correlate_routine() -> Correlate:
-    def correlate(
-        tile: Tile, work: OpenTile, part: int, ceiling: int, quantum: int,
-        taps: int, taps_part: int, taps_ceiling: int, taps_quantum: int,
-    ) -> int:  # fmt: skip
-        norm, top = spread_cells(tile, work, part, ceiling, quantum), record(Level, tile.top)
-        spectrum, taps_norm = work.spectrum, work.taps_norm
-        if taps_part != WHOLE:
-            spectrum, taps_norm = work.spare, 0
-            if norm:
-                taps_norm = spread_taps(tile, spectrum, taps, taps_part, taps_ceiling, taps_quantum)
-            if not taps_norm:
-                clear(work.data, tile.spectrum_bytes)
-                return 0
-            transform(top, spectrum, 0)
-        norms = product(norm, taps_norm)
-        if norms < INFINITY:  # or else no bound holds, and nothing that is read off it counts
-            transform(top, work.data, spectrum)
-        return norms
-
-    return correlate

@@ -3,20 +3,22 @@
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
+
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import planar
 from convjit.backend.cpu.kernels.fft import layout
+from convjit.backend.cpu.kernels.fft.floats import INFINITY
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
 from convjit.backend.cpu.kernels.fft.remedies import NON_FINITE, Remedy, remedy_routine
 from convjit.backend.cpu.kernels.fft.shape import Shape, Task, choose_shape
 from convjit.backend.cpu.kernels.fft.spread import WHOLE
-from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types, spread_taps
-from convjit.backend.cpu.kernels.fft.transform import Level, transform
+from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
-from convjit.backend.cpu.runtime.machine import LINE
-from convjit.backend.cpu.runtime.memory import List, Tables, clear, get, put, quotient
+from convjit.backend.cpu.runtime.machine import FUSES_MULTIPLY_ADD, LINE
+from convjit.backend.cpu.runtime.memory import List, Tables, address, clear, quotient
 from convjit.backend.cpu.runtime.records import Record, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, pause_if_late
 from convjit.backend.cpu.tiling.blocks import Band, bands_of, blocks_in_groups
@@ -26,11 +28,10 @@ from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.transfer.pack import Transfer, bias_bytes, plan_bias, transfer
 from convjit.counts import ceil_div
 from convjit.problem import Problem, Reduction
-from convjit.problem.dtypes import FLOAT64
 
 
 class _Kernels(NamedTuple):
-    """A prepared kernel is a line with the norm of its taps, then their spectrum, and then the taps."""
+    """A prepared kernel is its taps, and then their `Spectrum`."""
 
     weights: Transfer
     group_outputs: int
@@ -62,8 +63,9 @@ class _Tiled(NamedTuple):
     thinning: _Thinning
     mend: Mend | None
     mending: Mending
-    cells: int  # these three are scratch
+    cells: int  # these four are scratch
     data: int
+    spare: int
     ones: int
 
 
@@ -74,8 +76,8 @@ def declines(problem: Problem) -> str | None:
         return "it computes weighted sums"
     if problem.precision == "highest":
         return "precision='highest' rules it out"
-    if Types.of(problem).rounding == FLOAT64 and problem.precision != "fast":
-        return "it takes float64 only under precision='fast'"
+    if Types.of(problem).products_round and problem.precision != "fast" and not FUSES_MULTIPLY_ADD:
+        return "without a fused multiply-add, it takes float64 only under precision='fast'"
     return None
 
 
@@ -99,7 +101,8 @@ def plan(problem: Problem) -> Pass:
         mend=mend_routine(problem) if problem.skip_padding else None,
         mending=plan_mending(problem, shape.cuts),
         cells=tables.scratch(tile.cells_bytes),
-        data=tables.scratch(2 * tile.spectrum_bytes),
+        data=tables.scratch(tile.finer.slices * tile.slice_bytes),
+        spare=tables.scratch(LINE + tile.finer.slices * tile.slice_bytes),
         ones=tables.scratch(0 if problem.skip_zeros else tile.taps_bytes),
     )
     data, shared = tables.add(tiled), kernels.distinct * kernels.are_shared
@@ -122,14 +125,14 @@ def _count_bands(problem: Problem) -> int:
 
 
 def _shape(problem: Problem) -> Shape:
-    x, bands = problem.x, _count_bands(problem)
+    x, bands, types = problem.x, _count_bands(problem), Types.of(problem)
     task = Task(
         axes=problem.axes,
         inputs=problem.group_inputs,
         jobs=problem.batch * bands,
         outputs=problem.y.shape[4] / bands,
         kernels=_distinct_kernels(problem),
-        has_doubts=problem.precision != "fast" and Types.of(problem).are_floats,
+        digits=np.finfo(types.rounding).nmant + 1 if types.are_floats and problem.precision != "fast" else 0,
         is_scattered=x.strides[3] != x.dtype.itemsize,
     )
     return choose_shape(task)
@@ -137,7 +140,7 @@ def _shape(problem: Problem) -> Shape:
 
 def _plan_kernels(problem: Problem, shape: Shape, tile: Tile, boxes: int, tables: Tables) -> _Kernels:
     assert problem.w is not None
-    distinct, nbytes = _distinct_kernels(problem), LINE + tile.spectrum_bytes + tile.taps_bytes
+    distinct, nbytes = _distinct_kernels(problem), tile.taps_bytes + LINE + shape.slices * tile.slice_bytes
     are_shared = boxes * problem.y.shape[4] > distinct and (distinct - 1) * nbytes <= tuning.MOST_SPECTRA_BYTES
     return _Kernels(
         weights=layout.plan_weights(problem, shape, tables),
@@ -169,13 +172,11 @@ def _kernel_at(kernels: _Kernels, context: Context, number: int) -> int:
 def _prepare_routine() -> Job:
     def prepare(plan: _Tiled, context: Context, number: int) -> None:
         tile, kernels = plan.tile, plan.kernels
-        kernel, group = _kernel_at(kernels, context, number), quotient(number, kernels.group_outputs)
-        spectrum, output = kernel + LINE, number - group * kernels.group_outputs
-        taps = spectrum + tile.spectrum_bytes
+        taps, group = _kernel_at(kernels, context, number), quotient(number, kernels.group_outputs)
+        output = number - group * kernels.group_outputs
         clear(taps, tile.taps_bytes)
         transfer(kernels.weights, context, group * kernels.group_pitch + output * kernels.output_pitch, taps)
-        put(kernel, 0, spread_taps(tile, spectrum, taps, WHOLE, 0, 0))
-        transform(record(Level, tile.top), spectrum, 0)
+        tile.prepare(tile, tile.first, taps, taps + tile.taps_bytes)
 
     return prepare
 
@@ -186,13 +187,13 @@ def _correlate_channel(plan: _Tiled, context: Context, box: Box, work: Record, t
     number = work.channel % kernels.distinct
     if not kernels.are_shared:
         kernels.prepare(plan, context, number)
-    kernel = _kernel_at(kernels, context, number)
-    work.taps_norm, work.spectrum, work.taps = get(kernel, 0), kernel + LINE, kernel + LINE + tile.spectrum_bytes
-    work.cells, work.data, work.ones = scratch + plan.cells, scratch + plan.data, scratch + plan.ones
-    work.spare, work.step = work.data + tile.spectrum_bytes, NON_FINITE
+    work.taps = _kernel_at(kernels, context, number)
+    work.kernel, work.cells, work.data = work.taps + tile.taps_bytes, scratch + plan.cells, scratch + plan.data
+    work.spare, work.ones = scratch + plan.spare, scratch + plan.ones
+    work.slicing, work.ceiling, work.step = address(tile.first), INFINITY, NON_FINITE
     clear(work.cells, tile.cells_bytes)
     stage_cells(plan.input, context, box, quotient(work.channel, kernels.group_outputs), work.cells)
-    work.norms = tile.correlate(tile, work, WHOLE, 0, 0, work.taps, WHOLE, 0, 0)
+    tile.estimate(tile, work, WHOLE)
     if plan.thinning.move:
         dense = record(Box, scratch + plan.thinning.box)
         dense.z, dense.y, dense.strides = box.z, box.y, plan.thinning.strides

@@ -5,11 +5,13 @@ ones, it is a complex polynomial modulo t^m - i, so real data needs no step of i
 is a remainder modulo t^n - r, into `radix` shorter ones. A block's twiddles are the same for all its butterflies, and
 nothing is ever reordered. The levels recurse, so each block goes there and back while it is in the cache.
 
-In memory, a vector of real parts and one of imaginary parts take turns. Together they are a point.
+In memory, a vector of real parts and one of imaginary parts take turns. Together they are a point. A sequence may
+come in slices that add up to it, and then their points take turns too, so that the upper levels take them all at once.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,7 +38,9 @@ _TWIDDLE_BYTES = 16
 ROUNDOFF = 2.0**-53
 _TWIDDLE_ERROR = 2.24 + 0.71  # a product, and the table
 _DFT_ERRORS = {2: 1, 4: 2, 8: 5.7, 3: 10, 5: 20}  # a sum for each doubling, and 2.7 for an eighth of a turn
-_OTHER_ERRORS = 12  # the spectra's product, the scale, the ends of the interval, int64 operands, and higher orders
+_OTHER_ERRORS = (
+    20  # the spectra's products and their sum, the scale, the interval's ends, int64 operands, and higher orders
+)
 
 
 class Transform(Protocol):
@@ -78,14 +82,14 @@ def radices(length: int) -> list[int]:
     return found
 
 
-def plan_transform(length: int, tables: Tables) -> int:
+def plan_transform(length: int, slices: int, tables: Tables) -> int:
     """The address of the top level."""
-    levels, nbytes = [], length * FLOAT64.itemsize
+    levels, nbytes = [], length * slices * FLOAT64.itemsize
     *upper, leaves = map(tables.keep, _twiddles(length))
     for radix, twiddles in zip(radices(length), upper, strict=True):
         nbytes //= radix
         levels.append(Level(_level_routine(radix), nbytes, twiddles))
-    return tables.list([*levels, Level(_leaf_routine(), POINT_BYTES, leaves)]).address
+    return tables.list([*levels, Level(_leaf_routine(slices), POINT_BYTES, leaves)]).address
 
 
 @lru_cache(maxsize=16)
@@ -166,28 +170,54 @@ def _level_routine(radix: int) -> Transform:
     return transform_blocks
 
 
+def _multiply(cells: Sequence[Complex], taps: Sequence[Complex]) -> list[Complex]:
+    """As in long multiplication, slice n gets the products of slices a and n - a. The last gets all the rest."""
+    factors = [tap.conjugate() for tap in taps]
+    columns = [factors[number::-1] for number in range(len(taps) - 1)] + [[*accumulate(factors[::-1], Complex.plus)]]
+    return [reduce(Complex.plus, map(Complex.times, cells, column)) for column in columns]
+
+
 @routine
-def _leaf_routine() -> Transform:
-    half_row = (LANES - 1) * _TWIDDLE_BYTES
+def _leaf_routine(slices: int) -> Transform:
+    half_row, pitch = (LANES - 1) * _TWIDDLE_BYTES, slices * POINT_BYTES
     lane_roots = roots(np.outer(range(1, LANES), range(LANES)), LANES**2)
+
+    def transform_square(square: Value, factors: Value, multiplies: Value, row: Value) -> None:
+        # After the transposition each lane is a block, with twiddles of its own.
+        twiddles = [
+            shared.times(Complex(*(constant(part.tolist(), FLOAT64, LANES) for part in (own.real, own.imag))))
+            for shared, own in zip(_load_twiddles(row + half_row, LANES - 1), lane_roots, strict=True)
+        ]
+
+        def split(start: Value) -> list[Complex]:
+            points = _split(_load_points(start, pitch, LANES), _load_twiddles(row, LANES - 1))
+            return _split(_transpose(points), twiddles)
+
+        def join(start: Value, points: Sequence[Complex]) -> None:
+            _store_points(start, pitch, _join(_transpose(_join(points, twiddles)), _load_twiddles(row, LANES - 1)))
+
+        if slices == 1:  # it stays in registers
+            points = split(square)
+            with when(~multiplies):
+                _store_points(square, pitch, points)
+            with when(multiplies):
+                taps = _load_points(factors, pitch, LANES)
+                join(square, [point.times(tap.conjugate()) for point, tap in zip(points, taps, strict=True)])
+            return
+        for start in loop(square, square + pitch, POINT_BYTES):
+            _store_points(start, pitch, split(start))
+        with when(multiplies):
+            for offset in loop(0, square.like(LANES * pitch), pitch):
+                operands = (_load_points(each + offset, POINT_BYTES, slices) for each in (square, factors))
+                _store_points(square + offset, POINT_BYTES, _multiply(*operands))
+            for start in loop(square, square + pitch, POINT_BYTES):
+                join(start, _load_points(start, pitch, LANES))
 
     @unrolled
     def transform_squares(data: Value, spectrum: Value, rows: Value, blocks: Value) -> None:
         for block in loop(0, blocks):
-            offset, row = block * (LANES * POINT_BYTES), rows + block * (2 * half_row)
-            points = _split(_load_points(data + offset, POINT_BYTES, LANES), _load_twiddles(row, LANES - 1))
-            # After the transposition each lane is a block, with twiddles of its own.
-            twiddles = [
-                shared.times(Complex(*(constant(part.tolist(), FLOAT64, LANES) for part in (own.real, own.imag))))
-                for shared, own in zip(_load_twiddles(row + half_row, LANES - 1), lane_roots, strict=True)
-            ]
-            points = _split(_transpose(points), twiddles)
-            with when(spectrum.equals(0)):
-                _store_points(data + offset, POINT_BYTES, points)
-            with when(~spectrum.equals(0)):
-                factors = map(Complex.conjugate, _load_points(spectrum + offset, POINT_BYTES, LANES))
-                points = _transpose(_join(list(map(Complex.times, points, factors)), twiddles))
-                _store_points(data + offset, POINT_BYTES, _join(points, _load_twiddles(row, LANES - 1)))
+            offset = block * (LANES * pitch)
+            transform_square(data + offset, spectrum + offset, ~spectrum.equals(0), rows + block * (2 * half_row))
 
     def transform_leaves(level: Level, data: int, spectrum: int, first_block: int, blocks: int) -> None:
         transform_squares(data, spectrum, level.twiddles + first_block * 2 * half_row, blocks)

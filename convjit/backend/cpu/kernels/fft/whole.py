@@ -76,9 +76,9 @@ def plan(problem: Problem) -> Pass:
         cells=cells,
         taps=cells + tile.cells_bytes,
         data=data,
-        spectrum=data + tile.spectrum_bytes,
+        spectrum=data + tile.slice_bytes,
     )
-    at, stretches = tables.add(whole), ceil_div(tile.spectrum_bytes // radix, _STRETCH)
+    at, stretches = tables.add(whole), ceil_div(tile.slice_bytes // radix, _STRETCH)
     steps = [
         *plan_bias(problem, tables),
         Step(_clear_routine(), at, ceil_div(data - cells, _CLEARED)),
@@ -88,7 +88,7 @@ def plan(problem: Problem) -> Pass:
         Step(_join_routine(), at, stretches),
         Step(_finish_routine(), at, layout.count_boxes(problem, pieces)),
     ]
-    return Pass(tables, steps, shape.cycles, shared_bytes=whole.spectrum + tile.spectrum_bytes)
+    return Pass(tables, steps, shape.cycles, shared_bytes=whole.spectrum + tile.slice_bytes)
 
 
 @routine
@@ -117,15 +117,15 @@ def _stage_routine() -> Job:
 def _split_routine() -> Job:
     def split_stretch(plan: _Whole, context: Context, job: int) -> None:
         """Of the cells or of the taps, in turn."""
-        tile, top, start = plan.tile, record(Level, plan.tile.top), (job >> 1) * _STRETCH
+        tile, top, start = plan.tile, record(Level, plan.tile.plain.top), (job >> 1) * _STRETCH
         target, source, count = (
             (plan.spectrum, plan.taps, tile.taps) if job & 1 else (plan.data, plan.cells, tile.cells)
         )
         nbytes = min(top.part_bytes - start, _STRETCH)
-        for offset in range(start, tile.spectrum_bytes, top.part_bytes):
+        for offset in range(start, tile.slice_bytes, top.part_bytes):
             first, pairs = quotient(offset, _PAIR_BYTES), quotient(nbytes, _PAIR_BYTES)
             cells = context.shared + source + first * tile.cell_size
-            tile.spread(context.shared + target + offset, pairs, cells, tile.length >> 1, count - first, WHOLE, 0, 0)
+            tile.spread(context.shared + target + offset, pairs, cells, tile.length >> 1, count - first, WHOLE, 0)
         plan.split(top, context.shared + target + start, nbytes)
 
     return split_stretch
@@ -134,7 +134,8 @@ def _split_routine() -> Job:
 @routine
 def _part_routine() -> Job:
     def correlate_part(plan: _Whole, context: Context, part: int) -> None:
-        start, below = context.shared + part * record(Level, plan.tile.top).part_bytes, item(Level, plan.tile.top, 1)
+        top = plan.tile.plain.top
+        start, below = context.shared + part * record(Level, top).part_bytes, item(Level, top, 1)
         below.transform(below, start + plan.spectrum, 0, part, 1)
         below.transform(below, start + plan.data, start + plan.spectrum, part, 1)
 
@@ -144,7 +145,7 @@ def _part_routine() -> Job:
 @routine
 def _join_routine() -> Job:
     def join_stretch(plan: _Whole, context: Context, job: int) -> None:
-        top, start = record(Level, plan.tile.top), job * _STRETCH
+        top, start = record(Level, plan.tile.plain.top), job * _STRETCH
         plan.join(top, context.shared + plan.data + start, min(top.part_bytes - start, _STRETCH))
 
     return join_stretch
@@ -157,7 +158,7 @@ def _finish_routine() -> Job:
         box, work = record(Box, context.scratch + result.box), record(OpenTile, context.scratch + result.work)
         find_box(result.cuts, number, box)
         prepare_result(result, context, box, 0)
-        work.data, work.norms = context.shared + plan.data, 0
+        work.data, work.slices, work.error = context.shared + plan.data, 1, 0
         result.read_box(tile, work, box, box.z.first * tile.plane + box.y.first * tile.pitch + box.x.first, box.target)
         result.finish_box(result.finish, context, box, 0, 1)
 
