@@ -75,6 +75,8 @@ def estimate_routine() -> Estimate:
         kernel = record(Spectrum, taps)
         _spread_slices(tile, slicing, cells, work.data, work.cells, tile.cells, part, work.ceiling, tile.cells_grain)
         norms, work.slices, work.error = product(cells.norm, kernel.norm), slicing.slices, INFINITY
+        if work.ceiling == INFINITY:
+            work.norms = norms
         if norms < INFINITY:  # or else no bound holds, and nothing that is read off counts
             transform(record(Level, slicing.top), work.data, taps + LINE)
             work.quantum = product(cells.quantum, kernel.quantum)

@@ -9,9 +9,16 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.fft.estimates import estimate_routine, prepare_routine
 from convjit.backend.cpu.kernels.fft.floats import DOUBLING, bits_of
 from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, settle_routine
-from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, finer_cycles, slice_range, sum_cycles
+from convjit.backend.cpu.kernels.fft.shape import (
+    MOST_SLICES,
+    Shape,
+    correlation_cycles,
+    finer_cycles,
+    slice_range,
+    sum_cycles,
+)
 from convjit.backend.cpu.kernels.fft.spread import spread_routine, spread_slices_routine
-from convjit.backend.cpu.kernels.fft.sums import careful_sum_routine, quick_sums_routine
+from convjit.backend.cpu.kernels.fft.sums import QUICK_OFFSET, careful_sum_routine, quick_sums_routine
 from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Slicing, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES, ROUNDOFF, error_bound, plan_transform
 from convjit.backend.cpu.runtime.jit import helper
@@ -28,7 +35,7 @@ from convjit.backend.cpu.transfer.pack import Dimension, Transfer, plan_transfer
 from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
-from convjit.problem.dtypes import FLOAT32, FLOAT64
+from convjit.problem.dtypes import FLOAT64
 
 _MORE_ADDITIONS = 16  # across the lanes of a careful sum, and of an estimate's slices
 
@@ -78,8 +85,10 @@ def _shifts(kernel: int, pitch: int) -> list[int]:
 def _bounds(length: int, rows: int, row_vectors: int) -> Bounds:
     """For a transform of `length`, and direct sums of such rows. The quick sum's includes the careful sum's."""
     run = min(row_vectors, tuning.SUM_RUN_VECTORS)
-    careful = 2 * ((run + rows * ceil_div(row_vectors, run) + _MORE_ADDITIONS) * ROUNDOFF) ** 2
-    quick = sqrt(rows * row_vectors * LANES) * (1.01 * ROUNDOFF + 4 * careful)
+    steps = run + rows * ceil_div(row_vectors, run) + _MORE_ADDITIONS
+    careful = 2 * (steps * ROUNDOFF) ** 2
+    # Each product leaves a rest, which is a roundoff of a quick sum's offset. The rests are added up in so many steps.
+    quick = (QUICK_OFFSET + 1.1) * ROUNDOFF * rows * row_vectors * LANES * steps * ROUNDOFF + 2 * careful
     return Bounds(*map(bits_of, (error_bound(length), careful, quick)))
 
 
@@ -99,7 +108,7 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
     is_rough = problem.precision == "fast" and types.are_floats
     length, slices, quanta = shape.length, shape.slices, float(slice_range(shape.length, prod(window)))
     plain, first = (_plan_slicing(types, length, n, correlation_cycles(length, n), tables) for n in (1, slices))
-    refines = types.are_floats and not is_rough
+    refines = types.are_floats and not is_rough and slices < MOST_SLICES
     return Tile(
         length=length,
         plain=plain,
@@ -127,7 +136,7 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
         prepare=prepare_routine(),
         estimate=estimate_routine(),
         settle=settle_routine(types),
-        quick_sums=quick_sums_routine(types) if types.rounding == FLOAT32 else None,
+        quick_sums=quick_sums_routine(types) if types.are_floats else None,
         careful_sum=careful_sum_routine(types),
     )
 

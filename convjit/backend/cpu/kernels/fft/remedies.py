@@ -18,7 +18,7 @@ from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Slicing, Tile,
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import address, clear, get
+from convjit.backend.cpu.runtime.memory import address, clear, get, quotient
 from convjit.backend.cpu.runtime.records import Record, item, record
 from convjit.backend.cpu.simd import Value, constant, convert, load, loop, select, store, unrolled
 from convjit.problem.dtypes import FLOAT64, INT64
@@ -72,11 +72,8 @@ def remedy_routine(types: Types) -> Remedy:
                 _estimate_quiet(tile, work)
             return _LOWER
         elif step == _FINER:
-            # Doubts on their own are near a tie by chance, and quick sums settle them.
-            sums = work.crowded + (work.open - work.crowded) // (
-                tuning.QUICK_SUMS_PER_CAREFUL if tile.quick_sums else 1
-            )
-            if work.slicing != address(tile.finer) and sums * tile.sum_cycles > tile.finer.cycles:
+            sums = quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL)
+            if record(Slicing, work.slicing).slices < tile.finer.slices and sums * tile.sum_cycles > tile.finer.cycles:
                 work.slicing = address(tile.finer)
                 return _QUIET
         else:

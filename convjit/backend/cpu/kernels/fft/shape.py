@@ -12,7 +12,7 @@ from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 
-_FLOAT32_DIGITS = 24
+MOST_SLICES = 4  # more would be finer than the careful sum
 _STRIPS = np.unique(np.geomspace(1, 2**40, 256).astype(np.int64))  # every count up to 12, and then a tenth apart
 
 
@@ -50,10 +50,10 @@ def finer_cycles(length: Any, slices: Any) -> Any:
 def slice_range(length: Any, taps: int) -> Any:
     """The most quanta that a slice's cells may have, as a root of their mean square, for exact slices of the result.
 
-    Later slices have at most half as many. So the products in each of up to four exact slices of the result have norms
-    of under 1.6 pairs of first slices, and together they must err by under half a quantum.
+    Later slices have at most half as many. So the products in each exact slice of the result have norms of under 1.3
+    pairs of first slices, and together they must err by under half a quantum.
     """
-    return (2 * 1.6 * np.vectorize(error_bound)(length) * np.sqrt(length * float(taps))) ** -0.5
+    return (2 * 1.3 * np.vectorize(error_bound)(length) * np.sqrt(length * float(taps))) ** -0.5
 
 
 def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
@@ -117,8 +117,7 @@ def _cycles(task: Task, slices: np.ndarray, length: np.ndarray, rows: np.ndarray
     gain = slice_range(length, task.inputs * prod(axis.kernel for axis in task.axes)) ** (slices - 1)
     error = np.vectorize(error_bound)(length) * np.sqrt(length) / gain
     sums = read * tuning.FFT_DOUBTS_PER_ULP * error * 2.0**task.digits * sum_cycles(task.axes, task.inputs)
-    sums /= tuning.QUICK_SUMS_PER_CAREFUL if task.digits == _FLOAT32_DIGITS else 1
-    remedies = np.minimum(sums, finer_cycles(length, slices)) if task.digits else 0
+    remedies = np.minimum(sums / tuning.QUICK_SUMS_PER_CAREFUL, finer_cycles(length, slices)) if task.digits else 0
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)
     job = task.outputs * (correlation + remedies + moves + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES)
     jobs, kernel = task.jobs * places, tuning.KERNEL_CORRELATIONS * correlation

@@ -1,7 +1,7 @@
 """Direct sums of single outputs.
 
 The careful sum defines an output. It adds up the products in float64 with all their rounding errors, in an order that
-only the kernel's shape decides. The quick sum is one more estimate of it, for float32, with its own bound.
+only the kernel's shape decides. The quick sum is one more estimate of it, with its own bound.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.floats import Sum, as_vector
+from convjit.backend.cpu.kernels.fft.floats import Sum, as_vector, product
 from convjit.backend.cpu.kernels.fft.tile import CarefulSum, Doubt, OpenTile, QuickSums, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES
 from convjit.backend.cpu.runtime.jit import helper, routine
@@ -25,7 +25,6 @@ from convjit.backend.cpu.simd import (
     multiply_add,
     select,
     shuffle,
-    splat,
     store,
     unrolled,
     word,
@@ -34,6 +33,7 @@ from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.problem.dtypes import FLOAT64, INT64
 
 _TOGETHER, _RUN = tuning.QUICK_SUMS_TOGETHER, tuning.SUM_RUN_VECTORS * LANES
+QUICK_OFFSET = 4  # times the norms, which no partial sum exceeds
 
 
 class _Output(NamedTuple):
@@ -117,32 +117,32 @@ def careful_sum_routine(types: Types) -> CarefulSum:
 def quick_sums_routine(types: Types) -> QuickSums:
     @unrolled
     def sum_windows(
-        cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value, bound: Value, outputs: Value
-    ) -> Value:
-        zero = constant(0.0, FLOAT64, LANES)
+        cells: Value, taps: Value, rows: Value, row_count: Value, row_taps: Value,
+        norms: Value, bound: Value, outputs: Value,
+    ) -> Value:  # fmt: skip
         windows = [cells + word(outputs, 2 * number) * types.sums.itemsize for number in range(_TOGETHER)]
-        # Each addition errs by a roundoff of its result, so the norm of the partial sums bounds the error.
-        totals, energies = [Sum() for _ in windows], [Register(zero) for _ in windows]
+        # A sum that starts far from zero stays within a factor of two, so what each step adds to it is known exactly.
+        offset, totals = as_vector(norms) * QUICK_OFFSET, [Sum() for _ in windows]
         for positions in _runs(rows, row_count, row_taps):
-            runs = [Register(zero) for _ in windows]
+            runs = [Sum(offset) for _ in windows]
             for position in positions:
                 tap = _load(types, taps, position)
-                for window, run, energy in zip(windows, runs, energies, strict=True):
-                    run.value = multiply_add(_load(types, window, position), tap, run.value)
-                    energy.value = multiply_add(run.value, run.value, energy.value)
+                for window, run in zip(windows, runs, strict=True):
+                    cell, before = _load(types, window, position), run.high.value
+                    run.high.value = multiply_add(cell, tap, before)
+                    run.low.value += multiply_add(cell, tap, before - run.high.value)
             for total, run in zip(totals, runs, strict=True):
-                total.add(run.value)
+                total.add(run.high.value - offset, run.low.value)
         undecided = constant(0, INT64)
-        for number, (total, energy) in enumerate(zip(totals, energies, strict=True)):
+        for number, total in enumerate(totals):
             total.join_lanes()
-            error = splat(across_lanes(energy.value).apply("sqrt"), LANES) * as_vector(bound)
-            least, most = (shuffle([end], [0]) for end in types.ends(total, error))
+            least, most = (shuffle([end], [0]) for end in types.ends(total, as_vector(bound)))
             store(word(outputs, 2 * number + 1), least)
             undecided |= (~least.equals(most)).any() << number
         return undecided
 
     def quick_sums(tile: Tile, work: OpenTile, outputs: int) -> int:
-        rows, bound = tile.rows, tile.bounds.quick_sum
-        return sum_windows(work.cells, work.taps, rows.address, rows.length, tile.row_taps, bound, outputs)
+        rows, bound = tile.rows, product(work.norms, tile.bounds.quick_sum)
+        return sum_windows(work.cells, work.taps, rows.address, rows.length, tile.row_taps, work.norms, bound, outputs)
 
     return quick_sums

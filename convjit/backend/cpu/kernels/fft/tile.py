@@ -61,8 +61,9 @@ class OpenTile(NamedTuple):
     open: int  # outputs that are unsettled, and weigh no loud cell
     crowded: int  # how many of those are not the first of their doubt
     slices: int  # of the last correlation
-    quantum: int  # of its first slice; these three are floats
+    quantum: int  # of its first slice; these four are floats
     error: int  # that its outputs may have
+    norms: int  # the product of the taps' norm and all the cells'
     ceiling: int
     step: int
     channel: int  # of the result
@@ -115,11 +116,11 @@ class CarefulSum(Protocol):
 
 
 class Bounds(NamedTuple):
-    """On errors, as floats. All are zero under "fast"."""
+    """On errors, as floats, for operands of norm one. All are zero under "fast"."""
 
-    transform: int  # these two are for operands of norm one
+    transform: int
     careful_sum: int
-    quick_sum: int  # for partial sums of norm one
+    quick_sum: int
 
 
 class Tile(NamedTuple):
@@ -128,7 +129,7 @@ class Tile(NamedTuple):
     length: int  # of the transform
     plain: Slicing  # one slice
     first: Slicing
-    finer: Slicing  # one slice more than `first`
+    finer: Slicing  # one slice more than `first`, if that would help
     slice_step: int  # what a quantum's bits fall by, from one slice to the next
     cells_grain: int  # these two floats take an operand's norm to the least quantum for its first slice
     taps_grain: int
@@ -151,5 +152,5 @@ class Tile(NamedTuple):
     prepare: Prepare
     estimate: Estimate
     settle: Settle
-    quick_sums: QuickSums | None  # for float32
+    quick_sums: QuickSums | None  # for floats
     careful_sum: CarefulSum

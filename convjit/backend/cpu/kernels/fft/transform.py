@@ -19,10 +19,10 @@ import numpy as np
 from convjit.backend.cpu.kernels.fft.butterflies import Complex, dft, inverse_dft
 from convjit.backend.cpu.kernels.fft.roots import roots
 from convjit.backend.cpu.runtime.jit import helper, routine
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address
 from convjit.backend.cpu.runtime.records import item
-from convjit.backend.cpu.simd import Value, constant, load, loop, splat, store, unrolled, when
+from convjit.backend.cpu.simd import Value, constant, load, loop, prefetch, splat, store, unrolled, when
 from convjit.backend.cpu.transfer.move import transposed
 from convjit.problem.dtypes import FLOAT64
 
@@ -196,7 +196,14 @@ def _leaf_routine(slices: int) -> Transform:
         def join(start: Value, points: Sequence[Complex]) -> None:
             _store_points(start, pitch, _join(_transpose(_join(points, twiddles)), _load_twiddles(row, LANES - 1)))
 
+        def prefetch_next(start: Value) -> None:
+            """One slice's share of the next square's factors."""
+            with when(multiplies):
+                for line in range(0, LANES * POINT_BYTES, LINE):
+                    prefetch(start + (LANES * pitch + line))
+
         if slices == 1:  # it stays in registers
+            prefetch_next(factors)
             points = split(square)
             with when(~multiplies):
                 _store_points(square, pitch, points)
@@ -205,6 +212,7 @@ def _leaf_routine(slices: int) -> Transform:
                 join(square, [point.times(tap.conjugate()) for point, tap in zip(points, taps, strict=True)])
             return
         for start in loop(square, square + pitch, POINT_BYTES):
+            prefetch_next(factors + (start - square) * LANES)
             _store_points(start, pitch, split(start))
         with when(multiplies):
             for offset in loop(0, square.like(LANES * pitch), pitch):
