@@ -159,7 +159,7 @@ MATVEC_ROWS_AHEAD = 8
 FEWEST_FFT_TAPS = 64  # with fewer it never wins, so no tile is looked for
 FFT_CHOICES = 32  # lengths that are tried, and cuts of each axis
 FFT_STRIPS_PER_WINDOW = 4  # a narrower strip would be nearly all halo
-FFT_CYCLES_PER_CELL = {12: 2.8, 15: 3.1, 17: 3.8, 18: 4.1, 19: 5.5, 21: 9.5, 23: 12}  # by log2 of the length
+FFT_CYCLES_PER_CELL = {12: 2.8, 15: 3.1, 17: 3.8, 18: 4.1, 19: 4.6, 21: 6.5, 22: 10, 23: 12}  # by log2 of the length
 FFT_MOVE_CYCLES = 0.5
 FFT_SCATTERED_MOVE_CYCLES = 1.5  # where a row's cells are not adjacent
 FFT_ROW_CYCLES = 30
@@ -180,6 +180,7 @@ IDLE_SHARE = 0.9
 WHOLE_FFT_CORRELATIONS = 2.1  # for both operands, with all moves
 WHOLE_FFT_CYCLES = 300_000  # for its steps to wait for each other, and to fetch each other's data
 FFT_STRETCH_BYTES = 16 << 10  # of each part, in one job of the top level
+FFT_CACHED_STRETCH_BYTES = 2 << 10  # of each part and slice, between spreading and the top level
 FFT_CLEARED_BYTES = 256 << 10
 FFT_PIECE_OUTPUTS = 16 << 10
 

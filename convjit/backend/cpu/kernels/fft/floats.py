@@ -3,7 +3,7 @@
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.transform import LANES
-from convjit.backend.cpu.simd import Register, Value, constant, shuffle, splat, unrolled
+from convjit.backend.cpu.simd import Register, Value, constant, select, shuffle, splat, unrolled
 from convjit.backend.cpu.simd.value import builder, llvm_type
 from convjit.problem.dtypes import FLOAT64, INT64
 
@@ -46,6 +46,13 @@ def product(first: Value, second: Value) -> Value:
 @unrolled
 def total(first: Value, second: Value) -> Value:
     return as_bits(as_float(first) + as_float(second))
+
+
+@unrolled
+def norm_of(energy: Value) -> Value:
+    """Infinite for a NaN too, and beyond `MOST_NORM`."""
+    norm = as_float(energy).apply("sqrt")
+    return as_bits(select(norm < MOST_NORM, norm, norm.like(np.inf)))
 
 
 class Sum:

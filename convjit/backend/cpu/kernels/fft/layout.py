@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.estimates import estimate_routine, prepare_routine
+from convjit.backend.cpu.kernels.fft.estimates import correlate_routine, estimate_routine
 from convjit.backend.cpu.kernels.fft.floats import DOUBLING, bits_of
 from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, settle_routine
 from convjit.backend.cpu.kernels.fft.shape import (
@@ -17,10 +17,17 @@ from convjit.backend.cpu.kernels.fft.shape import (
     slice_range,
     sum_cycles,
 )
-from convjit.backend.cpu.kernels.fft.spread import spread_routine, spread_slices_routine
+from convjit.backend.cpu.kernels.fft.spread import spread_routine
 from convjit.backend.cpu.kernels.fft.sums import QUICK_OFFSET, careful_sum_routine, quick_sums_routine
 from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Slicing, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import LANES, ROUNDOFF, error_bound, plan_transform
+from convjit.backend.cpu.kernels.fft.transform import (
+    LANES,
+    ROUNDOFF,
+    error_bound,
+    plan_transform,
+    radices,
+    sweep_routine,
+)
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables
@@ -93,8 +100,7 @@ def _bounds(length: int, rows: int, row_vectors: int) -> Bounds:
 
 
 def _plan_slicing(types: Types, length: int, slices: int, cycles: float, tables: Tables) -> Slicing:
-    spread = spread_slices_routine(types.sums, slices) if slices > 1 else None
-    return Slicing(slices, plan_transform(length, slices, tables), spread, int(cycles))
+    return Slicing(slices, plan_transform(length, slices, tables), spread_routine(types.sums, slices), int(cycles))
 
 
 def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
@@ -132,8 +138,10 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
         skips_zeros=problem.skip_zeros,
         bounds=Bounds(0, 0, 0) if is_rough else _bounds(length, len(rows), row_vectors),
         sum_cycles=sum_cycles(problem.axes, problem.group_inputs),
-        spread=spread_routine(types.sums),
-        prepare=prepare_routine(),
+        measure=spread_routine(types.sums, 0),
+        split=sweep_routine(radices(length)[0], False),
+        join=sweep_routine(radices(length)[0], True),
+        correlate=correlate_routine(),
         estimate=estimate_routine(),
         settle=settle_routine(types),
         quick_sums=quick_sums_routine(types) if types.are_floats else None,

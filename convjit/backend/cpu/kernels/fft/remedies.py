@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.estimates import Spectrum, count_terms, spread
+from convjit.backend.cpu.kernels.fft.estimates import count_terms, measure
 from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, MOST_NORM, bits_of, product
 from convjit.backend.cpu.kernels.fft.rounding import ADD_SIGNS, BLOCK, ROUND, SPOIL, tidy
-from convjit.backend.cpu.kernels.fft.spread import LOUD, QUIET, SIGNS
+from convjit.backend.cpu.kernels.fft.spread import LOUD, QUIET, SIGNS, Head
 from convjit.backend.cpu.kernels.fft.sums import sum_directly
 from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Slicing, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import LANES
@@ -96,7 +96,7 @@ def _lift_ceiling(work: Record) -> None:
 @helper
 def _lower_ceiling(tile: Tile, work: Record) -> None:
     """A loud cell's rounding errors drown the outputs that do not weigh it, so those get a correlation without it."""
-    norm = spread(tile, work.data, work.cells, tile.cells, QUIET, work.ceiling)
+    norm = measure(tile, work.cells, tile.cells, QUIET, work.ceiling)
     work.ceiling = max(min(work.ceiling, norm, _MOST_NORM) - tuning.CEILING_BITS * DOUBLING, 0)
     count_terms(tile, work, LOUD, work.ceiling, work.taps, LOUD, 0)
     tile.settle(tile, work, BLOCK, 0)
@@ -130,10 +130,10 @@ def _non_finite_helper(dtype: np.dtype) -> Any:
         count_terms(tile, work, SIGNS, INFINITY, taps, SIGNS, 0)
         tile.settle(tile, work, ADD_SIGNS, 0)
         non_finite_taps = 0
-        if record(Spectrum, work.kernel).norm == INFINITY:
+        if record(Head, work.kernel).norm == INFINITY:
             count_terms(tile, work, SIGNS, 0, taps, SIGNS, INFINITY)
             tile.settle(tile, work, ADD_SIGNS, 0)
-            root = spread(tile, work.spare, taps, tile.taps, LOUD, INFINITY)
+            root = measure(tile, taps, tile.taps, LOUD, INFINITY)
             non_finite_taps = product(root, root)
         if not tile.skips_zeros:
             counted = work.ones

@@ -79,9 +79,9 @@ def _strip_counts(cut: Cut) -> np.ndarray:
 
 
 def whole_shape(axes: tuple[Axis, ...], inputs: int) -> Shape:
-    """A single tile, whose transform has a level above the leaves."""
+    """A single tile."""
     depth, height, width = cells = tuple(_whole_cells(axis, axes) for axis in axes)
-    length = int(LENGTHS[1:][np.searchsorted(LENGTHS[1:], inputs * depth * height * round_up(width, LANES))])
+    length = int(LENGTHS[np.searchsorted(LENGTHS, inputs * depth * height * round_up(width, LANES))])
     cycles = tuning.WHOLE_FFT_CORRELATIONS * correlation_cycles(length) + tuning.WHOLE_FFT_CYCLES
     return Shape(float(cycles), length, Cuts(*map(Cut.along, axes)), cells)
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.floats import Sum
-from convjit.backend.cpu.kernels.fft.spread import Spread, SpreadSlices
+from convjit.backend.cpu.kernels.fft.spread import Head, Spread
+from convjit.backend.cpu.kernels.fft.transform import Sweep
 from convjit.backend.cpu.runtime.memory import List
 from convjit.backend.cpu.simd import Value, convert
 from convjit.problem import Problem
@@ -50,9 +51,9 @@ class OpenTile(NamedTuple):
 
     cells: int
     taps: int
-    kernel: int  # the `Spectrum` of the taps, in the tile's first slicing
+    kernel: int  # the spectrum of the taps in the tile's first slicing, after a line with its `Head`
     data: int  # the last correlation
-    spare: int  # room for another `Spectrum`
+    spare: int  # room for another such
     ones: int  # room for other taps
     doubts: int
     signs: int  # a vector for each doubt, in which the signs of its non-finite terms add up
@@ -83,14 +84,19 @@ class Slicing(NamedTuple):
 
     slices: int
     top: int  # the transform's first level
-    spread: SpreadSlices | None  # for several
+    spread: Spread
     cycles: int
 
 
-class Prepare(Protocol):
-    """Makes the `Spectrum` of `taps`."""
+class Correlate(Protocol):
+    """Leaves the spectrum of `count` cells in `data`, or, given another's, their correlation times half the length.
 
-    def __call__(self, tile: Any, slicing: Slicing, taps: int, spectrum: int) -> None: ...
+    `head` says which part. If it comes back with an infinite norm, `data` holds nothing of use.
+    """
+
+    def __call__(
+        self, tile: Any, slicing: Slicing, head: Head, data: int, cells: int, count: int, grain: int, spectrum: int
+    ) -> None: ...
 
 
 class Estimate(Protocol):
@@ -148,8 +154,10 @@ class Tile(NamedTuple):
     skips_zeros: bool
     bounds: Bounds
     sum_cycles: int  # for a careful one
-    spread: Spread
-    prepare: Prepare
+    measure: Spread
+    split: Sweep
+    join: Sweep
+    correlate: Correlate
     estimate: Estimate
     settle: Settle
     quick_sums: QuickSums | None  # for floats

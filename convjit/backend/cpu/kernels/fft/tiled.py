@@ -9,6 +9,7 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import planar
 from convjit.backend.cpu.kernels.fft import layout
+from convjit.backend.cpu.kernels.fft.estimates import prepare_kernel
 from convjit.backend.cpu.kernels.fft.floats import INFINITY
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
 from convjit.backend.cpu.kernels.fft.remedies import NON_FINITE, Remedy, remedy_routine
@@ -31,7 +32,7 @@ from convjit.problem import Problem, Reduction
 
 
 class _Kernels(NamedTuple):
-    """A prepared kernel is its taps, and then their `Spectrum`."""
+    """A prepared kernel is its taps, a line with a `Head`, and the spectrum."""
 
     weights: Transfer
     group_outputs: int
@@ -176,7 +177,7 @@ def _prepare_routine() -> Job:
         output = number - group * kernels.group_outputs
         clear(taps, tile.taps_bytes)
         transfer(kernels.weights, context, group * kernels.group_pitch + output * kernels.output_pitch, taps)
-        tile.prepare(tile, tile.first, taps, taps + tile.taps_bytes)
+        prepare_kernel(tile, tile.first, taps, taps + tile.taps_bytes)
 
     return prepare
 

@@ -18,10 +18,10 @@ import numpy as np
 
 from convjit.backend.cpu.kernels.fft.butterflies import Complex, dft, inverse_dft
 from convjit.backend.cpu.kernels.fft.roots import roots
-from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address
-from convjit.backend.cpu.runtime.records import item
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, item
 from convjit.backend.cpu.simd import Value, constant, load, loop, prefetch, splat, store, unrolled, when
 from convjit.backend.cpu.transfer.move import transposed
 from convjit.problem.dtypes import FLOAT64
@@ -30,7 +30,8 @@ LANES = lanes(FLOAT64)
 POINT_BYTES = 2 * VECTOR_BYTES
 _SHORTEST = 2 * LANES**2  # the real numbers in a leaf, which is a square of lanes
 _ODD_RADICES = (3, 5)
-LENGTHS = np.sort([_SHORTEST * radix << power for radix in (1, *_ODD_RADICES) for power in range(40)])
+# A leaf alone is left out, so that there is always a top level.
+LENGTHS = np.sort([_SHORTEST * radix << power for radix in (1, *_ODD_RADICES) for power in range(40)])[1:]
 _RADIX = 8 if LANES == 8 else 4  # only AVX-512 has both the registers and twiddles as memory operands
 _TWIDDLE_BYTES = 16
 
@@ -55,7 +56,8 @@ class Transform(Protocol):
 class Level(NamedTuple):
     """The next level's record follows this one."""
 
-    transform: Transform
+    transform: Transform  # the top level has none, and is swept instead
+    radix: int
     part_bytes: int  # of each part that a block is split into
     twiddles: int
 
@@ -64,12 +66,6 @@ class Sweep(Protocol):
     """Only the top level's butterflies that start in `nbytes` of its first part, one way."""
 
     def __call__(self, top: Level, data: int, nbytes: int) -> None: ...
-
-
-@helper
-def transform(top: Level, data: int, spectrum: int) -> None:
-    """Turn `data` into its spectrum, or, given another's, into their correlation times half the length."""
-    top.transform(top, data, spectrum, 0, 1)
 
 
 def radices(length: int) -> list[int]:
@@ -88,8 +84,8 @@ def plan_transform(length: int, slices: int, tables: Tables) -> int:
     *upper, leaves = map(tables.keep, _twiddles(length))
     for radix, twiddles in zip(radices(length), upper, strict=True):
         nbytes //= radix
-        levels.append(Level(_level_routine(radix), nbytes, twiddles))
-    return tables.list([*levels, Level(_leaf_routine(slices), POINT_BYTES, leaves)]).address
+        levels.append(Level(_level_routine(radix) if levels else NO_ROUTINE, radix, nbytes, twiddles))
+    return tables.list([*levels, Level(_leaf_routine(slices), LANES, POINT_BYTES, leaves)]).address
 
 
 @lru_cache(maxsize=16)

@@ -10,14 +10,15 @@ from typing import NamedTuple
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.fft import layout, tiled
+from convjit.backend.cpu.kernels.fft.estimates import line_on_stack, new_head, split_stretch
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
 from convjit.backend.cpu.kernels.fft.shape import whole_shape
 from convjit.backend.cpu.kernels.fft.spread import WHOLE
 from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES, Level, Sweep, radices, sweep_routine
+from convjit.backend.cpu.kernels.fft.transform import LANES, Level, radices
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
+from convjit.backend.cpu.runtime.memory import Tables, clear
 from convjit.backend.cpu.runtime.records import item, record
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.tiling.blocks import bands_of, blocks_in_groups
@@ -27,7 +28,7 @@ from convjit.backend.cpu.transfer.pack import Transfer, bias_bytes, plan_bias, t
 from convjit.counts import ceil_div
 from convjit.problem import Problem
 
-_STRETCH, _CLEARED, _PAIR_BYTES = tuning.FFT_STRETCH_BYTES, tuning.FFT_CLEARED_BYTES, POINT_BYTES // LANES
+_STRETCH, _CLEARED = tuning.FFT_STRETCH_BYTES, tuning.FFT_CLEARED_BYTES
 
 
 class _Whole(NamedTuple):
@@ -35,8 +36,6 @@ class _Whole(NamedTuple):
     weights: Transfer
     input: Input
     result: Result
-    split: Sweep
-    join: Sweep
     cells: int  # these four are in shared memory, in this order
     taps: int
     data: int
@@ -71,8 +70,6 @@ def plan(problem: Problem) -> Pass:
         weights=layout.plan_weights(problem, shape, tables),
         input=layout.plan_input(problem, shape, tables),
         result=layout.plan_result(problem, pieces, bands_of(blocks_in_groups(problem, 1), 1), tables),
-        split=sweep_routine(radix, False),
-        join=sweep_routine(radix, True),
         cells=cells,
         taps=cells + tile.cells_bytes,
         data=data,
@@ -115,20 +112,13 @@ def _stage_routine() -> Job:
 
 @routine
 def _split_routine() -> Job:
-    def split_stretch(plan: _Whole, context: Context, job: int) -> None:
-        """Of the cells or of the taps, in turn."""
-        tile, top, start = plan.tile, record(Level, plan.tile.plain.top), (job >> 1) * _STRETCH
-        target, source, count = (
-            (plan.spectrum, plan.taps, tile.taps) if job & 1 else (plan.data, plan.cells, tile.cells)
-        )
-        nbytes = min(top.part_bytes - start, _STRETCH)
-        for offset in range(start, tile.slice_bytes, top.part_bytes):
-            first, pairs = quotient(offset, _PAIR_BYTES), quotient(nbytes, _PAIR_BYTES)
-            cells = context.shared + source + first * tile.cell_size
-            tile.spread(context.shared + target + offset, pairs, cells, tile.length >> 1, count - first, WHOLE, 0)
-        plan.split(top, context.shared + target + start, nbytes)
+    def split_sequence(plan: _Whole, context: Context, job: int) -> None:
+        """A stretch of the cells or of the taps, in turn."""
+        tile, shared, head = plan.tile, context.shared, new_head(line_on_stack(), WHOLE, 0)
+        data, cells, count = (plan.spectrum, plan.taps, tile.taps) if job & 1 else (plan.data, plan.cells, tile.cells)
+        split_stretch(tile, tile.plain, head, shared + data, shared + cells, count, (job >> 1) * _STRETCH, _STRETCH)
 
-    return split_stretch
+    return split_sequence
 
 
 @routine
@@ -146,7 +136,7 @@ def _part_routine() -> Job:
 def _join_routine() -> Job:
     def join_stretch(plan: _Whole, context: Context, job: int) -> None:
         top, start = record(Level, plan.tile.plain.top), job * _STRETCH
-        plan.join(top, context.shared + plan.data + start, min(top.part_bytes - start, _STRETCH))
+        plan.tile.join(top, context.shared + plan.data + start, min(top.part_bytes - start, _STRETCH))
 
     return join_stretch
 
