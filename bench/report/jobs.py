@@ -48,7 +48,6 @@ _ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
 _FREEZE = "For inference, use `freeze`."
 _TRAIN = "Leave such layers as PyTorch's."
 KEEP = "Race your own case, and keep the peer if it wins."
-_FLOAT64 = 'A large float64 kernel takes the FFT only under `precision="fast"`. For the rest, race your own case.'
 _STAR = "Expect that cost: taps on different planes share no loads."
 _NETWORK_FAMILIES = "dense", "border", "depthwise"
 
@@ -91,7 +90,7 @@ _UNSEEN_JOBS = [
     _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
     _unseen("Layers in float64", ["double"], against="PyTorch"),
     _unseen("Tiny layers", ["small"], against=f"OpenCV, {_ENGINES}"),
-    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], _FLOAT64, in_readme=True),
+    Job("Random layers, pools and filters", "PyTorch, OpenCV, SciPy, NumPy", ["sweep"], KEEP, in_readme=True),
 ]
 _OTHER_JOBS = [
     Job("Layers and filters, channels first", f"OpenCV, {_ENGINES}", ["channels-first Conv"], "Try channels last."),

@@ -44,7 +44,7 @@ def measure(tile: Tile, cells: int, count: int, part: int, ceiling: int) -> int:
 def split_stretch(
     tile: Tile, slicing: Slicing, head: Head, data: int, cells: int, count: int, start: int, most: int
 ) -> None:
-    """Spread the top level's butterflies for up to `most` bytes of a slice from `start`, and split them while cached."""
+    """Spread up to `most` bytes of each top-level part and slice, from `start`, and split them while cached."""
     top, slices = record(Level, slicing.top), slicing.slices
     part_bytes = quotient(top.part_bytes, slices)
     nbytes = min(part_bytes - start, most)
