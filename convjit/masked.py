@@ -12,7 +12,7 @@ from convjit.arrays import device
 from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import is_float
-from convjit.problem.filters import factors_of
+from convjit.problem.factors import factors_of
 from convjit.problem.missing import check_kernel_sum
 
 
@@ -25,6 +25,8 @@ def execute(operation: Operation, operands: Sequence[Any], options: Mapping[str,
         check_bare(out, "out", honours_mask=True)
         if not isinstance(out, np.ma.MaskedArray):
             raise TypeError("x is a masked array, whose mask would be lost in an out that is not one.")
+        if out.hardmask:
+            raise ValueError("out has a hard mask, which would hide results; call out.soften_mask().")
         if np.shares_memory(np.ma.getmask(out), np.ma.getmask(x)):
             raise ValueError("out shares its mask with x, whose mask would be overwritten; call out.unshare_mask().")
     if getattr(kernel, "requires_grad", False):

@@ -35,7 +35,11 @@ def unlabel(array: Any, name: str, x: Any = None) -> Any:
         return array
     if hasattr(type(array), "data_vars"):
         raise TypeError(f"{name} is a Dataset; pass one of its variables, or use Dataset.map.")
-    return (array.transpose(*x.dims) if is_labelled(x) and set(array.dims) == set(x.dims) else array).data
+    if is_labelled(x) and set(array.dims) == set(x.dims):
+        return array.transpose(*x.dims).data
+    if any(names := _shared_names(array, x)) and len(names) == len(x.dims):
+        _check_lies_along(names, name, x.dims)
+    return array.data
 
 
 def number_axes(axes: Any, x: Any) -> Any:
@@ -85,11 +89,11 @@ def label(result: Any, x: Any) -> Any:
     return labelled
 
 
-def _shared_names(kernel: Any, x: Any) -> list[str | None]:
-    """For each axis of a labelled kernel, its name if x has that too. xarray's default names say nothing."""
-    if not (is_labelled(kernel) and is_labelled(x)):
+def _shared_names(array: Any, x: Any) -> list[str | None]:
+    """For each axis of a labelled array, its name if x has that too. xarray's default names say nothing."""
+    if not (is_labelled(array) and is_labelled(x)):
         return []
-    return [dim if dim in x.dims and dim != f"dim_{axis}" else None for axis, dim in enumerate(kernel.dims)]
+    return [dim if dim in x.dims and dim != f"dim_{axis}" else None for axis, dim in enumerate(array.dims)]
 
 
 def _lay(names: Sequence[str | None], name: str, x: Any, axes: Any) -> tuple[list[int], tuple[str, ...]]:
@@ -123,6 +127,6 @@ def _check_lies_along(names: Sequence[str | None], name: str, along: Sequence[st
     for own, dim in zip(names, along, strict=True):
         if own and own != dim:
             raise ValueError(
-                f"The dimension {own!r} of {name} would lie along {dim!r}, since this call runs along {along}. "
-                "Name the kernel's dimensions after those, or pass its values to have it read by position."
+                f"The dimension {own!r} of {name} would lie along {dim!r}, as its axes follow {along}. "
+                "Name its dimensions after those, or pass its values to have it read by position."
             )

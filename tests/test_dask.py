@@ -108,6 +108,17 @@ def test_a_layer_with_a_lazy_residual_under_threads():
     assert_same(layer(lazy).compute(scheduler="threads"), layer(layer(x, residual=x)))
 
 
+def test_each_chunk_of_channels_gets_its_own_slopes():
+    x, w = -IMAGE.reshape(6, 20, 6), np.ones((1, 1, 2, 9), np.float32)
+    call = partial(convjit.conv2d, w=w, groups=3, activation=("prelu", range(9)), backend="numpy")
+    assert_same(call(da.from_array(x, (4, 20, 2))).compute(), call(x))
+
+
+def test_a_masked_x_beside_a_lazy_kernel():
+    x = np.ma.masked_less([1.0, -9, -9, 4], 0)
+    assert convjit.filter1d(x, da.ones(2), padding="VALID", backend="numpy").compute().tolist() == [2, None, 8]
+
+
 def test_lists_and_a_lone_lazy_operand():
     expected = convjit.conv1d([1.0, 2, 3], [1, 10], 5)
     assert_same(convjit.conv1d(da.from_array([1.0, 2, 3], 2), [1, 10], 5).compute(), expected)
@@ -207,13 +218,8 @@ class ForeignArray(NDArrayOperatorsMixin):
     """Like CuPy's arrays, it speaks NumPy's protocols, lacks `np.block` and refuses to become a NumPy array."""
 
     def __init__(self, cells):
-        self.cells, self.shape, self.dtype, self.ndim, self.size = (
-            cells,
-            cells.shape,
-            cells.dtype,
-            cells.ndim,
-            cells.size,
-        )
+        self.cells = cells
+        self.shape, self.dtype, self.ndim, self.size = cells.shape, cells.dtype, cells.ndim, cells.size
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
@@ -265,6 +271,7 @@ def test_bad_options_fail_at_once_with_the_usual_message(options):
         (lambda x: convjit.conv2d(IMAGE, KERNEL, out=x[2:, 2:]), TypeError, "result.store"),
         (lambda x: convjit.conv2d(x[x[:, 0] > 50], KERNEL), ValueError, "compute_chunk_sizes"),
         (lambda x: convjit.conv2d(da.ma.masked_less(x, 5), KERNEL), TypeError, "masked"),
+        (lambda x: convjit.filter1d(da.ma.masked_less(x, 5), [1, -1]), ValueError, "sums to zero"),
         (lambda x: convjit.max_pool2d(x * 1j, 2), TypeError, "complex"),
         (lambda x: convjit.conv_transpose2d(x, KERNEL), TypeError, "conv_transpose2d does not take Dask"),
         (lambda x: convjit.conv_grad_input(x, KERNEL, (26, 32)), TypeError, "conv_grad_input does not take Dask"),

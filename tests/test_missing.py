@@ -151,6 +151,10 @@ MASKED = np.ma.array([1.0, 2, 3], mask=[0, 1, 0])
         (lambda: convjit.filter1d(MASKED, [1], out=np.ma.array(np.empty(3), mask=MASKED.mask)), ValueError, "shares"),
         (lambda: convjit.filter1d(MASKED.data, MASKED), TypeError, "mask would be lost"),
         (lambda: convjit.filter1d(MASKED * 1j, [1]), TypeError, "Complex"),
+        (lambda: convjit.filter1d(MASKED, [1j, 2j]), TypeError, "Complex"),
+        (lambda: convjit.filter1d(MASKED.data, ["a"], **OMIT), TypeError, "kernel has type"),
+        (lambda: convjit.filter1d(MASKED.data, [], **OMIT), ValueError, "at least 1"),
+        (lambda: convjit.filter1d(MASKED, [1], out=MASKED.copy().harden_mask()), ValueError, "hard mask"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(call, error, message):

@@ -13,7 +13,7 @@ from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
 from convjit.problem import OPERATIONS
 from convjit.problem.dtypes import is_float
-from convjit.problem.filters import factors_of, gain_of, join_factors, split_factors
+from convjit.problem.factors import factors_of, gain_of, join_factors, split_factors
 from convjit.problem.missing import check_kernel_sum, omits_nan
 
 

@@ -1,10 +1,7 @@
-"""What `ndimage` and `signal` share: arrays of any kind and of all SciPy's types, and a memory for arguments."""
+"""For `ndimage` and `signal`: the few steps that they take on arrays of any kind, and of all SciPy's types."""
 
 import sys
-from collections.abc import Callable
-from functools import lru_cache, wraps
-from types import FunctionType, NoneType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +10,6 @@ from convjit.api.route import is_lazy
 from convjit.arrays import device, host, libraries
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import named
-from convjit.problem.options import plain
-
-Result = TypeVar("Result")
-
-_CONSTANTS = (NoneType, bool, int, float, complex, str, FunctionType, np.dtype)
-_KEPT = 256
 
 
 def take(array: Any, name: str, honours_mask: bool = False) -> Any:
@@ -45,7 +36,7 @@ def give(result: Any, x: Any) -> Any:
 
 def dtype_of(array: Any) -> np.dtype:
     dtype = array.dtype
-    return dtype if isinstance(dtype, np.dtype) else named(str(dtype).removeprefix("torch."))
+    return dtype if isinstance(dtype, np.dtype) else named(str(dtype))
 
 
 def shape_of(array: Any) -> tuple[int, ...]:
@@ -59,7 +50,7 @@ def shape_of(array: Any) -> tuple[int, ...]:
 
 def astype(array: Any, dtype: np.dtype) -> Any:
     if host.is_tensor(array):
-        return array.to(getattr(sys.modules["torch"], dtype.name))
+        return array.to(getattr(namespace(array), dtype.name))
     if dtype_of(array) == dtype:
         return array
     return (array if hasattr(array, "astype") else device.as_host_input(array, "array")).astype(dtype)
@@ -85,38 +76,3 @@ def is_masked(array: Any) -> bool:
     if is_lazy(array):
         array = hosting.imported("convjit.dask.internals").sample(array)
     return isinstance(array, np.ma.MaskedArray)
-
-
-def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
-    """Keep what `derive` makes of arguments such as sizes and modes. It gets lists and arrays as tuples."""
-    for_frozen = lru_cache(_KEPT, typed=True)(derive)
-
-    @lru_cache(_KEPT, typed=True)
-    def for_constants(*arguments: Any) -> Result:
-        # torch.compile looks past a cache, and would go on into the planning.
-        if compiler := hosting.tracing_compiler():
-            return compiler.disable(lookup)(*arguments)
-        if not all(map(_is_constant, arguments)):
-            raise TypeError("A tensor can be hashed, but it can also change.")
-        return for_frozen(*map(_frozen, arguments))
-
-    @wraps(derive)
-    def lookup(*arguments: Any) -> Result:
-        try:
-            return for_constants(*arguments)
-        except TypeError:
-            pass  # and if `derive` raised it, it will again
-        return for_frozen(*map(_frozen, arguments))
-
-    return lookup
-
-
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, (*_CONSTANTS, np.generic))
-
-
-def _frozen(value: Any) -> Any:
-    if type(value) in _CONSTANTS or isinstance(value, np.dtype) or hasattr(value, "_fields"):
-        return value
-    value = plain(device.as_host_input(value, "an argument") if host.is_tensor(value) else value)  # never a traced one
-    return tuple(map(_frozen, value)) if np.iterable(value) and not isinstance(value, str | bytes) else value

@@ -109,16 +109,14 @@ def synchronize(stream: int) -> None:
 
 def order(first: int, then: int) -> None:
     """Make stream `then` wait for the work that is now queued on `first`. The host does not wait."""
-    event = _checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    _checked(api().cuEventRecord(event, first))
+    event = _record_event(first)
     _checked(api().cuStreamWaitEvent(then, event, 0))
     _checked(api().cuEventDestroy(event))
 
 
 def keep_until_done(owner: Any, stream: int) -> None:
     """Hold `owner` until the work now queued on `stream` has run. A later call lets it go."""
-    event = _checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    _checked(api().cuEventRecord(event, stream))
+    event = _record_event(stream)
     with _HELD_LOCK, outside_graphs():
         while _HELD and api().cuEventQuery(_HELD[0][0])[0] != _NOT_READY:
             _checked(api().cuEventDestroy(_HELD.popleft()[0]))
@@ -159,7 +157,7 @@ def outside_graphs(driver: Any = None) -> Iterator[None]:
 
 
 def stream_number(stream: int) -> int:
-    """Unlike a handle, it is never used again, and it tells apart the default streams of devices and threads.
+    """A number that no other stream ever has. A handle is reused, and is the same for all default streams.
 
     Asking for that of a recording stream spoils its capture, so a graph's pool goes by handles.
     """
@@ -192,6 +190,12 @@ def _describe(device: int) -> Gpu:
         attribute("MULTIPROCESSOR_COUNT"),
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
     )
+
+
+def _record_event(stream: int) -> Any:
+    event = _checked(api().cuEventCreate(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    _checked(api().cuEventRecord(event, stream))
+    return event
 
 
 def _free(driver: Any, context: int, pointer: int) -> None:

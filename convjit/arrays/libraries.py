@@ -199,5 +199,4 @@ def _is_on_gpu(array: Any) -> bool:
 
 @cache
 def _to_torch(dtype: np.dtype, device: int) -> dict[str, Any]:
-    torch = sys.modules["torch"]
-    return {"dtype": getattr(torch, dtype.name), "device": torch.device("cuda", device)}
+    return {"dtype": host.tensors().torch_type(dtype), "device": sys.modules["torch"].device("cuda", device)}

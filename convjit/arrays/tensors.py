@@ -31,7 +31,7 @@ class _Memory(ctypes.c_char * LARGEST_RESULT):  # type: ignore[misc]
 
 @cache
 def numpy_type(dtype: torch.dtype) -> np.dtype:
-    return named(str(dtype).removeprefix("torch."))
+    return named(str(dtype))
 
 
 @cache

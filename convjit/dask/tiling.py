@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from convjit.dask.chunks import OutputChunk
-from convjit.dispatch import Options
 from convjit.geometry import Axis, make_axis
 from convjit.problem import Call, Sliding
+from convjit.problem.activations import Leaky
+from convjit.problem.options import Options
 
 
 class Tiling(NamedTuple):
@@ -43,4 +44,7 @@ class Tiling(NamedTuple):
                 options["groups"] = len(groups)
             if len(sliding.padding_value) > 1:
                 options["padding_value"] = sliding.padding_value[groups.start * width : groups.stop * width]
+            if isinstance(sliding.activation, Leaky) and len(slopes := sliding.activation.slopes) > 1:
+                outputs = self.yields[sliding.channel_axis]
+                options["activation"] = "prelu", slopes[groups.start * outputs : groups.stop * outputs]
         return options

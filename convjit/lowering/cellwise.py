@@ -18,7 +18,7 @@ def temporary(slot: int, shape: Sequence[int], dtype: np.dtype, like: View) -> V
 
 def copy(source: View, target: View, sum_dtype: np.dtype, **fields: Any) -> Problem:
     """`target = activation(source + bias + residual)`, with those given as `fields`."""
-    axes = tuple(UNIT_AXIS._replace(size=size, outputs=size) for size in source.shape[1:4])
+    axes = tuple(UNIT_AXIS.over(size) for size in source.shape[1:4])
     problem = Problem(source, target, axes, source.shape[4], sum_dtype, sum_dtype, reduction=Reduction.MAXIMUM)
     return replace(problem, **fields)
 

@@ -2,6 +2,8 @@
 
 import operator
 import warnings
+from math import isfinite
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ _MODES = {
 def parse_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(ndim))
-    numbers = tuple(map(operator.index, axes if isinstance(axes, tuple) else (axes,)))
+    numbers = tuple(map(_axis_number, axes if isinstance(axes, tuple) else (axes,)))
     if not all(-ndim <= number < ndim for number in numbers):
         raise np.exceptions.AxisError(f"axes={axes} is out of range for an input of {ndim} axes.")
     if len({number % ndim for number in numbers}) < len(numbers):
@@ -33,7 +35,13 @@ def parse_axes(axes: Any, ndim: int) -> tuple[int, ...]:
 
 
 def parse_axis(axis: Any, ndim: int) -> int:
-    return normalize_axis_index(axis, ndim)
+    return normalize_axis_index(_axis_number(axis), ndim)
+
+
+def _axis_number(axis: Any) -> int:
+    if isinstance(axis, str):
+        raise TypeError(f"An axis can be a name, as {axis!r} is, only if the input is an xarray DataArray.")
+    return operator.index(axis)
 
 
 def per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
@@ -41,6 +49,14 @@ def per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
         return (value,) * count
     if len(value) != count:
         raise RuntimeError(f"{name}={value}: a sequence argument must have length equal to input rank, here {count}.")
+    return value
+
+
+def parse_number(name: str, value: Any) -> Any:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a real number, not {value!r}.")
+    if not isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}.")
     return value
 
 
@@ -70,7 +86,7 @@ def names_a_type(output: Any) -> bool:
 
 def parse_output_type(output: Any, is_complex: bool) -> np.dtype:
     spelled = isinstance(output, str)
-    dtype = np.dtype(output) if isinstance(output, type | np.dtype) else named(str(output).removeprefix("torch."))
+    dtype = np.dtype(output) if isinstance(output, type | np.dtype) else named(str(output))
     if is_complex and dtype.kind != "c" and not spelled:
         warnings.warn("promoting specified output dtype to complex", stacklevel=4)
         return np.promote_types(dtype, np.complex64)

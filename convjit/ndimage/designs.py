@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial.hermite_e import hermeval
 
-from convjit.ndimage.arguments import parse_axes, parse_axis, parse_mode, parse_origin, per_axis
+from convjit.ndimage.arguments import parse_axes, parse_axis, parse_mode, parse_number, parse_origin, per_axis
 from convjit.problem import Reduction
 from convjit.problem.options import LARGEST_OPTION
 
@@ -57,7 +57,7 @@ def box(ndim: int, axes: Any, reduction: str, size: Any, mode: Any, origin: Any)
     lines = [
         Line(axis, parse_origin(origin, int(size)), parse_mode(mode))
         for axis, size, mode, origin in zip(axes, sizes, modes, origins, strict=True)
-        if size > 1
+        if parse_number("size", size) > 1
     ]
     return Design([lines], Reduction(reduction))
 
@@ -82,7 +82,7 @@ def gaussian(
     lines = [
         _centred(axis, _gaussian_taps(sigma, order, truncate, radius), mode)
         for axis, sigma, order, mode, radius in zip(axes, sigmas, orders, modes, radii, strict=True)
-        if sigma > 1e-15
+        if parse_number("sigma", sigma) > 1e-15
     ]
     return Design([lines], differentiates=any(orders))
 
@@ -129,7 +129,9 @@ def _gaussian_derivatives(ndim: int, axes: Sequence[int], order: int, sigma: Any
 
 def _gaussian_taps(sigma: float, order: int, truncate: float, radius: Any) -> np.ndarray:
     """What correlates to a derivative of a Gaussian: a Hermite polynomial times the sampled, normalised bell."""
-    radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
+    if not parse_number("sigma", sigma):
+        raise ZeroDivisionError("sigma must not be 0 along one axis; gaussian_filter skips such an axis.")
+    radius = int(parse_number("truncate", truncate) * float(sigma) + 0.5) if radius is None else radius
     if not isinstance(radius, int) or not 0 <= radius <= LARGEST_OPTION:
         raise ValueError(f"Radius must be a nonnegative integer, at most {LARGEST_OPTION:,}, not {radius!r}.")
     if operator.index(order) < 0:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit.api.kinds import remembered
+from convjit.api.memo import remembered
 from convjit.dispatch import options_key
 from convjit.ndimage.designs import Design, Line
 from convjit.problem import OPERATIONS, Operation, Reduction

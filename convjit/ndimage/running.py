@@ -99,12 +99,13 @@ def _is_apart(out: Any, x: Any, kernel: Any) -> bool:
 
 
 def _take_output(output: Any, input: Any, x: Any) -> Any:
-    out = take(xarray.unlabel(output, "output", input), "output", honours_mask=is_masked(x))
+    given = xarray.unlabel(output, "output", input)
+    out = take(given, "output", honours_mask=is_masked(x))
     if is_lazy(x) or is_lazy(out):
         raise TypeError("With Dask arrays, whose result is lazy, output can only be a type; use result.store(target).")
     if is_masked(x) and not is_masked(out):
         raise TypeError("input is a masked array, whose mask would be lost in an output that is not one.")
-    if isinstance(output, list | tuple):
+    if out is not given and out.base is None:  # a copy, in which the result would be lost
         raise TypeError(f"output must be an array or a type, not a {type(output).__name__}.")
     if out.shape != x.shape:
         raise RuntimeError(f"output shape not correct: it is {(*out.shape,)}, and the input's is {(*x.shape,)}.")

@@ -1,6 +1,6 @@
 """Convolution, its transpose and its gradients: one layer, described once, and written in three directions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -25,6 +25,7 @@ from convjit.problem.layout import Layout, result_spec
 from convjit.problem.model import BIAS, FIRST, OUT, RESIDUAL, SECOND, Call, Direction, Problem, Sliding, Spec, View
 from convjit.problem.options import (
     PRECISIONS,
+    Options,
     is_sequence,
     parse_int,
     parse_layout,
@@ -35,7 +36,6 @@ from convjit.problem.options import (
 )
 from convjit.problem.window import Window, parse_padding_value, three_axes
 
-Options = Mapping[str, Any]
 Shape = tuple[int, ...]
 
 
@@ -65,11 +65,14 @@ class Layer:
 
     def forward(self, x_shape: Shape) -> tuple[tuple[Axis, ...], Shape]:
         """The axes over an input of this shape, and the output's shape."""
+        self.check_channels(x_shape)
+        axes = self.window.over(self.layout.size(x_shape), self.kernel)
+        return axes, self.layout.reshaped(x_shape, [axis.outputs for axis in axes], self.outputs)
+
+    def check_channels(self, x_shape: Shape) -> None:
         channels = self.layout.channels(x_shape)
         if channels != self.inputs or self.outputs % self.groups:
             raise ValueError(self._channel_mismatch(x_shape, channels))
-        axes = self.window.over(self.layout.size(x_shape), self.kernel)
-        return axes, self.layout.reshaped(x_shape, [axis.outputs for axis in axes], self.outputs)
 
     def axes_between(self, x_shape: Shape, dy_shape: Shape) -> tuple[Axis, ...]:
         axes, y_shape = self.forward(x_shape)
@@ -169,13 +172,13 @@ def weight_gradient(rank: int | None, operands: Sequence[Any], options: Options)
 def check_layer(w: Any, bias: Spec | None, options: Options) -> None:
     """Raise now what any call with these weights and options would."""
     layer = Layer.parse(None, "x", w.shape, w.shape, options)
-    size = layer.kernel
     for name, spec in ("w", w), ("bias", bias):
         if spec is not None:
             check_dtype(name, spec.dtype)
-    if layer.outputs % layer.groups:
-        layer.forward(layer.layout.reshaped(w.shape, size, layer.inputs))
-    _epilogue(layer, (w, w, bias, None, None), layer.layout.reshaped(w.shape, size, layer.outputs), terms=1)
+    # There is no x yet, so one of the kernel's size and the weights' type stands in.
+    x_shape, y_shape = (layer.layout.reshaped(w.shape, layer.kernel, count) for count in (layer.inputs, layer.outputs))
+    layer.check_channels(x_shape)
+    _epilogue(layer, (w, w, bias, None, None), y_shape, terms=1)
     parse_padding_value(options["padding_value"], layer.window.mode, layer.inputs, COMPLEX128)
     parse_name("precision", options["precision"], PRECISIONS)
 
@@ -211,9 +214,8 @@ def _epilogue(layer: Layer, operands: Sequence[Any], shape: Shape, terms: int) -
         fields["residual"] = layer.layout.view(RESIDUAL, residual)
     addends: list[np.dtype] = [spec.dtype for spec in (bias, residual) if spec is not None]
     types = product_types(x.dtype, w.dtype, addends, terms, activation not in (None, "relu", "relu6"))
-    if (
-        check_activation(activation, types.result) and types.sum == INT64
-    ):  # which would turn on the sign of a wrapped sum
+    check_activation(activation, types.result)
+    if activation and types.sum == INT64:  # it must not see the sign of a sum that has wrapped
         types = types._replace(unwraps=may_wrap(x.dtype, terms * magnitude(w.dtype)))
     return for_length(types, terms), fields
 

@@ -21,6 +21,8 @@ class Types(NamedTuple):
 
 
 def named(name: str) -> np.dtype:
+    """The type that NumPy or PyTorch prints so."""
+    name = name.removeprefix("torch.")
     if name == "bfloat16":
         # Only when it is needed, since it takes longer to import than all of this package.
         return np.dtype(hosting.imported("ml_dtypes").bfloat16)
@@ -60,7 +62,7 @@ def parse_dtype(value: Any) -> np.dtype:
     """A NumPy type from any spelling of it, PyTorch's included."""
     try:
         spelled = isinstance(value, str) or type(value).__module__ == "torch"
-        dtype = named(str(value).removeprefix("torch.")) if spelled else np.dtype(value)
+        dtype = named(str(value)) if spelled else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype must be a type such as 'float32' or numpy.uint8, not {value!r}.") from None
     dtype = dtype.newbyteorder("=") if not dtype.isnative else dtype

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convjit.problem.dtypes import Types, is_float
+from convjit.problem.dtypes import INTEGERS, Types, is_float
 from convjit.problem.model import FIRST, MASK, Missing
 from convjit.problem.options import parse_name
 
@@ -33,6 +33,8 @@ def with_marks(types: Types, missing: Missing | None) -> Types:
 def check_kernel_sum(factors: Sequence[np.ndarray]) -> None:
     """The cells that remain stand in for the others in proportion to the kernel's sum, so it must have one."""
     for factor in factors:
+        if not factor.size or not (is_float(factor.dtype) or factor.dtype in INTEGERS):
+            return  # the call is refused for that, with a better message
         taps = factor.astype(np.float64)
         rounding = np.finfo(np.float32 if factor.itemsize < 8 else np.float64).eps * np.abs(taps).sum()
         if abs(taps.sum()) <= rounding < np.inf:

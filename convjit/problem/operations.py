@@ -56,7 +56,8 @@ class Operation:
 
     @property
     def operand_names(self) -> tuple[str, ...]:
-        return (*(*self.inputs, "")[:2], "bias", "residual", "out")
+        first, *others = self.inputs
+        return first, others[0] if others else "", "bias", "residual", "out"
 
     @property
     def gives_weights(self) -> bool:

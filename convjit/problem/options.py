@@ -1,13 +1,15 @@
 """Reading names, counts and per-axis numbers in all their spellings."""
 
 import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
 from convjit.problem.bare import check_bare
+
+Options = Mapping[str, Any]
 
 # Border tables grow with the padding, so this bounds the memory that a plan can ask for.
 LARGEST_OPTION = 2**26

@@ -34,7 +34,7 @@ def _reduce(
     operands: Sequence[Any],
     kernel: Sequence[int],
     window: Window,
-    last: bool,
+    channels_last: bool,
     options: Mapping[str, Any],
 ) -> Call:
     x, rank = operands[FIRST], len(kernel)
@@ -43,7 +43,7 @@ def _reduce(
             f"x has shape {x.shape}; with {rank} spatial axes it needs {rank} axes (bare), {rank + 1} (with channels) "
             f"or {rank + 2} (with a batch too)."
         )
-    layout = Layout(rank, len(x.shape), last)
+    layout = Layout(rank, len(x.shape), channels_last)
     axes, channels = window.over(layout.size(x.shape), kernel), layout.channels(x.shape)
     missing, mask = parse_missing(operands, options), operands[MASK]
     types = with_marks(pool_types(x.dtype, reduction.selects, prod(kernel)), missing)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convjit.api.kinds import remembered
+from convjit.api.memo import remembered
 from convjit.dispatch import options_key
 from convjit.problem import OPERATIONS, Operation
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT64, is_float

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from convjit import xarray
-from convjit.api.kinds import astype, beside, dtype_of, give, remembered, shape_of, take
+from convjit.api.kinds import astype, beside, dtype_of, give, shape_of, take
+from convjit.api.memo import remembered
 from convjit.api.route import route
 from convjit.api.types import Array
 from convjit.arrays import device

@@ -15,7 +15,7 @@ from convjit.backend import Packs
 from convjit.problem import FIRST, OUT, SECOND, Operation
 from convjit.problem.bare import check_bare
 from convjit.problem.dtypes import check_dtype, is_bfloat16
-from convjit.problem.filters import join_factors
+from convjit.problem.factors import join_factors
 from convjit.problem.layout import Layout
 from convjit.problem.options import parse_layout
 from convjit.shortcut import VALUES_ONLY, is_plain_value

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from convjit.problem import Sliding
-from convjit.problem.filters import split_factors
+from convjit.problem.factors import split_factors
 from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.convolution import product
 from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
