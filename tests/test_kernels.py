@@ -100,3 +100,21 @@ def test_planar_channels_under_every_dilation(kernel):
     for dilation, length in product((2, 3, 8, 9, 40), (50, 701)):
         case = layer((length,), (3,), 1, 19, 16, layout="channels_first", dilation=dilation, padding="SAME")
         check(Target("cpu", kernel), case)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "inner", "planar"])
+def test_windows_with_gaps_between_them(kernel):
+    for (stride, dilation), mode in product(((4, 1), (7, 2)), ("zeros", "reflect")):
+        options = {"stride": stride, "dilation": dilation, "padding": 2, "padding_mode": mode}
+        check(Target("cpu", kernel), layer((23, 40, 37), (2, 3, 3), 1, 2, 3, layout="channels_first", **options))
+
+
+def test_planar_rows_that_are_read_in_place():
+    for size, padding in product(((16,), (241,), (40_003,), (3, 17), (300, 700), (9, 21, 35)), ("VALID", "SAME")):
+        case = layer(size, (3,) * len(size), 2, 3, 2, layout="channels_first", padding=padding, batch=2)
+        check(Target("cpu", "planar"), case)
+
+
+def test_inner_products_of_any_length():
+    for inputs, outputs, taps in (15, 1, 3), (33, 7, 1), (700, 2, 5), (5000, 3, 1), (16, 9, 150):
+        check(Target("cpu", "inner"), layer((170,), (taps,), 2, inputs, outputs, padding="SAME"))

@@ -51,7 +51,7 @@ class _Forward(NamedTuple):
 
 def forward_cycles(problem: Problem, staging: Staging, tiling: Tiling, spare_outputs: int, finishes: bool) -> float:
     """For all but the core, which may finish its sums itself."""
-    bands = len(tiling.bands)
+    bands, staging = len(tiling.bands), staging._replace(leaves_gaps=True)
     finish = 0 if finishes else finish_cycles(problem, staging.planar, spare_outputs, tiling.cuts.x, bands)
     return tiling.boxes * bands * tuning.BOX_CYCLES + stage_cycles(problem, staging, tiling.cuts, bands) + finish
 
@@ -67,7 +67,7 @@ def plan_forward(
     spare_outputs: int = 0,
 ) -> Pass:
     """`spare_outputs` is how many channels the core writes beyond the last of a block."""
-    source = plan_source(problem, staging, tiling, tables)
+    source = plan_source(problem, staging._replace(leaves_gaps=True), tiling, tables)
     finish = plan_finish(problem, staging.planar, spare_outputs, tiling, tables)
     boxes, table_bytes = tiling.boxes_per_job, table_entries(staging.planar, tiling) * WORD
     has_work = finish.epilogue or finish.result.move

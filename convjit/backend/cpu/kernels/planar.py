@@ -11,7 +11,7 @@ from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.records import WORD, item
-from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.runtime.schedule import Context, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.backend.cpu.tiling.jobs import Tiling
@@ -38,12 +38,18 @@ def declines(problem: Problem) -> str | None:
     return "it needs a whole kernel of weights" if is_separable else None
 
 
+def _staging(problem: Problem, row: Row) -> Staging:
+    x, is_unstrided = problem.x, all(axis.stride == 1 for axis in problem.axes) and len(row.segments) == 1
+    as_it_is = x.dtype == problem.sum_dtype and x.strides[3] == x.dtype.itemsize and place(x) != place(problem.y)
+    return Staging(planar=True, dtype=problem.sum_dtype, segments=row.segments, lends_rows=as_it_is and is_unstrided)
+
+
 def _lay_out(problem: Problem, cycles: float) -> tuple[SweepTile, Row, list[Block], Tiling]:
     shape = shape_for(problem)
     row = Row.along(problem.axes[2], shape.row_vectors * lanes(problem.sum_dtype))
     cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
     blocks = blocks_in_groups(problem, shape.outputs)
-    return shape, row, blocks, tile_rows(problem, cuts, row, blocks, cycles)
+    return shape, row, blocks, tile_rows(problem, cuts, row, blocks, cycles, _staging(problem, row).lends_rows)
 
 
 def cost(problem: Problem) -> float:
@@ -63,7 +69,7 @@ def cost(problem: Problem) -> float:
     packed_cells = 0 if problem.reuses_weights or problem.w is None else taps * problem.y.shape[4]
     return (
         slides * (per_slide + x.strips * tuning.SWEEP_CYCLES)
-        + forward_cycles(problem, Staging(True, problem.sum_dtype, segments=row.segments), tiling, 0, False)
+        + forward_cycles(problem, _staging(problem, row), tiling, 0, False)
         + packed_cells * tuning.PACKED_CELL_CYCLES
         + (terms + len(blocks)) * tuning.LISTED_TERM_CYCLES
     )
@@ -82,7 +88,7 @@ def plan(problem: Problem) -> Pass:
         block_bytes=layout.nbytes,
         channel_entries=z.halo * y.halo * WORD,
     )
-    staging = Staging(planar=True, dtype=dtype, segments=row.segments)
+    staging = _staging(problem, row)
     core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles)
 

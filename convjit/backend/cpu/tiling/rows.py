@@ -42,7 +42,9 @@ class Row(NamedTuple):
         return [segment * round_up(halo * item_size, VECTOR_BYTES) + cell * item_size for segment, cell in self.taps]
 
 
-def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float) -> Tiling:
+def tile_rows(
+    problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float, in_place: bool = False
+) -> Tiling:
     # Channels that share cache lines are staged together, and planes one at a time unless they are small.
     size, x = problem.sum_dtype.itemsize, problem.x
     shared_lines = abs(x.strides[4]) < abs(x.strides[3]) or abs(problem.y.strides[4]) < abs(problem.y.strides[3])
@@ -60,7 +62,8 @@ def tile_rows(problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[
     if cuts[1].outputs > 1:
         pixels = max(pixels, least_rows * cuts[2].unit)
     else:
-        pixels = max(pixels / tuning.SIGNAL_BOXES_PER_ROOM, tuning.WINDOWS_PER_BOX * cuts[2].window)
+        copies = not in_place or problem.axes[2].is_padded
+        pixels = max(pixels / (tuning.SIGNAL_BOXES_PER_ROOM if copies else 1), tuning.WINDOWS_PER_BOX * cuts[2].window)
     fitted = fit_box(cuts, pixels, tuning.MOST_HALO_ROOMS * L2_ROOM / cell_bytes, widest=pixels / least_rows)
     pixels = limit_by_halos(fitted, pixels, tuning.SMALL_PLANE_BYTES / cell_bytes)
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, bands)

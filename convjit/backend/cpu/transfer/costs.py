@@ -20,6 +20,8 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
     rows, columns, axis = planes * y.mean_halo, round(x.mean_halo), problem.axes[2]
     if staging.reads_in_place(problem):
         return rows * (tuning.LISTED_ROW_CYCLES + columns * tuning.LISTED_CELL_CYCLES)
+    z_share, y_share = (gaps.read / gaps.period for gaps in map(staging.gaps, (z, y)))
+    planes, rows = planes * z_share * staging.gaps(y).read, rows * z_share * y_share
     side, count = staging.side(channels), channels if bands == 1 else None
     border = min(ceil_div(axis.lead + max(axis.end - axis.size, 0), x.spacing * x.strips), columns)
     inside = Side(source.dtype, (source.strides[3] * x.spacing, source.strides[4]))
@@ -34,6 +36,8 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
         per_row += columns * channels * staging.dtype.itemsize * tuning.SPILLED_BYTE_CYCLES
     if not staging.planar and not staging.dense:  # pixels are padded to whole vectors
         per_row += columns * ceil_div(channels * staging.dtype.itemsize, VECTOR_BYTES) * tuning.COPIED_VECTOR_CYCLES
+    if staging.lends_rows:  # only boxes at the border are copied
+        per_row *= 1 - prod(max(1 - 2 * a.is_padded / c.strips, 0) for a, c in zip(problem.axes, cuts, strict=True))
     return len(staging.segments) * (planes * (1 + 2 * bool(border)) * tuning.MOVE_CYCLES + rows * per_row)
 
 

@@ -20,6 +20,13 @@ class Border(NamedTuple):
     halo: int
 
 
+class Gaps(NamedTuple):
+    """Along an axis whose windows lie apart, only the first `read` of every `period` halo cells are copied."""
+
+    period: int = 1
+    read: int = 1
+
+
 class Gather(Protocol):
     def __call__(
         self, source: Any, context: Context, box: Box, first_channel: int, channels: int, copy: int
@@ -34,6 +41,8 @@ class Source(NamedTuple):
     z: Border
     y: Border
     x: Border
+    z_gaps: Gaps
+    y_gaps: Gaps  # `y.spacing` is from one period to the next
     fill: int
     fill_row: int
     item_size: int
@@ -44,6 +53,7 @@ class Source(NamedTuple):
     segments: List  # a copied row holds these runs of halo cells, given as position offsets
     segment_bytes: int
     gather: Gather  # unless the input is read in place
+    least_lent_columns: int  # the rows of a planar box this wide that meets no border are read in place; or 0
     edges: int  # scratch
 
 
@@ -90,41 +100,49 @@ def next_run(border: Border, position: int, most: int) -> tuple[int, int, int]:
     return index, change, length
 
 
+@helper
+def _copy_rows(source: Source, plane: int, start: int, copy: int, box: Box, fill: int, channels: int, y: int) -> None:
+    """Rows of one plane, a period apart from `y` on, as few blocks as the border allows."""
+    strides, copied, period = source.strides, source.copy, source.y_gaps.period
+    position, left = box.y.position + y * source.y.spacing, box.y.cells - y
+    if period > 1:
+        position, left = box.y.position + quotient(y * source.y.spacing, period), quotient(left + period - 1, period)
+    while left:
+        row, row_change, rows = next_run(source.y, position, left)
+        x = segment = 0
+        while segment < source.segments.length:
+            across = box.x.position + get(source.segments.address, segment) + x * source.x.spacing
+            column, change, columns = next_run(source.x, across, box.x.cells - x)
+            marker = min(plane, row, column)
+            if marker < 0:
+                move, row_pitch, column_pitch, channel_pitch = source.move_fill, 0, 0, source.item_size
+                origin = fill + ~marker * source.fill_row
+            else:
+                move = source.move_inside if change == source.x.spacing else source.move_border
+                row_pitch, column_pitch, channel_pitch = row_change * strides.y, change * strides.x, strides.channel
+                origin = start + row * strides.y + column * strides.x
+            target = copy + y * copied.y + x * copied.x + segment * source.segment_bytes
+            move(
+                target, period * copied.y, copied.x, copied.channel,
+                origin, row_pitch, column_pitch, channel_pitch, rows, columns, channels,
+            )  # fmt: skip
+            x += columns
+            if x == box.x.cells:
+                x, segment = 0, segment + 1
+        y, position, left = y + rows * period, position + rows * source.y.spacing, left - rows
+
+
 @routine
 def gather_routine() -> Gather:
     def gather(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
-        """Copy a box's halo, as few blocks as its border allows."""
-        strides, copied = source.strides, source.copy
+        strides, fill = source.strides, source.fill + first_channel * source.item_size
         image = locate(context, source.start) + box.image * strides.image + first_channel * strides.channel
-        for z in range(box.z.cells):
-            plane = look_up(source.z, box.z.position + z * source.z.spacing)
-            y = 0
-            while y < box.y.cells:
-                row, row_change, rows = next_run(source.y, box.y.position + y * source.y.spacing, box.y.cells - y)
-                x = segment = 0
-                while segment < source.segments.length:
-                    position = box.x.position + get(source.segments.address, segment) + x * source.x.spacing
-                    column, change, columns = next_run(source.x, position, box.x.cells - x)
-                    marker = min(plane, row, column)
-                    if marker < 0:
-                        move, row_pitch, column_pitch, channel_pitch = source.move_fill, 0, 0, source.item_size
-                        start = source.fill + ~marker * source.fill_row + first_channel * source.item_size
-                    else:
-                        move = source.move_inside if change == source.x.spacing else source.move_border
-                        row_pitch, column_pitch, channel_pitch = (
-                            row_change * strides.y,
-                            change * strides.x,
-                            strides.channel,
-                        )
-                        start = image + plane * strides.z + row * strides.y + column * strides.x
-                    target = copy + z * copied.z + y * copied.y + x * copied.x + segment * source.segment_bytes
-                    move(
-                        target, copied.y, copied.x, copied.channel,
-                        start, row_pitch, column_pitch, channel_pitch, rows, columns, channels,
-                    )  # fmt: skip
-                    x += columns
-                    if x == box.x.cells:
-                        x, segment = 0, segment + 1
-                y += rows
+        for first in range(0, box.z.cells, source.z_gaps.period):
+            for z in range(first, first + source.z_gaps.read):
+                plane = look_up(source.z, box.z.position + z * source.z.spacing)
+                for y in range(source.y_gaps.read):
+                    _copy_rows(
+                        source, plane, image + plane * strides.z, copy + z * source.copy.z, box, fill, channels, y
+                    )
 
     return gather

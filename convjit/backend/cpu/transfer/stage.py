@@ -10,15 +10,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, pixel_pitch, skewed
+from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, pixel_pitch, skewed
 from convjit.backend.cpu.runtime.memory import Tables, address, put, quotient
 from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, locate, place
 from convjit.backend.cpu.simd.sequence import put_sequence
-from convjit.backend.cpu.tiling.boxes import Box, Strides
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Strides, Strip
 from convjit.backend.cpu.tiling.jobs import Tiling
-from convjit.backend.cpu.transfer.gather import Source, gather_routine, look_up, plan_border
+from convjit.backend.cpu.transfer.gather import Border, Gaps, Source, gather_routine, look_up, plan_border
 from convjit.backend.cpu.transfer.move import Side, mover
 from convjit.counts import round_up
 from convjit.geometry import ZERO
@@ -48,9 +48,14 @@ class Staging(NamedTuple):
     segments: Sequence[int] = (0,)
     via: np.dtype | None = None  # a type to round to on the way
     into: View | None = None  # gather into this, rather than into scratch memory
+    leaves_gaps: bool = False  # planes and rows that lie between windows are not copied
+    lends_rows: bool = False  # away from the border, planar rows are read in place
+
+    def gaps(self, cut: Cut) -> Gaps:
+        return Gaps(cut.cell_stride, cut.window) if self.leaves_gaps and cut.cell_stride > cut.window else Gaps()
 
     def reads_in_place(self, problem: Problem) -> bool:
-        """Rows are always copied: an image's pitch often puts them all in the same few cache sets."""
+        """Rows are mostly copied: an image's pitch often puts them all in the same few cache sets."""
         x = problem.x
         return not (self.planar or self.always_copy) and x.dtype == self.dtype and x.strides[4] == x.dtype.itemsize
 
@@ -91,12 +96,15 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         plan_border(a, cut.spacing, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
     )
     move_inside, move_border, move_fill = movers
+    y_gaps = Gaps() if readable else staging.gaps(tiling.cuts.y)
     return Source(
         start=place(x),
         strides=Strides(*x.strides),
         z=z,
-        y=y,
+        y=y._replace(spacing=y.spacing * y_gaps.period),
         x=columns,
+        z_gaps=staging.gaps(tiling.cuts.z),
+        y_gaps=y_gaps,
         fill=tables.keep(problem.fill),
         fill_row=x.shape[4] * size,
         item_size=size,
@@ -107,6 +115,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         segments=tables.list(staging.segments),
         segment_bytes=segment_bytes,
         gather=NO_ROUTINE if readable else gather_routine(),
+        least_lent_columns=lanes(staging.dtype) * staging.lends_rows,
         edges=tables.scratch(columns.halo * size_of(_Edge) if readable else 0),
     )
 
@@ -173,9 +182,33 @@ def _list_pixels_routine() -> Stage:
     return list_pixels
 
 
+@helper
+def _is_inside(border: Border, strip: Strip) -> bool:
+    return strip.position >= 0 and strip.position + (strip.cells - 1) * border.spacing < border.inside
+
+
+@helper
+def _lend_rows(source: Source, context: Context, box: Box, first_channel: int, channels: int) -> None:
+    strides, rows = source.strides, source.y.halo
+    start = locate(context, source.start) + box.image * strides.image + first_channel * strides.channel
+    start += box.z.position * strides.z + box.y.position * strides.y + box.x.position * strides.x
+    if source.z.halo * rows == 1:
+        put_sequence(box.sources, channels, start, strides.channel)
+        return
+    for channel in range(channels):
+        for z in range(box.z.cells):
+            first = start + channel * strides.channel + z * source.z.spacing * strides.z
+            entries = box.sources + (channel * source.z.halo + z) * rows * WORD
+            put_sequence(entries, box.y.cells, first, source.y.spacing * strides.y)
+
+
 @routine
 def _copy_rows_routine() -> Stage:
     def copy_rows(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
+        inside = _is_inside(source.z, box.z) and _is_inside(source.y, box.y) and _is_inside(source.x, box.x)
+        if inside and 0 < source.least_lent_columns <= box.x.length:
+            _lend_rows(source, context, box, first_channel, channels)
+            return
         source.gather(source, context, box, first_channel, channels, copy)
         rows = source.z.halo * source.y.halo
         for channel in range(channels):
