@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -103,20 +104,26 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
 
 
 def link(problems: Sequence[Pass], name: str) -> Runner:
-    """What solves `problems` in order on back end `name`. Their views may name any number of operands."""
-    module, passes = backend.load(name), lower(problems, name)
+    """What solves `problems` in order on back end `name`. Their views may name any number of operands.
+
+    One that is listed several times is planned once.
+    """
+    module, distinct = backend.load(name), {id(each): each for each in problems}
 
     def plan(part: Pass) -> Any:
         if isinstance(part, Problem):
             return choose(module.KERNELS, part).plan(part)
         return module.PLANNERS[type(part)](part)
 
-    return module.link([*map(plan, passes)], temporaries(passes))
+    lowered = lower([*distinct.values()], name)
+    planned = {key: [*map(plan, parts)] for key, parts in zip(distinct, lowered, strict=True)}
+    return module.link([part for each in problems for part in planned[id(each)]], temporaries(chain(*lowered)))
 
 
-def lower(problems: Sequence[Pass], name: str) -> list[Any]:
+def lower(problems: Sequence[Pass], name: str) -> list[list[Any]]:
+    """The passes that each one becomes."""
     module, spare = backend.load(name), -1 - len(temporaries(problems))
-    return [part for each in problems for part in (module.lower(each, spare) if isinstance(each, Problem) else [each])]
+    return [module.lower(each, spare) if isinstance(each, Problem) else [each] for each in problems]
 
 
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:

@@ -89,7 +89,7 @@ def _explain_request(request: Request) -> str:
 
 
 def _report(problems: Sequence[Problem], name: str) -> str:
-    passes = dispatch.lower(problems, name)
+    passes = [part for parts in dispatch.lower(problems, name) for part in parts]
     reports = Counter(_report_pass(part, name) for part in passes)
     lines = [report if count == 1 else f"{count} times {report}" for report, count in reports.items()]
     if len(passes) > 1:

@@ -1,6 +1,7 @@
 """More kinds of pass, for whole networks. Only the CPU has kernels for them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,4 +78,43 @@ class Chain:
         return [view for problem in self.problems for view in problem.views if view.slot not in between]
 
 
-Pass = Problem | Formula | Moments | Resample | Chain
+@dataclass(frozen=True)
+class Aim:
+    """From here on, the slot of each cursor starts where its target does. The caller leaves those slots empty."""
+
+    cursors: tuple[View, ...]
+    targets: tuple[View, ...]
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.cursors, *self.targets]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`passes`, once for each of `count` microbatches. The targets of `aim` have a row for each."""
+
+    passes: "tuple[Pass, ...]"
+    aim: Aim
+    count: int
+
+    @property
+    def views(self) -> list[View]:
+        return self.aim.views
+
+    def unrolled(self) -> "Iterator[Pass]":
+        for number in range(self.count):
+            yield replace(self.aim, targets=tuple(target.take(0, number, 1) for target in self.aim.targets))
+            yield from self.passes
+
+
+Pass = Problem | Formula | Moments | Resample | Chain | Aim | Repeat
+
+
+def with_views(value: Any, change: Callable[[View], View]) -> Any:
+    """A pass, or any part of one, with each of its views changed."""
+    if isinstance(value, View):
+        return change(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{field.name: with_views(getattr(value, field.name), change) for field in fields(value)})
+    return tuple(with_views(part, change) for part in value) if type(value) is tuple else value

@@ -16,6 +16,7 @@ from convjit.backend.cpu.kernels import (
     gradient,
     inner,
     matvec,
+    microbatch,
     moments,
     omit,
     pad,
@@ -31,7 +32,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.problem import Direction, Problem, View
-from convjit.problem.host_passes import Chain, Formula, Moments, Resample
+from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
 # These take a transpose in one pass.
 TRANSPOSE_KERNELS = [scatter.KERNEL, depthwise_transpose.KERNEL]
@@ -51,7 +52,13 @@ _KERNELS = [
 ]
 KERNELS = [*map(omit.counting_every_cell, _KERNELS), omit.KERNEL]
 
-PLANNERS = {Chain: chain.plan, Formula: formula.plan, Moments: moments.plan, Resample: resample.plan}
+PLANNERS = {
+    Aim: microbatch.plan,
+    Chain: chain.plan,
+    Formula: formula.plan,
+    Moments: moments.plan,
+    Resample: resample.plan,
+}
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:

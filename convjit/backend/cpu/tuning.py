@@ -4,7 +4,7 @@ Costs are in cycles of one core. Unless a comment says otherwise, a number is th
 two Zen 5 cores, over the shapes in bench/shapes.
 """
 
-from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, LINE, REGISTERS, VECTOR_BYTES
+from convjit.backend.cpu.runtime.machine import L1_BYTES, L2_BYTES, L3_BYTES, LINE, REGISTERS, VECTOR_BYTES
 
 # The shares of a core's caches that a job's own data may fill.
 L1_ROOM = L1_BYTES * 2 // 3
@@ -265,6 +265,11 @@ SLAB_CYCLES = 1500  # to start one layer on one slab
 BARRIER_CYCLES = 3000  # for each thread
 SHARED_BYTES_PER_CYCLE = 16  # of data that may be in another core's cache
 SPILLED_BYTES_PER_CYCLE = 8  # in addition, of data that outgrows the second-level caches
+
+# Microbatches
+MICROBATCH_BYTES = L3_BYTES // 2  # of one pass's tensors
+MICROBATCH_CYCLES = 30_000  # to start one pass on one, and wait for it
+REREAD_WEIGHT_CYCLES = 0.3  # for a byte, which the other layers have pushed out of the cache
 
 # Costs that choose between the kernels for a convolution. `python -m bench.fit` fits these to timings of random layers.
 BOX_CYCLES = 120  # to find one, and call stage and finish on it

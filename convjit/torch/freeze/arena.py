@@ -1,12 +1,11 @@
 """Lays a stretch's buffers out in one block of memory, where those that are never alive together overlap."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 from convjit.counts import round_up
-from convjit.problem import Problem, View
-from convjit.problem.host_passes import Formula, Pass
+from convjit.problem import Problem
+from convjit.problem.host_passes import Formula, Pass, Repeat
 
 _ALIGNMENT = 256  # whole cache lines, and what a GPU's allocator gives
 
@@ -19,19 +18,12 @@ class _Block:
     offset: int = 0
 
 
-def with_views(one_pass: Any, change: Callable[[View], View]) -> Any:
-    def changed(value: Any) -> Any:
-        if isinstance(value, View):
-            return change(value)
-        if isinstance(value, Problem):
-            return with_views(value, change)
-        return (*map(changed, value),) if type(value) is tuple else value
-
-    return replace(one_pass, **{field.name: changed(getattr(one_pass, field.name)) for field in fields(one_pass)})
-
-
-def lay_out(passes: Sequence[Pass], nbytes: Mapping[int, int]) -> dict[int, int]:
-    """The offset of each buffer in `nbytes`, which are by slot."""
+def lay_out(passes: Sequence[Pass], slots: Container[int]) -> dict[int, int]:
+    """The offset of the buffer in each of `slots`."""
+    # What a repeat's cursors point at lives from its start to its end.
+    passes = [part for each in passes for part in ((each, *each.passes, each) if isinstance(each, Repeat) else [each])]
+    by_end = sorted((view for each in passes for view in each.views), key=lambda view: view.end)
+    nbytes = {view.slot: view.end for view in by_end if view.slot in slots}
     last_uses = {view.slot: number for number, each in enumerate(passes) for view in each.views}
     blocks: dict[int, _Block] = {}
     for number, each in enumerate(passes):

@@ -12,9 +12,8 @@ from torch.fx import Node
 from convjit.lowering import cellwise
 from convjit.problem import OPERATIONS, View
 from convjit.problem.dtypes import floating
-from convjit.problem.host_passes import Formula, Moments, Pass, Resample
+from convjit.problem.host_passes import Formula, Moments, Pass, Resample, with_views
 from convjit.torch.freeze import formulas, views, windows
-from convjit.torch.freeze.arena import with_views
 from convjit.torch.freeze.cells import (
     Cells,
     as_pixels,

@@ -12,6 +12,7 @@ from convjit.arrays import device, driver
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import Runner
 from convjit.problem import View, temporaries
+from convjit.problem.host_passes import Repeat, with_views
 from convjit.torch.freeze import arena
 from convjit.torch.freeze.cells import Cells
 from convjit.torch.freeze.constants import Constants
@@ -23,10 +24,11 @@ class _Plan(NamedTuple):
     run: Runner
     buffers: list[tuple[int, torch.dtype]]  # the cells and type of each that outlives the stretch
     outputs: list[tuple[int, Tensor]]  # the buffer and layout of each
+    cursors: list[None]
 
 
 class Stretch:
-    """The slots of its plan are the first input, the constants, the other inputs, and the buffers of the outputs.
+    """The slots of its plan are the first input, the constants, the other inputs, the outputs' buffers and cursors.
 
     So the weights have the same slots for any shape of input, and are packed once for all.
     """
@@ -50,7 +52,7 @@ class Stretch:
             plan = self._plans[layouts] = _on_device_of(first, self._plan, inputs, isinstance(first, DeviceArray))
         buffers = [torch.empty(cells, dtype=dtype, device=inputs[0].device) for cells, dtype in plan.buffers]
         operands = [first, *self._arrays, *others, *(device.as_input(buffer, "a result") for buffer in buffers)]
-        _on_device_of(first, plan.run, operands, self._packs)
+        _on_device_of(first, plan.run, operands + plan.cursors, self._packs)
         return [buffers[n].as_strided(like.shape, like.stride(), like.storage_offset()) for n, like in plan.outputs]
 
     def _plan(self, inputs: Sequence[Tensor], on_gpu: bool) -> _Plan:
@@ -60,23 +62,27 @@ class Stretch:
         lowered = Lowering(self.nodes, given, self._wanted)
         outputs = [lowered.cells[node] for node in self.outputs]
         types = {cells.slot: cells.layout.dtype for cells in outputs}
-        kept = [*types]
-        spare = {slot: nbytes for slot, nbytes in lowered.nbytes.items() if slot not in types}
-        passes = lowered.passes
+        kept, spare, passes = [*types], lowered.nbytes.keys() - types, lowered.passes
         if not on_gpu:
-            passes = hosting.imported("convjit.backend.cpu.kernels.chain").find_chains(passes, spare)
-        offsets, arena_slot = arena.lay_out(passes, spare), -1 - len(temporaries(passes))
+            cpu = hosting.imported("convjit.backend.cpu")
+            passes = cpu.microbatch.find_repeats(passes, range(len(given)), spare, len(given) + len(lowered.nbytes))
+            passes = cpu.chain.find_chains(passes, spare)
+        cursors = sorted({cursor.slot for each in passes if isinstance(each, Repeat) for cursor in each.aim.cursors})
+        offsets, arena_slot = arena.lay_out(passes, spare), -1 - len(temporaries(lowered.passes))
+        slots = {slot: final for final, slot in enumerate(kept + cursors, len(given))}
 
         def in_final_slot(view: View) -> View:
             if view.slot in offsets:
                 return view._replace(slot=arena_slot, offset=offsets[view.slot] + view.offset)
-            return view._replace(slot=len(given) + kept.index(view.slot)) if view.slot in types else view
+            return view._replace(slot=slots.get(view.slot, view.slot))
 
-        passes = [arena.with_views(each, in_final_slot) for each in passes]
+        passes = [with_views(each, in_final_slot) for each in passes]
+        passes = [part for each in passes for part in (each.unrolled() if isinstance(each, Repeat) else [each])]
         return _Plan(
             dispatch.link(passes, backend.resolve(dispatch.backend_name("auto", on_gpu))),
             [(lowered.nbytes[slot] // dtype.itemsize, dtype) for slot, dtype in types.items()],
             [(kept.index(cells.slot), cells.layout) for cells in outputs],
+            [None] * len(cursors),
         )
 
 

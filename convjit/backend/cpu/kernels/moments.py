@@ -51,6 +51,7 @@ class _Moments(NamedTuple):
     groups: int
     members: int
     y: Place
+    to_scale: int  # from a mean in y
     epsilon: int  # its address
     shares: int  # of all the groups, for the jobs that write y
     parts: int  # of a set's rows, each with sums of its own in shared memory
@@ -75,6 +76,7 @@ def plan(moments: Moments) -> Pass:
         groups=groups,
         members=members,
         y=place(moments.y),
+        to_scale=moments.y.strides[0],
         epsilon=tables.keep(np.array([moments.epsilon or 0.0])),
         shares=min(jobs, sets * groups),
         parts=parts,
@@ -150,7 +152,7 @@ def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool) -> Job:
         for number in range(quotient(job * count, plan.shares), quotient((job + 1) * count, plan.shares)):
             own_set = quotient(number, plan.groups)
             cells = x + own_set * plan.set_stride + (number - own_set * plan.groups) * plan.group_stride
-            sum_group(cells, plan.members, y + number * result_size, count * result_size, plan.epsilon)
+            sum_group(cells, plan.members, y + number * result_size, plan.to_scale, plan.epsilon)
 
     return groups_job
 
@@ -239,7 +241,7 @@ def _combine_routine(dtype: np.dtype, result: np.dtype, spreads: bool, has_membe
         x, set_bytes = locate(context, plan.x) + job * plan.set_stride, plan.groups * result_size
         combine(
             x, context.shared + job * plan.parts * 2 * plan.pitch, locate(context, plan.y) + job * set_bytes,
-            plan.sets * set_bytes, plan.epsilon, plan.rows, plan.groups, plan.members, plan.parts, plan.pitch,
+            plan.to_scale, plan.epsilon, plan.rows, plan.groups, plan.members, plan.parts, plan.pitch,
         )  # fmt: skip
 
     return combine_job

@@ -42,6 +42,7 @@ _DATA_CACHES = {
 }
 L1_BYTES = _DATA_CACHES.get(1) or 48 << 10
 L2_BYTES = _DATA_CACHES.get(2) or 1 << 20
+L3_BYTES = _DATA_CACHES.get(3) or 16 << 20
 
 
 def lanes(dtype: np.dtype) -> int:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.simplify import simplify
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Direction, Problem, View
-from convjit.problem.host_passes import Chain
+from convjit.problem.host_passes import Chain, Repeat
 
 # These give the same bits however an image is cut, and once their weights are packed they read only those.
 _KERNELS = ("direct", "depthwise")
@@ -28,6 +29,10 @@ class _Layer(NamedTuple):
 
 def find_chains(passes: Sequence[Any], spare_slots: Container[int]) -> list[Any]:
     """`passes`, with some runs of them as chains. Nothing else reads the buffers in `spare_slots`."""
+    passes = [
+        replace(each, passes=(*find_chains(each.passes, spare_slots),)) if isinstance(each, Repeat) else each
+        for each in passes
+    ]
     uses = Counter(view.slot for each in passes for view in each.views)
     layers = [*map(_as_layer, passes)]
     best: list[tuple[float, list[Any]]] = [(0, [])]  # for the first n passes: the cycles saved, and how
