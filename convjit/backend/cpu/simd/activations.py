@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from convjit.backend.cpu.runtime.machine import FUSES_MULTIPLY_ADD
 from convjit.backend.cpu.simd.value import Value, maximum, minimum, multiply_add, select
 from convjit.problem.dtypes import FLOAT64
 
@@ -38,7 +39,10 @@ def _reduce(x: Value, sign: int = 1) -> tuple[Value, Value]:
     shifter = 1.5 * 2.0**info.nmant + info.maxexp - 1
     shifted = multiply_add(x, sign / math.log(2), shifter)
     exponent = shifted - shifter
-    small = multiply_add(exponent, -sign * _LN2_LOW, multiply_add(exponent, -sign * _LN2_HIGH, x))
+    small = x
+    # The float32 nearest to log 2 is unusually near, so a fused product needs no second part.
+    for part in [math.log(2)] if FUSES_MULTIPLY_ADD and x.dtype != FLOAT64 else [_LN2_HIGH, _LN2_LOW]:
+        small = multiply_add(exponent, -sign * part, small)
     return (shifted.cast("bitcast", bits) << info.nmant).cast("bitcast", x.dtype), small
 
 
@@ -46,25 +50,34 @@ def _exp_limit(x: Value, overflows: bool) -> float:
     return (np.finfo(x.dtype).maxexp - 1 + overflows) * math.log(2)
 
 
-def _taylor(x: Value, sign: int = 1) -> list[float]:
-    return [sign**power / math.factorial(power) for power in range(14 if x.dtype == FLOAT64 else 8)]
+def _chord_slope(x: float) -> float:
+    return math.expm1(x) / x if x else 1.0
+
+
+def _exp_series(x: Value, sign: int = 1, spare_terms: int = 0) -> list[float]:
+    """For exp(sign x) after `_reduce`. What remains without the leading 1 needs a spare term to be as accurate."""
+    if x.dtype == FLOAT64:
+        series = [1 / math.factorial(power) for power in range(14)]
+    else:
+        series = [1, *_fit(_chord_slope, 4 + spare_terms, -math.log(2) / 2, math.log(2) / 2)]
+    return [sign**power * coefficient for power, coefficient in enumerate(series)]
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """`scale` and `rest`, with exp(x) = scale * (1 + rest), for x <= 0."""
     scale, small = _reduce(maximum(x, -_exp_limit(x, False)))
-    return scale, small * _polynomial(small, _taylor(x)[1:])
+    return scale, small * _polynomial(small, _exp_series(x, spare_terms=1)[1:])
 
 
 def _exp(x: Value) -> Value:
     scale, small = _reduce(maximum(x, -_exp_limit(x, False)))
-    return scale * _polynomial(small, _taylor(x))
+    return scale * _polynomial(small, _exp_series(x))
 
 
 def _inverse_sigmoid(x: Value) -> Value:
     """1 + exp(-x)."""
     scale, small = _reduce(minimum(maximum(x, -_exp_limit(x, True)), _exp_limit(x, False)), -1)
-    return multiply_add(scale, _polynomial(small, _taylor(x, -1)), 1)
+    return multiply_add(scale, _polynomial(small, _exp_series(x, -1)), 1)
 
 
 def _tanh(x: Value) -> Value:
