@@ -111,7 +111,7 @@ def link(problems: Sequence[Pass], name: str) -> Runner:
     module, distinct = backend.load(name), {id(each): each for each in problems}
 
     def plan(part: Pass) -> Any:
-        if isinstance(part, Problem):
+        if type(part) is Problem:
             return choose(module.KERNELS, part).plan(part)
         return module.PLANNERS[type(part)](part)
 
@@ -123,7 +123,7 @@ def link(problems: Sequence[Pass], name: str) -> Runner:
 def lower(problems: Sequence[Pass], name: str) -> list[list[Any]]:
     """The passes that each one becomes."""
     module, spare = backend.load(name), -1 - len(temporaries(problems))
-    return [module.lower(each, spare) if isinstance(each, Problem) else [each] for each in problems]
+    return [module.lower(each, spare) if type(each) is Problem else [each] for each in problems]
 
 
 def _make_plan(operation: Operation, options: Options, specs: Sequence[Any], gpu: int | None = None) -> Plan:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from convjit.geometry import Axis
-from convjit.problem import Direction, Problem, Reduction, View
+from convjit.problem import Direction, Problem, Reduction, Selection, View
 from convjit.problem.activations import Activation, Leaky
 from convjit.problem.dtypes import integer_range, is_float
 
@@ -67,6 +67,21 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
         if addend is not None:
             total = total + rounded(addend)
     resolve(target, operands)[...] = _narrow(_activate(problem.activation, total), target.dtype)
+
+
+@np.errstate(all="ignore")
+def select(selection: Selection, operands: Sequence[Any]) -> None:
+    """Find the number of each window's chosen cell, and move values along those."""
+    x, y, keys = (resolve(view, operands) for view in (selection.x, selection.y, selection.keys))
+    nowhere, sign = x.size, 1 if selection.reduction is Reduction.MAXIMUM else -1
+    numbers = _pad(np.arange(nowhere).reshape(x.shape), selection.axes, nowhere, nowhere, nowhere)
+    keys, chosen = np.append(sign * keys.astype(np.float64), -np.inf), np.full(y.shape, nowhere)
+    for _, cells in _windows(numbers, selection.axes):
+        chosen = np.where((chosen == nowhere) | (keys[cells] > keys[chosen]) | np.isnan(keys[cells]), cells, chosen)
+    if selection.direction is Direction.FORWARD:
+        y[...] = np.append(x.astype(np.float64), 0)[chosen]
+    else:
+        x[...] = np.bincount(chosen.ravel(), y.astype(np.float64).ravel(), nowhere + 1)[:nowhere].reshape(x.shape)
 
 
 def _activate(activation: Activation | None, total: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The "numpy" back end: the reference, given each problem whole."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,15 +9,15 @@ import numpy as np
 from convjit import reference
 from convjit.backend import Kernel, Runner
 from convjit.backend.sequence import link as link
-from convjit.problem import Problem
+from convjit.problem import Problem, Selection
 
 
-def _plan(problem: Problem) -> Runner:
-    return lambda operands, _packs: reference.solve(problem, operands)
+def _plan(solve: Callable[..., None], problem: Problem) -> Runner:
+    return lambda operands, _packs: solve(problem, operands)
 
 
-KERNELS = [Kernel("reference", lambda _: None, lambda _: 0, _plan)]
-PLANNERS: dict[type, Any] = {}
+KERNELS = [Kernel("reference", lambda _: None, lambda _: 0, partial(_plan, reference.solve))]
+PLANNERS: dict[type, Any] = {Selection: partial(_plan, reference.select)}
 
 
 def lower(problem: Problem, _spare: int) -> list[Problem]:

@@ -198,6 +198,19 @@ class Problem:
         )
 
 
+class Selection(Problem):
+    """A max or min pool in which `keys` choose each window's cell of x, or its input gradient. Padding is ignored.
+
+    The first extreme key is chosen, or the last NaN, as in PyTorch. A window with no cell gives zero.
+    """
+
+    @property
+    def keys(self) -> View:
+        """They are shaped like x, and take the place of the residual."""
+        assert self.residual is not None
+        return self.residual
+
+
 def temporaries(problems: Iterable[Any]) -> list[Spec]:
     """The memory that these problems need in slots -1, -2 and so on."""
     ends: dict[int, int] = {}

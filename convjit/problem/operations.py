@@ -25,6 +25,7 @@ _POOL = {
     "ceil_mode": False,
     "nan_policy": "propagate",
 }
+_SELECT = {**_POOL, "reduction": "maximum"}
 _LINEAR = {**_PAD, "stride": 1, "dilation": 1, "groups": 1, "precision": "high"}
 _CONV = {**_LINEAR, "activation": None}
 _TRANSPOSE = {**_CONV, "output_size": None}
@@ -142,6 +143,9 @@ OPERATIONS = {
         Operation("pad", None, ("x",), _PAD, pooling.pad),
         *_ranked("filter", ("x", "kernel"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS)),
         Operation("separable_filter", None, ("x", "kernels"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS, "lengths")),
+        # These two are the derivatives of max and min pools.
+        Operation("from_extremes", None, ("values", "keys"), _SELECT, partial(pooling.select, Direction.FORWARD)),
+        Operation("to_extremes", None, ("values", "keys"), _SELECT, partial(pooling.select, Direction.INPUT_GRADIENT)),
         # The rest serve `ndimage` and `signal`.
         _box("uniform_filter", Reduction.AVERAGE),
         _box("maximum_filter", Reduction.MAXIMUM),

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from convjit.problem.dtypes import pool_types
+from convjit.problem.dtypes import floating, pool_types
 from convjit.problem.layout import Layout, result_spec
 from convjit.problem.missing import parse_missing, with_marks
-from convjit.problem.model import FIRST, MASK, OUT, Call, Problem, Reduction, Sliding
+from convjit.problem.model import FIRST, MASK, OUT, SECOND, Call, Direction, Problem, Reduction, Selection, Sliding
 from convjit.problem.options import is_sequence, parse_layout, parse_per_axis, plain
 from convjit.problem.window import Window, parse_padding, parse_padding_value, three_axes
 
@@ -27,6 +27,28 @@ def pad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Cal
     padding = pad_entries(plain(options["padding"]), len(operands[FIRST].shape), channels_last)
     window = Window.parse({**options, "padding": padding}, len(padding), channels_last)
     return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options)
+
+
+def select(direction: Direction, rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    """Values go from the cells where the second operand has its extremes to their windows, or the other way."""
+    values, keys = operands[FIRST], operands[SECOND]
+    pooled = pool(Reduction(options["reduction"]), rank, [keys, None, None, None, None], options)
+    shapes, is_forward = [keys.shape, pooled.result.shape], direction is Direction.FORWARD
+    expected, shape = shapes if is_forward else shapes[::-1]
+    if values.shape != expected:
+        raise ValueError(f"values has shape {values.shape}; with keys of shape {keys.shape} it must be {expected}.")
+    layout = Layout(rank, len(shape), parse_layout(options["layout"]))
+    result = result_spec(shape, values.dtype, layout.memory_order(keys), operands[OUT])
+    views = layout.view(FIRST, values), layout.view(OUT, result)
+    (problem,), wide = pooled.problems, max(floating(values.dtype).sum, floating(keys.dtype).sum)
+    selection = Selection(
+        *(views if is_forward else views[::-1]),
+        *(problem.axes, problem.groups, wide, wide),
+        residual=layout.view(SECOND, keys),
+        direction=direction,
+        reduction=problem.reduction,
+    )
+    return Call(result, (selection,), pooled.sliding)
 
 
 def _reduce(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convjit.problem import BIAS, FIRST, SECOND
+from convjit.problem import FIRST
 from convjit.torch.calls import parse
 from convjit.torch.kernel import LIBRARY
 from convjit.torch.memory import strides_like
@@ -26,12 +26,14 @@ def _map(info: Any, mapped_axes: tuple[Any, ...], *arguments: Any) -> tuple[Tens
     sliding, rule = parse(sample(0), recipe, shape, strides).sliding, RULES.get(recipe.operation.name)
     has_batch = 0 not in (*sliding.spatial_axes, sliding.channel_axis)
     takes_batch = has_batch or (sliding.groups is not None and sliding.channel_axis is not None)
-    if not takes_batch or rule is None or rule.mixes_batch or (mapped_axes[SECOND], mapped_axes[BIAS]) != (None, None):
+    mapped = {slot for slot, axis in enumerate(mapped_axes[: len(operands)]) if axis is not None}
+    if not takes_batch or rule is None or rule.mixes_batch or not mapped.issubset(rule.batched):
         return torch.stack([step(sample(number), recipe, shape, strides) for number in range(count)]), 0
-    first, residual = (stack.flatten(0, 1) if has_batch and stack is not None else stack for stack in stacks[::3])
-    joined = (first.shape[0], *shape[has_batch:])
+    for slot in rule.batched:
+        operands[slot] = stacks[slot].flatten(0, 1) if has_batch and stacks[slot] is not None else stacks[slot]
+    joined = (operands[FIRST].shape[0], *shape[has_batch:])
     order = strides if has_batch else (max(strides) + 1, *strides)
-    result = step((first, operands[SECOND], operands[BIAS], residual), recipe, joined, strides_like(joined, order))
+    result = step(operands, recipe, joined, strides_like(joined, order))
     return result.view(count, *shape), 0
 
 

@@ -35,6 +35,7 @@ class Recipe:
     def changed(self, **options: Any) -> "Recipe":
         return decode(encode(self.operation.name, {**self.options, **options}, self.operation.rank, self.folded))
 
+    @lru_cache(maxsize=512)  # noqa: B019
     def shared_with(self, name: str, rank: int, **options: Any) -> "Recipe":
         """The operation `name`, with those of these options that it takes too."""
         shared = {option: value for option, value in self.options.items() if option in OPERATIONS[name].defaults}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from convjit import torch_internals
+from convjit.problem import FIRST, RESIDUAL
 from convjit.torch import activations, shortcut
 from convjit.torch.calls import Operands, TensorCall, parse
 from convjit.torch.kernel import LIBRARY, kernel
@@ -24,6 +25,7 @@ class Rule(NamedTuple):
     # (call, first, second, first_tangent, second_tangent) -> terms whose sum is the tangent, before any bias
     tangent: Callable[..., list[Tensor]]
     mixes_batch: bool = False  # whether the result sums over the first operand's batch
+    batched: tuple[int, ...] = (FIRST, RESIDUAL)  # the operands that have the result's batch
 
 
 RULES: dict[str, Rule] = {}

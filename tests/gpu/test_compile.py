@@ -16,7 +16,17 @@ from convjit.problem.activations import ACTIVATIONS
 from tests.gpu.emulator import simulator
 from tests.gpu.emulator.fake_driver import H100
 from tests.gpu.emulator.native import missing
-from tests.gpu.variants import FILTERS, INNER_ACTIVATIONS, LAYERS, OMITTING, POOLS, WHOLE_TRANSPOSE, conv, launches
+from tests.gpu.variants import (
+    FILTERS,
+    INNER_ACTIVATIONS,
+    LAYERS,
+    OMITTING,
+    POOLS,
+    SELECTIONS,
+    WHOLE_TRANSPOSE,
+    conv,
+    launches,
+)
 
 OTHER_GPUS = [H100._replace(capability=sm, shared_bytes=kib * 1024) for sm, kib in ((75, 64), (80, 163), (120, 99))]
 
@@ -93,6 +103,7 @@ def compile_python_kernels():
             *POOLS[:2],
             FILTERS[-1],
             WHOLE_TRANSPOSE,
+            *SELECTIONS,
             *OMITTING,
             *INNER_ACTIVATIONS,
             conv(1024, 1, dtype="int64", batch=2**20),

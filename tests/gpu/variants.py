@@ -10,13 +10,14 @@ from convjit.problem.activations import ACTIVATIONS
 from convjit.problem.dtypes import NAMES, is_float, named
 
 
-def problem(name, shape, second=None, dtype="float32", epilogue=False, **options):
+def problem(name, shape, second=None, dtype="float32", epilogue=False, rank=None, **options):
     dtype = np.dtype(dtype)
     specs = [Spec.dense(shape, dtype), second and Spec.dense(second, dtype), None, None, None]
-    call = OPERATIONS[name].describe(specs, options)
+    operation = replace(OPERATIONS[name], rank=rank) if rank else OPERATIONS[name]
+    call = operation.describe(specs, options)
     if epilogue:
         specs[2:4] = Spec.dense(call.problems[0].y.shape[4:], dtype), call.result
-        call = OPERATIONS[name].describe(specs, options | {"activation": "gelu" if is_float(dtype) else "relu"})
+        call = operation.describe(specs, options | {"activation": "gelu" if is_float(dtype) else "relu"})
     return call.problems[0]
 
 
@@ -62,6 +63,10 @@ POOLS = [
     problem("pad", (8, 56, 56, 64), dtype="int16", padding=2),
 ]
 WHOLE_TRANSPOSE = replace(conv(3, 64, 32, stride=16), direction=Direction.INPUT_GRADIENT)
+SELECTIONS = [
+    problem("to_extremes", (8, 28, 28, 64), (8, 56, 56, 64), rank=2, window=2),
+    problem("from_extremes", (8, 56, 56, 64), (8, 56, 56, 64), "bfloat16", rank=2, window=2, reduction="minimum"),
+]
 OMITTING = [
     replace(FILTERS[-1], missing=Missing(nan=True)),
     *(replace(pool, missing=Missing(False, pool.x._replace(dtype=np.dtype("uint8")))) for pool in POOLS[1:3]),
@@ -89,6 +94,7 @@ LAYERS = {
         *POOLS,
         *FILTERS[-2:],
         WHOLE_TRANSPOSE,
+        *SELECTIONS,
         *OMITTING,
         *INNER_ACTIVATIONS,
     ],

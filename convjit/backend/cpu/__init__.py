@@ -23,6 +23,7 @@ from convjit.backend.cpu.kernels import (
     planar,
     resample,
     scatter,
+    selection,
     separable,
     stencil,
     winograd,
@@ -31,7 +32,7 @@ from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
-from convjit.problem import Direction, Problem, View
+from convjit.problem import Direction, Problem, Selection, View
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
 # These take a transpose in one pass.
@@ -58,6 +59,7 @@ PLANNERS = {
     Formula: formula.plan,
     Moments: moments.plan,
     Resample: resample.plan,
+    Selection: selection.plan,
 }
 
 

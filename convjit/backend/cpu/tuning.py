@@ -251,6 +251,11 @@ MOMENT_PARTS = 16  # of all the sets together
 LEAST_MOMENT_ROWS = 64  # in a part
 MOMENT_BLOCK_ROWS = 32  # summed in registers, between additions to a part's sums
 
+# Gradients of max and min pools
+SELECTION_HALO_BYTES = 32 << 10  # a job holds two such copies
+SELECTION_VECTORS = 4  # of adjacent channels, in a job
+SELECTION_UNROLLED_TAPS = 3  # along each axis
+
 # Missing cells
 OMIT_PLANE_BYTES = L2_ROOM // 6  # a job holds four such planes
 OMIT_WINDOWS_PER_BOX = 6  # an axis is halved only while a box is this many windows long

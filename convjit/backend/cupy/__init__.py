@@ -8,7 +8,7 @@ from convjit.backend.cupy import compiler, dense, depthwise, runtime, verdicts, 
 from convjit.backend.gpu import general, gradient, program, queueing, stencil
 from convjit.backend.gpu.passes import lower
 from convjit.backend.gpu.queueing import Linked as link
-from convjit.problem import Problem
+from convjit.problem import Problem, Selection
 
 __all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
 
@@ -36,7 +36,7 @@ KERNELS: list[Kernel] = [
     else queueing.kernel(name, designer, runtime.bind)
     for name, designer in DESIGNERS.items()
 ]
-PLANNERS: dict[type, Any] = {}
+PLANNERS: dict[type, Any] = {Selection: queueing.kernel("general", general.design, runtime.bind).plan}
 
 
 def describe() -> str:

@@ -45,9 +45,9 @@ def divisors(**values: int) -> dict[str, Fields]:
 
 def oriented(problem: Problem) -> Problem:
     """Kernels read x and write y, in a transpose too."""
-    if problem.direction is not Direction.INPUT_GRADIENT or problem.w is None:
+    if problem.direction is not Direction.INPUT_GRADIENT:
         return problem
-    return replace(problem, x=problem.y, y=problem.x, w=problem.w.permute(0, 1, 2, 3, 5, 4))
+    return replace(problem, x=problem.y, y=problem.x, w=problem.w and problem.w.permute(0, 1, 2, 3, 5, 4))
 
 
 def views(problem: Problem) -> tuple[View | None, ...]:

@@ -7,7 +7,7 @@ from convjit.backend.gpu import arguments
 from convjit.backend.gpu.arguments import MOST_THREADS, divisors
 from convjit.backend.gpu.program import Launch, Program, estimate
 from convjit.counts import ceil_div
-from convjit.problem import Direction, Missing, Problem
+from convjit.problem import Direction, Missing, Problem, Selection
 
 _MOST_BLOCKS = 2**20  # threads then take several outputs each
 
@@ -32,6 +32,7 @@ def design(problem: Problem, gpu: Gpu) -> Program | str:
         **arguments.constants(problem, terms),
         **{"OMITS_NAN": nan, "HAS_MASK": mask is not None, "MARKS_EMPTY": marks_empty},
         "TRANSPOSED": transposed,
+        "HAS_KEYS": isinstance(problem, Selection),
         "SELECTS": problem.reduction.selects,
     }
     launch = Launch("general", constants, tiling, ceil_div(items, threads), threads)

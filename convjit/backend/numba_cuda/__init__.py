@@ -9,6 +9,7 @@ from convjit.backend.gpu import general, gradient, program, queueing, stencil
 from convjit.backend.gpu.passes import lower
 from convjit.backend.gpu.queueing import Linked as link
 from convjit.backend.numba_cuda import runtime
+from convjit.problem import Selection
 
 __all__ = ["KERNELS", "PLANNERS", "describe", "link", "lower"]
 
@@ -18,7 +19,7 @@ DESIGNERS: dict[str, program.Designer] = {
     "narrow-gradient": gradient.design_narrow,
 }
 KERNELS = [queueing.kernel(name, designer, runtime.bind) for name, designer in DESIGNERS.items()]
-PLANNERS: dict[type, Any] = {}
+PLANNERS: dict[type, Any] = {Selection: queueing.kernel("general", general.design, runtime.bind).plan}
 
 
 def describe() -> str:

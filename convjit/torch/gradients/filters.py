@@ -66,7 +66,7 @@ def _oriented(taps: Tensor, sliding: Sliding) -> Tensor:
 
 def _kernel_gradient(call: TensorCall, x: Tensor, grad: Tensor) -> Tensor:
     axes, channels = call.sliding.axes, x.shape[1]
-    recipe = on_planes(call, "conv_grad_weight", axes, groups=channels, padding_value=call.sliding.padding_value)
+    recipe = on_planes(call, "conv_grad_weight", axes, groups=int(channels), padding_value=call.sliding.padding_value)
     return product(x, grad, recipe, (channels, 1, *(axis.kernel for axis in axes))).sum((0, 1))
 
 

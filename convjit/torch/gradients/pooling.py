@@ -1,17 +1,22 @@
 """The gradients of pools and `pad`. A pool with a padding mode is `pad`, and then a pool that ignores its padding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convjit import torch_internals
 from convjit.geometry import Axis
+from convjit.problem import FIRST, SECOND
 from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
+from convjit.torch.recipe import Recipe
 from convjit.torch.rules import Rule, register, step
+
+_MOST_CELLS_AT_ONCE = 32
+_LEAST_PLANES = 3
 
 
 def _backward(unpool: Callable[..., Tensor], call: TensorCall, grad: Tensor, x: Any, *_: Any) -> tuple[Any, ...]:
@@ -51,10 +56,11 @@ def _split(axis: Axis) -> tuple[Axis, Axis]:
 
 def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
     window = _window(call)
-    counts = _counts(window, grad)
-    return spread(
-        call, torch.where(counts > 0, grad / counts.clamp(min=1), 0).to(grad.dtype), grad.new_ones(()), window
-    )
+    if any(axis.is_padded for axis in window):
+        shares = (grad / _counts(window, grad).clamp(min=1)).to(grad.dtype)  # an empty window's share reaches no cell
+    else:
+        shares = grad / prod(axis.kernel for axis in window)
+    return spread(call, shares, grad.new_ones(()), window)
 
 
 def _average_tangent(call: TensorCall, *arguments: Any) -> list[Tensor]:
@@ -74,101 +80,79 @@ def _counts(axes: Sequence[Axis], like: Tensor) -> Tensor:
     return counts
 
 
-def _maximum(call: TensorCall, planes: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
-    sizes = [axis.kernel for axis in axes]
-    recipe = on_planes(call, f"max_pool{len(axes)}d", axes, window=sizes, ceil_mode=False, **options)
-    return step((planes, None, None, None), recipe)
+def _pool_recipe(call: TensorCall, name: str, axes: Sequence[Axis], **options: Any) -> Recipe:
+    return on_planes(call, name, axes, window=tuple(int(axis.kernel) for axis in axes), ceil_mode=False, **options)
 
 
 def _padded(call: TensorCall, x: Tensor, value: Any) -> Tensor:
     planes, border = to_planes(x, call.sliding.spatial_axes), _border(call)
-    return _maximum(call, planes, border, padding_value=value) if border else planes
+    if not border:
+        return planes
+    return step((planes, None, None, None), _pool_recipe(call, f"max_pool{len(border)}d", border, padding_value=value))
 
 
-def _stages(sign: int, call: TensorCall, x: Tensor) -> list[Tensor]:
-    """The maxima of `sign * x` over all axes, over all but the first, and so on down to the padded cells."""
+def _stages(call: TensorCall, x: Tensor) -> list[tuple[Sequence[Axis], Tensor]]:
+    """Windows that together make the pool's, and the keys that each chooses by.
+
+    Large windows and few planes go axis by axis, from the last. That chooses the same cells, and it leaves an axis
+    without a window for the vector lanes.
+    """
     if call.operands[1] is not None:
         raise TypeError(
             f"{call.recipe.operation.name} has no gradient with a footprint; detach its input, or give a size."
         )
-    cells, axes = _padded(call, x.detach(), call.sliding.padding_value), _window(call)
-    # A NaN is the extreme, but equals nothing.
-    stages = [(cells if sign > 0 else -cells).nan_to_num(torch.inf, torch.inf, -torch.inf)]
-    for number in reversed(range(len(axes))):
-        stages.insert(0, _maximum(call, stages[0], only(number, axes)))
+    keys, axes = _padded(call, x.detach(), call.sliding.padding_value), _window(call)
+    if prod(max(axis.span, axis.stride) for axis in axes) <= _MOST_CELLS_AT_ONCE and keys.shape[1] >= _LEAST_PLANES:
+        return [(axes, keys)]
+    stages = [(only(len(axes) - 1, axes), keys)]
+    name = f"{call.sliding.reduction[:3]}_pool{len(axes)}d"
+    for number in reversed(range(len(axes) - 1)):
+        done, keys = stages[-1]
+        stages.append((only(number, axes), step((keys, None, None, None), _pool_recipe(call, name, done))))
     return stages
 
 
-def _to_extremes(sign: int, call: TensorCall, grad: Tensor, x: Tensor) -> Tensor:
-    """Send each gradient to its window's extreme. The first row that has it, then the first column, is PyTorch's."""
-    stages = _stages(sign, call, x)
-    for number, axis in enumerate(_window(call)):
-        maxima, cells = stages[number : number + 2]
-        routed = _zeros(cells, grad)
-        for windows, met, hit in _hits(maxima, cells, axis, number + 2):
-            routed[met].add_(torch.ops.aten.threshold_backward(grad[windows], hit, 0))
-        grad = routed
-    return grad
+def _select(name: str, call: TensorCall, values: Tensor, stages: Sequence[tuple[Sequence[Axis], Tensor]]) -> Tensor:
+    dtype = values.dtype
+    if len(stages) > 1:  # so that sums are rounded once
+        values = values.to(torch.promote_types(dtype, torch.float32))
+    for axes, keys in stages:
+        values = step((values, keys, None, None), _pool_recipe(call, name, axes, reduction=call.sliding.reduction))
+    return values.to(dtype)
 
 
-def _from_extremes(sign: int, call: TensorCall, x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
-    """Each window takes the tangent of its extreme."""
+def _to_extremes(call: TensorCall, grad: Tensor, x: Tensor) -> Tensor:
+    return _select("to_extremes", call, grad, _stages(call, x)[::-1])
+
+
+def _from_extremes(call: TensorCall, x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
     if not x.numel():
         return []
-    stages, tangent = _stages(sign, call, x), _padded(call, tangent, 0)
-    for number, axis in reversed([*enumerate(_window(call))]):
-        maxima, cells = stages[number : number + 2]
-        taken = _zeros(maxima, tangent)
-        for windows, met, hit in _hits(maxima, cells, axis, number + 2):
-            taken[windows].add_(torch.ops.aten.threshold_backward(tangent[met], hit, 0))
-        tangent = taken
-    return [from_planes(tangent, call.sliding.spatial_axes, call.result.shape)]
+    taken = _select("from_extremes", call, _padded(call, tangent, 0), _stages(call, x))
+    return [from_planes(taken, call.sliding.spatial_axes, call.result.shape)]
 
 
-def _zeros(like: Tensor, addend: Tensor) -> Tensor:
-    """Zeros that `vmap` maps over if it maps over either, so that a function of both can be added in place."""
-    return torch.zeros_like(like) + addend.new_zeros(())
+def _selection(adjoint: str) -> Rule:
+    """It is linear in its values, and its keys never have a gradient."""
 
+    def backward(call: TensorCall, grad: Tensor, _values: None, keys: Tensor, _needs: Any) -> tuple[Any, ...]:
+        return step((grad, keys, None, None), call.recipe.shared_with(adjoint, len(call.sliding.axes))), None, None
 
-def _hits(maxima: Tensor, cells: Tensor, axis: Axis, dimension: int) -> Iterator[tuple[Any, Any, Tensor]]:
-    """`_taps`, and the windows whose first maximum each meets."""
-    unclaimed = torch.ones_like(maxima)
-    for windows, met in _taps(axis, dimension):
-        hit = _equal(maxima[windows], cells[met]).mul_(unclaimed[windows])
-        unclaimed[windows].sub_(hit)
-        yield windows, met, hit
+    def tangent(call: TensorCall, _values: Tensor, keys: Tensor, values: Tensor | None, _: Any) -> list[Tensor]:
+        return [] if values is None else [step((values, keys, None, None), call.recipe)]
 
-
-def _equal(one: Tensor, other: Tensor) -> Tensor:
-    """As floats, since PyTorch's CPU loops over bools are not vectorised. `vmap` cannot take the short way."""
-    if torch_internals.is_intercepted():
-        return (one == other).to(one.dtype)
-    return torch.eq(one, other, out=torch.empty_like(one))
-
-
-def _taps(axis: Axis, dimension: int) -> Iterator[tuple[Any, Any]]:
-    """For each tap, the indices of the windows in which it meets a cell that counts, and of those cells."""
-    leading = (slice(None),) * dimension
-    for tap in range(axis.kernel):
-        offset = tap * axis.dilation - axis.before
-        first = max(-(offset // axis.stride), 0)
-        last = min((axis.counted[1] - 1 - offset) // axis.stride, axis.outputs - 1)
-        if first <= last:
-            cells = slice(offset + first * axis.stride, offset + last * axis.stride + 1, axis.stride)
-            yield (*leading, slice(first, last + 1)), (*leading, cells)
+    return Rule(lambda _call, _values, keys, _needs: (None, keys), backward, tangent, batched=(FIRST, SECOND))
 
 
 def _linear(unpool: Callable[..., Tensor], tangent: Callable[..., list[Tensor]]) -> Rule:
     return Rule(lambda *_: (None, None), partial(_backward, unpool), tangent)
 
 
-def _selecting(sign: int) -> Rule:
-    return Rule(
-        lambda _call, x, *_: (x, None), partial(_backward, partial(_to_extremes, sign)), partial(_from_extremes, sign)
-    )
-
-
 register(_linear(lambda _call, grad, _x: grad, _linear_tangent), "pad")
 register(_linear(_unaverage, _average_tangent), "avg_poolNd", "uniform_filter")
-register(_selecting(1), "max_poolNd", "maximum_filter")
-register(_selecting(-1), "min_poolNd", "minimum_filter")
+register(
+    Rule(lambda _call, x, *_: (x, None), partial(_backward, _to_extremes), _from_extremes),
+    *("max_poolNd", "maximum_filter", "min_poolNd", "minimum_filter"),
+)
+register(_selection("to_extremes"), "from_extremes")
+register(_selection("from_extremes"), "to_extremes")

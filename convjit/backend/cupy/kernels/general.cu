@@ -1,7 +1,7 @@
 // One thread an output, with no tile: for tiny calls, windows that fit no tile, and transposes of many phases.
 #include "finish.cuh"
 #include "omit.cuh"
-#include "transpose.cuh"
+#include "selection.cuh"
 
 struct Arguments {
   Problem problem;
@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_ASKED) general
     const Target target = {{rest, d, h, w}, channel, 1, 1};
     const Index output = take(channel, a.outputs);
     if constexpr (OMITS_NAN || HAS_MASK) p.y[target.offset_in(p.y_strides)] = without_missing(p, target.at, channel);
+    else if constexpr (HAS_KEYS) p.y[target.offset_in(p.y_strides)] = selected(p, target.at, channel);
     else if constexpr (TRANSPOSED) finish<1, 1>(p, target, {transposed_sum(p, target.at, channel, output)}, {});
     else finish<1, 1>(p, target, {window_sum(p, target.at, channel, output)}, read_residual<1, 1>(p, target));
   }

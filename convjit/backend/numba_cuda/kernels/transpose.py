@@ -21,9 +21,9 @@ def transposed_summer(constants: dict[str, Any]) -> Callable[..., Any]:
     def transposed_sum(p, x, weights, fill, _borders, n, d, h, w, group, output, sums, totals):
         terms = 0
         start(sums, totals)
-        for depth in range(_first(p.d, d), _stop(p.d, d)):
-            for row in range(_first(p.h, h), _stop(p.h, h)):
-                for column in range(_first(p.w, w), _stop(p.w, w)):
+        for depth in range(first_reaching(p.d, d), stop_reaching(p.d, d)):
+            for row in range(first_reaching(p.h, h), stop_reaching(p.h, h)):
+                for column in range(first_reaching(p.w, w), stop_reaching(p.w, w)):
                     kd, kh, kw = _tap(p.d, d, depth), _tap(p.h, h, row), _tap(p.w, w, column)
                     for i in range(p.inputs if min(kd, kh, kw) >= 0 else 0):
                         weight = rounded(weights[weight_offset(p.weight_strides, kd, kh, kw, group, i, output)])
@@ -37,12 +37,12 @@ def transposed_summer(constants: dict[str, Any]) -> Callable[..., Any]:
 
 
 @inline
-def _first(axis, cell):
+def first_reaching(axis, cell):
     return max((cell + axis.before - (axis.kernel - 1) * axis.dilation - 1) // axis.stride + 1, 0)
 
 
 @inline
-def _stop(axis, cell):
+def stop_reaching(axis, cell):
     return min((cell + axis.before) // axis.stride + 1, axis.outputs)
 
 
