@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import convjit
 from bench.harness.race import Contender, Expected, Match, duel, race
-from bench.harness.workloads import random
+from bench.harness.workloads import blur, random
 from bench.peers.opencv import cv2  # with its threads set
 
 IMAGES = {  # the shape, and the axes to filter
@@ -38,11 +38,6 @@ SEPARABLE = {
 ROUNDING = 1e-2  # a result in whole numbers is this close to the float64 one
 
 
-def weights(*shape):
-    kernel = np.abs(random(shape, seed=1))
-    return kernel / kernel.sum()
-
-
 def corner(apply, x):
     """One corner of the result, from a crop that holds all that it reads."""
     index = (slice(24),) * x.ndim
@@ -53,7 +48,7 @@ def corner(apply, x):
 @pytest.mark.parametrize("image", IMAGES)
 def test_integer(record, image, dtype, taps):
     shape, axes = IMAGES[image]
-    x, kernel = random(shape, dtype), weights(taps, taps)
+    x, kernel = random(shape, dtype), blur(taps, taps)
     ours = Contender(partial(convjit.filter2d, x, kernel, axes=axes, dtype=dtype))
     planes = list(x) if axes[0] else [x]
     peer = Contender(lambda: [cv2.filter2D(p, -1, kernel) for p in planes], lambda y: np.reshape(y, shape))
@@ -65,7 +60,7 @@ def test_integer(record, image, dtype, taps):
 @pytest.mark.parametrize("data", SIGNALS_AND_VOLUMES)
 def test_other_ranks(record, data):
     shape, axes = SIGNALS_AND_VOLUMES[data]
-    x, kernel = random(shape), weights(15) if len(axes) == 1 else weights(3, 3, 3)
+    x, kernel = random(shape), blur(15) if len(axes) == 1 else blur(3, 3, 3)
     apply = partial(getattr(convjit, f"filter{len(axes)}d"), kernel=kernel, axes=axes)
     if len(axes) == 1:
         peer = partial(ndimage.correlate1d, x, kernel, *axes, mode="mirror")

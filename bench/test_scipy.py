@@ -10,17 +10,13 @@ import scipy.signal
 
 import convjit
 from bench.harness.race import Contender, Expected, Match, duel, race
-from bench.harness.workloads import random
+from bench.harness.workloads import blur, random
 from convjit import ndimage, signal
 
 TYPES = ["float32", "float64", "uint16"]
 LARGE = {"image": (1024, 1024), "stack": (64, 128, 128), "signal": (1 << 20,)}
 SMALL = {"image": (8, 8), "stack": (4, 4, 4), "signal": (32,)}
-
-
-def weights(*shape):
-    kernel = np.abs(random(shape, "float64", seed=1))
-    return kernel / kernel.sum()
+weights = partial(blur, dtype="float64")
 
 
 def ball(radius, ndim):

@@ -12,7 +12,7 @@ import convjit
 from bench.harness.process import call_afresh
 from bench.harness.results import Figure
 from bench.harness.workloads import named
-from bench.peers import THREADS
+from bench.peers import THREADS, without_telemetry
 
 SECONDS, ROUNDS = 1, 3
 
@@ -54,7 +54,7 @@ def test_a_worker_for_each_core(record, row):
 
 def converted_network_seconds(imports_openvino):
     if imports_openvino:
-        import openvino  # noqa: F401
+        without_telemetry("openvino")
     import torch
 
     from bench.networks import NETWORKS

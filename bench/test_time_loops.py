@@ -1,11 +1,12 @@
 """A heat step on a torus inside an `@njit` time loop, against the better of two loops written by hand."""
 
-from functools import partial
+from functools import partial, reduce
 from math import prod
 
 import numba
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import convjit
 from bench.harness.race import Contender, Expected, duel
@@ -83,6 +84,6 @@ def test_heat_step(record, shape):
 def test_zero_taps(record, side):
     u, kernel = random((side,) * 3, "float64").copy(), star(3, 4, 0.01)
     ours, dense = (loop_of(prepared(u, each), u, 2) for each in (kernel, np.full((1, 5, 5), 0.04)))
-    expected = Expected(..., ours.run().copy())
+    expected = Expected(..., reduce(lambda u, _: ndimage.correlate(u, kernel, mode="wrap"), range(5), u))
     peers = {"25 adjacent taps": dense._replace(read=None)}
     record(partial(duel, "zero taps", ours, peers, expected), f"a star in 9x9x9 on {side}x{side}x{side}")

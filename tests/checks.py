@@ -10,6 +10,7 @@ from tests.kernels import KERNELS, loosest_bound
 from tests.targets import REFERENCE, TARGETS
 
 COMPILED = [target for target in TARGETS if target is not REFERENCE]
+DISPATCHED = [target for target in COMPILED if target.kernel is None]
 QUICK = [target for target in COMPILED if not target.tiny]
 CPU = [target for target in TARGETS if target.backend == "cpu"]
 

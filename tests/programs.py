@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -16,32 +15,6 @@ from pathlib import Path
 import numpy as np
 
 import convjit
-
-ROOT = Path(__file__).parents[1]
-
-
-def start(*command, cwd=ROOT, **environment):
-    """Start Python with these arguments. A function of this module, and its arguments, work too."""
-    if callable(command[0]):
-        function, *arguments = command
-        command = ["-c", f"from tests import programs; programs.{function.__name__}(*{arguments!r})"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in environment.items()}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, *command], cwd=cwd, env=environment, text=True, **pipes)
-
-
-def finish(process):
-    """What the process printed, once it has succeeded."""
-    try:
-        output, errors = process.communicate(timeout=300)
-    finally:
-        process.kill()
-    assert process.returncode == 0, f"exit status {process.returncode}\n{output[-4000:]}\n{errors[-2000:]}"
-    return output
-
-
-def run(*command, **settings):
-    return finish(start(*command, **settings))
 
 
 def ones(size=96, batch=1, channels=32):

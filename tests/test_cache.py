@@ -13,7 +13,7 @@ import convjit
 from convjit import cache
 from convjit.backend.cpu.runtime import compiler
 from tests import programs
-from tests.programs import finish, run, start
+from tests.processes import finish, run, start
 
 NAME = cache.entry_name("a kernel")
 

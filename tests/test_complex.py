@@ -8,14 +8,12 @@ import pytest
 
 import convjit
 from tests.cases import PRODUCTS, SMALL, TINY, make_case
-from tests.checks import assert_same
-from tests.targets import REFERENCE, TARGETS
+from tests.checks import DISPATCHED, assert_same
+from tests.targets import REFERENCE
 
-BACK_ENDS = [target for target in TARGETS if target.kernel is None]
 Z = np.complex64([1 + 2j, 3 - 1j, 1j])
 
 
-@pytest.mark.parametrize("target", BACK_ENDS, ids=str)
 def test_nothing_is_conjugated(target):
     w = np.complex64([2j, 1 - 1j])
     assert_same(target.run(convjit.conv1d, Z, w, padding="FULL"), np.convolve(Z, w[::-1]))
@@ -64,7 +62,7 @@ def cases(operation, count, space):
 
 
 @pytest.mark.parametrize("operation", [*PRODUCTS, "avg_pool", "pad"])
-@pytest.mark.parametrize("target", [target for target in BACK_ENDS if target is not REFERENCE], ids=str)
+@pytest.mark.parametrize("target", DISPATCHED, ids=str)
 def test_any_call(target, operation, effort):
     for case, arguments in cases(operation, (1 if target.tiny else 3) * effort, TINY if target.tiny else SMALL):
         result, expected = (each.run(case.function, **arguments) for each in (target, REFERENCE))

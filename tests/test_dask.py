@@ -1,10 +1,6 @@
 """Dask arrays give the in-memory result, however they are chunked, from a small and frugal graph."""
 
-import os
 import random
-import subprocess
-import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -23,6 +19,8 @@ from convjit.dask.chunks import split
 from convjit.geometry import make_axis, source_index
 from tests.cases import MODES, SMALL, make_case
 from tests.checks import assert_matches_reference, assert_same
+from tests.lazy import nothing_computed
+from tests.processes import run
 
 IMAGE = np.random.default_rng(0).integers(0, 100, (24, 30)).astype(np.float32)
 KERNEL = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
@@ -47,12 +45,6 @@ def computed(lazy):
         assert block.shape == tuple(sizes[number] for sizes, number in zip(lazy.chunks, index, strict=True))
         assert block.dtype == lazy.dtype
     return lazy.compute()
-
-
-@contextmanager
-def nothing_computed():
-    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("something was computed")):
-        yield
 
 
 @pytest.mark.parametrize("operation", ["conv", "filter", "separable_filter", "max_pool", "min_pool", "avg_pool", "pad"])
@@ -295,6 +287,4 @@ assert convjit.filter1d(da.ones((3, 0)), [1]).compute().shape == (3, 0)
 
 
 def test_with_query_planning():
-    subprocess.run(
-        [sys.executable, "-c", PLANNED], env={**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}, check=True
-    )
+    run("-c", PLANNED, DASK_ARRAY__QUERY_PLANNING=True)

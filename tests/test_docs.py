@@ -23,6 +23,12 @@ def test_docstring(name):
         assert doctest.DocTestRunner().run(examples).failed == 0
 
 
+@pytest.mark.parametrize("name", ["ndimage", "signal"])
+def test_module_docstring(name):
+    failed, tried = doctest.testmod(getattr(convjit, name), extraglobs={"np": np})
+    assert (failed, tried > 0) == (0, True)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

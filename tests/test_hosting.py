@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import programs
-from tests.programs import run
+from tests.processes import run
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or needs Linux's clocks")
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")

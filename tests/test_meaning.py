@@ -59,8 +59,6 @@ def test_each_channel_has_its_own_slope(target, case):
     axis = 1 if "layout" in case.options else -1
     slopes = np.linspace(-1, 2, sums.shape[axis])
     expected = np.where(sums < 0, np.moveaxis(np.moveaxis(sums, axis, -1) * slopes, -1, axis), sums)
-    if not target.accepts(case.function, **arguments, activation=("prelu", slopes)):
-        pytest.skip("the kernel declines")
     result = target.run(case.function, **arguments, activation=("prelu", slopes))
     np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(sums).max())
 
@@ -71,8 +69,7 @@ def test_a_transpose_takes_slopes(target):
         (("Leaky_ReLU", 0.5), [[-0.5, -1], [1, -1.5], [2, 4], [-1, 6]]),
         (["prelu", [2, -1]], [[-2, 2], [1, 3], [2, 4], [-4, 6]]),
     ]:
-        if target.accepts(convjit.conv_transpose1d, x, w, activation=activation, **options):
-            assert_same(target.run(convjit.conv_transpose1d, x, w, activation=activation, **options), floats(expected))
+        assert_same(target.run(convjit.conv_transpose1d, x, w, activation=activation, **options), floats(expected))
 
 
 def test_nan_wins_a_maximum_or_minimum_from_any_place(target):
@@ -180,7 +177,5 @@ def test_a_residual_that_is_the_result_is_added_once(target, inputs, outputs):
     arguments = layer((23,), (3,), 1, inputs, outputs, activation="relu").arguments()
     residual = np.random.default_rng(0).standard_normal((1, 21, outputs), np.float32)
     expected = REFERENCE.run(convjit.conv1d, **arguments, residual=residual)
-    if not target.accepts(convjit.conv1d, **arguments, residual=residual):
-        pytest.skip("the kernel declines")
     result = target.run(convjit.conv1d, **arguments, residual=residual, out=residual)
     np.testing.assert_allclose(result, expected, atol=1e-4 * expected.max())

@@ -12,12 +12,11 @@ import pytest
 import convjit
 from convjit import dispatch
 from tests.cases import SMALL, TINY, make_case
-from tests.checks import assert_same
-from tests.targets import REFERENCE, TARGETS
+from tests.checks import DISPATCHED, assert_same
+from tests.targets import REFERENCE
 
 NAN = np.nan
 OPERATIONS = ("filter", "separable_filter", "max_pool", "min_pool", "avg_pool")
-BACK_ENDS = [target for target in TARGETS if target.kernel is None]
 OMIT = {"nan_policy": "omit"}
 
 
@@ -26,7 +25,6 @@ def run(target, function, x, **arguments):
     return (replace(target, kind=None) if np.ma.isMaskedArray(x) else target).run(function, x=x, **arguments)
 
 
-@pytest.mark.parametrize("target", BACK_ENDS, ids=str)
 def test_by_hand(target):
     x = np.array([2, NAN, 8, NAN, NAN, NAN, 1])
     smoothed = run(target, convjit.filter1d, x, kernel=[1.0, 2, 1], padding_mode="zeros", **OMIT)
@@ -36,7 +34,6 @@ def test_by_hand(target):
         np.testing.assert_allclose(run(target, pool, x, window=3, ceil_mode=True, **OMIT), expected, rtol=1e-15)
 
 
-@pytest.mark.parametrize("target", BACK_ENDS, ids=str)
 def test_a_mask_by_hand(target):
     x = np.ma.masked_equal(np.int16([-9999, 3, 6, -9999, -9999]), -9999)
     result = run(target, convjit.filter1d, x, kernel=[1, 1], padding="VALID")
@@ -70,7 +67,7 @@ def assert_close(result, expected, case):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("target", [target for target in BACK_ENDS if target is not REFERENCE], ids=str)
+@pytest.mark.parametrize("target", DISPATCHED, ids=str)
 def test_any_call(target, operation, effort):
     dtypes = ("float32", "float32", "float64", "float16", "uint8", "bool")
     space = replace(TINY if target.tiny else SMALL, dtypes=dtypes, mixed_types=False)

@@ -1,10 +1,7 @@
 """The CPU kernels as other processors would get them."""
 
-import os
 import platform
 import re
-import subprocess
-import sys
 from unittest.mock import patch
 
 import llvmlite.binding as llvm
@@ -12,6 +9,7 @@ import numpy as np
 import pytest
 
 import convjit
+from tests.processes import run
 
 LAYERS = [  # inputs, outputs, groups, kernel, precision
     (64, 64, 1, 3, "high"),
@@ -25,21 +23,15 @@ LAYERS = [  # inputs, outputs, groups, kernel, precision
 ]
 
 
-def in_child(function, **environment):
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.{function.__name__}()"]
-    child = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-
-
 def test_kernels_compile_for_aarch64_without_spills_in_their_inner_loops(tmp_path):
-    in_child(run_and_compile_as_neon, CONVJIT_CACHE_DIR=str(tmp_path))
+    run(run_and_compile_as_neon, CONVJIT_CACHE_DIR=tmp_path)
 
 
 @pytest.mark.parametrize("processor", [None, "generic", "nehalem", "sandybridge"])
 def test_float16_converts_exactly_with_or_without_instructions_for_it(processor):
     if processor not in (None, "generic") and platform.machine() != "x86_64":
         pytest.skip("needs an x86-64 CPU")
-    in_child(convert_float16, **({"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ""} if processor else {}))
+    run(convert_float16, **({"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ""} if processor else {}))
 
 
 @np.errstate(all="ignore")

@@ -17,11 +17,10 @@ from convjit.backend.cpu.runtime import memory, records
 from convjit.lowering import windows
 from convjit.problem import OPERATIONS, Spec, temporaries
 from tests.cases import SMALL, make_case
-from tests.checks import COMPILED, assert_matches_reference, assert_same, check
+from tests.checks import DISPATCHED, assert_matches_reference, assert_same, check
 from tests.targets import REFERENCE, Target
 
 SEPARABLE = ("separable_filter", "max_pool", "min_pool", "avg_pool")
-DISPATCHED = [target for target in COMPILED if target.kernel is None]
 SLIDING = {"stride": 1, "padding": "SAME"}
 
 SHORT = replace(SMALL, dtypes=("float32", "uint8"), mixed_types=False, channels=((1, 1, 1), (3, 1, 1)))

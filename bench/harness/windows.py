@@ -9,7 +9,7 @@ import numpy as np
 
 import convjit
 from bench.harness.race import Expected
-from bench.harness.workloads import NUMPY_MODES, random
+from bench.harness.workloads import blur, padded_indices, random
 
 POOLS = {"max_pool": np.max, "min_pool": np.min, "avg_pool": np.mean}
 
@@ -86,8 +86,7 @@ class Windows:
     def weights(self) -> np.ndarray:
         if self.operation != "filter":
             return reduce(np.multiply.outer, self.factors)
-        taps = np.abs(random(self.kernel, self.factors[0].dtype, seed=1))
-        return taps / taps.sum()
+        return blur(*self.kernel, dtype=self.factors[0].dtype)
 
     @property
     def tolerance(self) -> float:
@@ -116,10 +115,8 @@ class Windows:
         """The first, the last and a middle output along each axis, in one image."""
         chosen = [np.unique([0, outputs // 2, outputs - 1]) for outputs in self.outputs]
         image = np.moveaxis(x[-1], 0, -1) if self.layout == "channels_first" else x[-1]
-        cells = [
-            np.pad(np.arange(1, size + 1), pads, NUMPY_MODES[self.mode or "zeros"]) - 1  # -1 where the cell is a zero
-            for size, pads in zip(self.size, self.pads, strict=True)
-        ]
+        axes = zip(self.size, self.pads, strict=True)
+        cells = [padded_indices(size, pads, self.mode or "zeros") for size, pads in axes]
         values, spatial = np.empty((*map(len, chosen), self.channels)), tuple(range(self.rank))
         weights = None if self.operation in POOLS else self.weights[..., None]
         for at in np.ndindex(values.shape[:-1]):

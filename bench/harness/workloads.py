@@ -108,7 +108,7 @@ class Workload:
         images = np.unique([0, self.batch - 1])
         sources = []
         for size, taps, pads, at in zip(self.size, self.kernel, self.pads, outputs, strict=True):
-            cells = np.pad(np.arange(1, size + 1), pads, NUMPY_MODES[self.mode]) - 1  # -1 where the cell is a zero
+            cells = padded_indices(size, pads, self.mode)
             sources.append(cells[at[:, None] * self.stride + np.arange(taps) * self.dilation].ravel())
         grid = np.ix_(images, *sources)
         windows = x[grid].astype(np.float64)
@@ -199,6 +199,17 @@ def random(shape: tuple[int, ...], dtype: Any = "float32", seed: int = 0) -> np.
     else:
         array[...] = rng.standard_normal(shape, np.float32)
     return array
+
+
+def blur(*shape: int, dtype: Any = "float32") -> np.ndarray:
+    """A kernel of positive random taps that add up to one."""
+    taps = np.abs(random(shape, dtype, seed=1))
+    return taps / taps.sum()
+
+
+def padded_indices(size: int, pads: tuple[int, int], mode: str) -> np.ndarray:
+    """The input index that each cell of a padded axis holds, or -1 for a zero."""
+    return np.pad(np.arange(1, size + 1), pads, NUMPY_MODES[mode]) - 1
 
 
 def to_first(x: np.ndarray) -> np.ndarray:

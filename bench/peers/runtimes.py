@@ -1,23 +1,17 @@
 """ONNX Runtime and OpenVINO, which compile one graph with constant weights."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from bench.harness.race import Contender, Run
 from bench.harness.workloads import NUMPY_MODES, Workload, channels_first, empty, to_last, to_oihw
-from bench.peers import THREADS
+from bench.peers import THREADS, without_telemetry
 
-# Both send usage data over the network unless they are told not to.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-with patch.dict(os.environ, CI="true"):
-    import onnxruntime
-    import openvino
+onnxruntime, openvino = map(without_telemetry, ("onnxruntime", "openvino"))
 
 Runtime = Callable[[bytes, np.ndarray], Run]
 

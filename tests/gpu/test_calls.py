@@ -1,6 +1,5 @@
 """What a call asks of the driver: streams, waits, devices, memory and graphs. These always run on the emulator."""
 
-import subprocess
 import sys
 import weakref
 from collections import deque
@@ -25,6 +24,7 @@ from tests.gpu.emulator import DRIVER, fake_cupy
 from tests.gpu.emulator.fake_driver import ENUMS
 from tests.gpu.transfer import to_host
 from tests.gpu.watching import STREAM, Foreign, OnItsOwnStream, W, X, upload, warm
+from tests.processes import run
 
 
 def test_a_warm_call_only_launches_on_the_callers_stream(log):
@@ -131,7 +131,7 @@ def test_a_warm_call_on_host_arrays_allocates_nothing(log):
 
 
 def test_the_pool_is_bounded_keeps_streams_apart_and_gives_way(log):
-    small = pool.Pool(most_blocks=3, most_bytes=1000)
+    small = pool.Pool(most_spares=3, most_bytes=1000)
     pointer = small.take(100, STREAM).pointer
     assert small.take(100, 9).pointer != pointer
     assert small.take(100, STREAM).pointer == pointer
@@ -229,5 +229,6 @@ def test_a_broken_back_end_leaves_cuda_the_other(log):
 
 
 def test_importing_convjit_imports_no_gpu_library():
-    code = "import convjit, sys; sys.exit(any(name in sys.modules for name in ('cupy', 'numba.cuda', 'cuda.bindings')))"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    imported = run("-c", "import convjit, sys; print(*sys.modules)").split()
+    assert "convjit" in imported
+    assert {"cupy", "numba.cuda", "cuda.bindings"}.isdisjoint(imported)

@@ -33,7 +33,7 @@ def pool(name, shape, **options):
 CASES = {
     "boxes and chunks": ("dense small-dense mma wgmma", layer((13, 11), (3, 3), 1, 20, 70, batch=3, **SAME)),
     "planar groups": ("dense mma wgmma", layer((9, 31), (3, 3), 2, 17, 9, **SAME, **FIRST, activation="relu")),
-    "steps": ("dense mma wgmma", layer((12, 25), (5, 5), 1, 16, 130, dtype="float16", stride=(1, 2), padding=2)),
+    "k-tiles": ("dense mma wgmma", layer((12, 25), (5, 5), 1, 16, 130, dtype="float16", stride=(1, 2), padding=2)),
     "wide tile": ("wgmma", layer((5, 60), (3, 3), 1, 32, 128, dtype="bfloat16", dilation=(1, 9), padding="SAME")),
     "few inputs": ("stencil dense mma wgmma", layer((30, 41), (7, 7), 1, 3, 20, stride=2, padding=3, precision="fast")),
     "pointwise": ("dense wgmma", layer((150,), (1,), 1, 96, 16, batch=2)),

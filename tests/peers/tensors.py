@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from tests.cases import Space
+from tests.checks import relative_error
 
 # Small enough for a numerical Jacobian.
 MINIATURE = Space(
@@ -58,3 +59,7 @@ def saved_bytes(function, *arguments):
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         function(*arguments)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def error(result, exact):
+    return relative_error(result.detach().numpy(), exact.detach().numpy())

@@ -159,10 +159,8 @@ def _as_cuda_tensor(array, stream=0):
     """The emulated GPU's memory is the host's, so a host tensor can stand for one of its own."""
     if not torch.is_tensor(array):
         return None
-    strides, stream = (
-        tuple(step * array.itemsize for step in array.stride()),
-        libraries.Stream(libraries.CUPY, 0, stream),
-    )
+    strides = tuple(pitch * array.itemsize for pitch in array.stride())
+    stream = libraries.Stream(libraries.CUPY, 0, stream)
     return libraries.DeviceArray((*array.shape,), strides, parse_dtype(array.dtype), array.data_ptr(), stream, array)
 
 

@@ -10,35 +10,23 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from scipy.signal import resample_poly
-from skimage import data
-from torch.nn import functional
 
 import convjit.torch as cj
-from tests.checks import relative_error
 from tests.peers.frozen import steps
+from tests.peers.imagenet import CATS, cat
+from tests.peers.tensors import error
 
-CATS = range(281, 286)  # ImageNet's five classes of domestic cat
 RATE = 16_000
 WORDS = "SMALL BOAT CAME BACK TO THE ISLAND BEFORE THE RAIN"
 PHONEMES = "ɐ smˈɔːl bˈoʊt kˈeɪm bˈæk tə ðɪ ˈaɪlənd bᵻfˌoːɹ ðə ɹˈeɪn."  # noqa: RUF001
 
 
-def error(result, expected):
-    return relative_error(result.numpy(), expected.numpy())
-
-
-def photograph(size):
-    pixels = torch.from_numpy(data.chelsea()).permute(2, 0, 1)[None] / 255
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    return (functional.interpolate(pixels, size, mode="bilinear", antialias=True) - mean) / deviation
-
-
 @torch.no_grad()
 def test_resnet50():
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-    frozen = cj.freeze(model, photograph((224, 224)))
+    frozen = cj.freeze(model, cat((224, 224)))
     assert not steps(frozen)[1]
-    for x in photograph((224, 224)).contiguous(), torch.cat([wide := photograph((201, 299)), wide.flip(-1)]):
+    for x in cat((224, 224)).contiguous(), torch.cat([wide := cat((201, 299)), wide.flip(-1)]):
         logits = frozen(pixel_values=x).logits
         assert error(logits, model(x).logits) < 1e-5
         assert all(label in CATS for label in logits.argmax(1).tolist())

@@ -1,18 +1,13 @@
 """Beside PyTorch in one process: workers, data loaders and thread counts."""
 
+from functools import partial
+
 import pytest
 
 from tests.peers import programs
-from tests.programs import run
+from tests.processes import run
 
-
-def run_program(function, *arguments):
-    run(
-        "-c",
-        f"from {programs.__name__} import {function.__name__} as program; program(*{arguments!r})",
-        NUMBA_NUM_THREADS=2,
-        OMP_NUM_THREADS=2,
-    )
+run_program = partial(run, NUMBA_NUM_THREADS=2, OMP_NUM_THREADS=2)
 
 
 @pytest.mark.parametrize(

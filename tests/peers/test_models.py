@@ -12,11 +12,10 @@ from torch.nn import functional
 
 import convjit
 import convjit.torch as cj
-from tests.checks import BOUNDS, relative_error
+from tests.checks import BOUNDS
+from tests.peers.imagenet import CATS, cat
 from tests.peers.resnet import ResNet18
-from tests.peers.tensors import saved_bytes
-
-CATS = range(281, 286)  # ImageNet's five classes of domestic cat
+from tests.peers.tensors import error, saved_bytes
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +27,7 @@ def resnet():
 
 @pytest.fixture(scope="module")
 def photograph():
-    """A cat, as the network was trained to see it."""
-    pixels = torch.from_numpy(data.chelsea()[:, 75:375]).permute(2, 0, 1)[None] / 255
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    return (functional.interpolate(pixels, 224, mode="bilinear", antialias=True) - mean) / deviation
-
-
-def error(result, exact):
-    return relative_error(result.detach().numpy(), exact.detach().numpy())
+    return cat(224, slice(75, 375))
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -48,10 +40,8 @@ def test_every_convolution_of_resnet_agrees_with_pytorch(resnet, photograph, mem
     model(photograph)
     assert len(seen) == 20
     for layer, activations in seen:
-        x, options = (
-            activations.contiguous(memory_format=memory_format),
-            {"stride": layer.stride, "padding": layer.padding},
-        )
+        x = activations.contiguous(memory_format=memory_format)
+        options = {"stride": layer.stride, "padding": layer.padding}
         exact = functional.conv2d(x.double(), layer.weight.double(), **options)
         options |= {"layout": "channels_first", "backend": "cpu"}
         for result in convjit.conv2d(x, layer.weight, **options), convjit.Conv(layer.weight, **options)(x):

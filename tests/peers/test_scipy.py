@@ -19,8 +19,8 @@ import xarray as xr
 
 import convjit
 from convjit import dispatch, ndimage, signal
+from tests.lazy import nothing_computed
 from tests.targets import TARGETS
-from tests.test_dask import nothing_computed
 
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-constant", "grid-wrap")
 EXTENSIONS = ("constant", "symmetric", "reflect", "edge", "wrap", "smooth", "line", "antisymmetric", "antireflect")

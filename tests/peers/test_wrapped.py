@@ -1,8 +1,5 @@
 """Masks, units, labels and laziness are honoured or refused by name, on every operand."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import dask.array as da
@@ -21,7 +18,8 @@ from astropy.utils.masked import Masked
 import convjit
 from convjit import ndimage, signal
 from tests.checks import assert_same
-from tests.test_dask import nothing_computed
+from tests.lazy import nothing_computed
+from tests.processes import run
 
 ONES = np.ones(4)
 MASK = np.array([True, False, False, False])
@@ -210,7 +208,7 @@ for function in convjit.conv1d, convjit.ndimage.convolve1d:
 
 
 def test_a_jax_result_stays_on_the_one_device_of_x():
-    subprocess.run([sys.executable, "-c", SECOND_DEVICE], env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"}, check=True)
+    run("-c", SECOND_DEVICE, JAX_NUM_CPU_DEVICES=2)
 
 
 def test_a_prepared_step_takes_labelled_arrays():
