@@ -16,6 +16,7 @@ CPU = [target for target in TARGETS if target.backend == "cpu"]
 
 # The contract's bounds on the relative L2 error of a sum.
 BOUNDS = {"float64": 1e-13, "highest": 2e-6, "high": 2e-6, "fast": 1e-2}
+BFLOAT16_WINOGRAD_ERROR = 7e-3  # under "fast", its transforms are rounded to bfloat16
 _WORST_CELL = 5  # how many times the L2 bound the largest error of a result may be
 
 
@@ -69,6 +70,8 @@ def assert_matches_reference(result, case, arguments, backend=None):
     bound = BOUNDS[precision]
     if precision == "fast":  # the contract's bound is so wide that it would hide faults
         bound = max(BOUNDS["high"], *(loosest_bound(name, "fast") for name in ([backend] if backend else KERNELS)))
+        if arrays[0].dtype.name == "bfloat16":
+            bound = max(bound, BFLOAT16_WINOGRAD_ERROR / _WORST_CELL)
     floating = expected.dtype.name in FLOATS
     np.testing.assert_allclose(
         result.astype(np.float64),

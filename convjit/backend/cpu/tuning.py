@@ -53,6 +53,7 @@ PREFETCHING_VECTORS = 3  # a narrower tile has no loads to spare
 PRODUCT_VECTORS = (4, 3, 2, 5, 6, 1)  # in order of preference
 PRODUCT_ROWS = range(4, 9)
 MOST_NARROW_ROWS = 10  # of a tile one vector wide; each needs a general register for its address
+MOST_NARROW_DOT_ROWS = 12  # a dot product takes longer to give its sum
 TAILS_PER_TILE = 3  # a tile for the last pixels has this many times fewer rows
 MULTIPLY_ADDS_PER_CYCLE = 2
 LOAD_SLOWDOWN = 0.2  # times the square of the loads for each multiply-add

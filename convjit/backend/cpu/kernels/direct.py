@@ -11,10 +11,15 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.microkernels.dots import Dot
-from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish, plan_slopes
-from convjit.backend.cpu.microkernels.product import (
+from convjit.backend.cpu.microkernels.epilogue import (
     Ending,
     EndTypes,
+    Finishing,
+    can_finish,
+    left_to_finish,
+    set_ending,
+)
+from convjit.backend.cpu.microkernels.product import (
     InputRun,
     Multiply,
     ProductTile,
@@ -25,7 +30,7 @@ from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
-from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
+from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
@@ -55,19 +60,9 @@ class Direct(NamedTuple):
     targets: int
 
 
-class _Finishing(NamedTuple):
-    """The direct core, with what its tiles need to apply the epilogue."""
-
+class _Core(NamedTuple):
     direct: Direct
-    finishes: bool
-    has_bias: bool
-    slopes: int
-    has_residual: bool
-    residual: Place
-    result: Place
-    width: int
-    sum_size: int
-    target_size: int
+    finishing: Finishing
 
 
 def declines(problem: Problem) -> str | None:
@@ -161,19 +156,10 @@ def plan(problem: Problem) -> Pass:
     tiling, skips = _tiling(problem, tile, staging, blocks, cycles), _skips_padding(problem, tile, staging)
     finishes = can_finish(problem, converts=tile.dot.bundle > 1)
     activation = activation_name(problem.activation) if finishes else None
-    types = EndTypes(problem.sum_dtype, problem.y.dtype if finishes else problem.sum_dtype)
-    data = _Finishing(
-        direct=plan_direct(problem, staging, tiling, tile, blocks, tables, skips, activation, types),
-        finishes=finishes,
-        has_bias=problem.bias is not None,
-        slopes=plan_slopes(problem, tile.width, tables),
-        has_residual=problem.residual is not None,
-        residual=place(problem.residual),
-        result=place(problem.y),
-        width=tile.width,
-        sum_size=types.sum.itemsize,
-        target_size=types.target.itemsize,
+    direct = plan_direct(
+        problem, staging, tiling, tile, blocks, tables, skips, activation, EndTypes.of(problem, finishes)
     )
+    data = _Core(direct, Finishing.of(problem, finishes, tile.width, tables))
     core = Core(_core_routine(), tables.add(data))
     packing = plan_packing(problem, blocks, format_for(problem, tile, staging), tables)
     if finishes:
@@ -270,25 +256,19 @@ def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
 def _core_routine() -> Compute:
     new_ending = stack_bytes(size_of(Ending))
 
-    def direct(core: _Finishing, context: Context, boxes: int, count: int, band: Band) -> None:
+    def direct(core: _Core, context: Context, boxes: int, count: int, band: Band) -> None:
         plan, scratch, ending = core.direct, context.scratch, record(Ending, new_ending())
         pixels, written = list_pixels(plan, scratch, boxes, count), band.channels.first_output
-        ending.partials, ending.has_residual = plan.ending.partials, core.finishes and core.has_residual
-        ending.to_residual = locate(context, core.residual) - locate(context, core.result)
-        ending.bias = ending.stop_lane = 0
+        ending.partials = plan.ending.partials
         for number in range(band.first_block, band.stop_block):
             block = item(Block, plan.blocks, number)
-            if core.finishes:
-                channel = block.first_output * core.sum_size
-                ending.bias, ending.slopes = context.shared + channel if core.has_bias else 0, core.slopes + channel
-                # A last block that steps back must not finish any channel again, since the residual may be the result.
-                ending.first_lane, written = written - block.first_output, block.first_output + block.outputs
-                ending.stop_lane = block.outputs if ending.first_lane or block.outputs < core.width else 0
+            set_ending(ending, core.finishing, context, block, written)
+            written = block.first_output + block.outputs
             plan.multiply(
                 plan.panels, scratch + plan.entries, scratch + plan.targets, pixels,
                 context.shared + plan.weights + number * plan.block_bytes,
                 (block.first_input - band.channels.first_input) * plan.input_size,
-                (block.first_output - band.channels.first_output) * core.target_size, record(Box, boxes).zero,
+                (block.first_output - band.channels.first_output) * core.finishing.target_size, record(Box, boxes).zero,
                 ending, scratch,
             )  # fmt: skip
 

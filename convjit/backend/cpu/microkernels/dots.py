@@ -15,6 +15,7 @@ from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, INT32, INT64, is_bfloat16, is_float, magnitude
 
 _INT16, _UINT16 = np.dtype("int16"), np.dtype("uint16")
+_MOST_BFLOAT16_TERMS = 2048  # with the panels of the longest sum, that keeps it within 2e-4
 
 
 class Dot(NamedTuple):
@@ -54,8 +55,15 @@ class Dot(NamedTuple):
         return self.accumulator.itemsize // self.staged.itemsize
 
     @property
+    def counts_roundings(self) -> bool:
+        """Whether a sum must keep to `longest_chain`. Rounding to bfloat16 would hide what that gains."""
+        return is_float(self.accumulator) and self.bundle == 1
+
+    @property
     def most_terms(self) -> float:
-        """That an accumulator holds. A factor of each product is at most a byte."""
+        """That an accumulator holds. Of integers, a factor of each product is at most a byte."""
+        if is_bfloat16(self.staged):
+            return _MOST_BFLOAT16_TERMS
         return np.inf if self.total == self.accumulator else 2**31 >> 8 * (self.staged.itemsize + 1)
 
     def load_cells(self, address: Value, only_first: bool = False) -> Value:

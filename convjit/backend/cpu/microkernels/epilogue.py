@@ -2,13 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from convjit.backend.cpu.microkernels.dots import Dot
+from convjit.backend.cpu.runtime.jit import helper
+from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.memory import Tables
-from convjit.backend.cpu.simd import Register, Value, load, when
+from convjit.backend.cpu.runtime.records import Record
+from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
+from convjit.backend.cpu.simd import Register, Value, constant, convert, either, load, splat, store, when
 from convjit.backend.cpu.simd.activations import activate
+from convjit.backend.cpu.tiling.blocks import Block
 from convjit.problem import Problem, Reduction
 from convjit.problem.activations import slopes_of
+from convjit.problem.dtypes import INT32
 
 
 class Epilogue(NamedTuple):
@@ -31,6 +40,109 @@ class Epilogue(NamedTuple):
 
 def _vector(start: Value, number: int, like: Value) -> Value:
     return load(start + number * (like.lanes or 1) * like.dtype.itemsize, like.dtype, like.lanes)
+
+
+class Ending(NamedTuple):
+    """How a block's sums reach their targets."""
+
+    partials: int  # in each thread's scratch: a row of the tile for each pixel, for the sums between panels
+    bias: int = 0  # these two are at the block's first channel
+    slopes: int = 0
+    has_residual: bool = False
+    to_residual: int = 0  # bytes from each target
+    first_lane: int = 0  # the lanes to write, if `stop_lane` is not 0
+    stop_lane: int = 0
+
+
+class EndTypes(NamedTuple):
+    """The epilogue's type, and that of the targets and residuals."""
+
+    sum: np.dtype
+    target: np.dtype
+
+    @classmethod
+    def of(cls, problem: Problem, finishes: bool) -> "EndTypes":
+        return cls(problem.sum_dtype, problem.y.dtype if finishes else problem.sum_dtype)
+
+
+class Finishing(NamedTuple):
+    """What gives each block of a pass its `Ending`."""
+
+    finishes: bool
+    has_bias: bool
+    slopes: int
+    has_residual: bool
+    residual: Place
+    result: Place
+    width: int
+    sum_size: int
+    target_size: int
+
+    @classmethod
+    def of(cls, problem: Problem, finishes: bool, width: int, tables: Tables) -> "Finishing":
+        types = EndTypes.of(problem, finishes)
+        return cls(
+            finishes=finishes,
+            has_bias=finishes and problem.bias is not None,
+            slopes=plan_slopes(problem, width, tables),
+            has_residual=finishes and problem.residual is not None,
+            residual=place(problem.residual),
+            result=place(problem.y),
+            width=width,
+            sum_size=types.sum.itemsize,
+            target_size=types.target.itemsize,
+        )
+
+
+@helper
+def set_ending(ending: Record, plan: Finishing, context: Context, block: Block, written: int) -> None:
+    """All but its `partials`, for a block that follows the output channels before `written`."""
+    channel = block.first_output * plan.sum_size
+    ending.bias, ending.slopes = context.shared + channel if plan.has_bias else 0, plan.slopes + channel
+    ending.has_residual = plan.has_residual
+    ending.to_residual = locate(context, plan.residual) - locate(context, plan.result)
+    # A last block that steps back must not finish any channel again, since the residual may be the result.
+    ending.first_lane = written - block.first_output
+    ending.stop_lane = block.outputs if plan.finishes and (ending.first_lane or block.outputs < plan.width) else 0
+
+
+def end_sums(
+    totals: Sequence[Sequence[Value]], targets: Sequence[Value], ending: Any, dot: Dot, types: EndTypes,
+    activation: str | None,
+) -> None:  # fmt: skip
+    """Write each row of vectors to its target, in order. `ending` has the fields of an `Ending`, as values.
+
+    Every residual is read before any result is written, since a target may stand in a tile twice.
+    """
+    epilogue, width, stop_lane = Epilogue(ending.bias, ending.slopes), lanes(dot.accumulator), ending.stop_lane
+    sums = [[Register(convert(total, types.sum)) for total in row] for row in totals]
+    places = [
+        (target + vector * width * types.target.itemsize, vector, total)
+        for target, row in zip(targets, sums, strict=True)
+        for vector, total in enumerate(row)
+    ]
+    epilogue.add_bias(sums)
+    with when(ending.has_residual > 0), either(stop_lane > 0) as (some, every):
+        with some:
+            for target, vector, total in places:
+                residual = load(target + ending.to_residual, types.target, width, stop_lane - vector * width)
+                total.value += convert(residual, types.sum)
+        with every:
+            for target, _, total in places:
+                total.value += convert(load(target + ending.to_residual, types.target, width), types.sum)
+    results = [
+        (target, vector, dot.rounded(epilogue.activated(activation, total.value, vector), types.target))
+        for target, vector, total in places
+    ]
+    with either(stop_lane > 0) as (some, every):
+        with some:
+            first, stop = (splat(convert(lane, INT32), width) for lane in (ending.first_lane, stop_lane))
+            for target, vector, result in results:
+                numbers = constant([*range(vector * width, (vector + 1) * width)], INT32, width)
+                store(target, result, mask=(numbers >= first) & (numbers < stop))
+        with every:
+            for target, _, result in results:
+                store(target, result)
 
 
 def can_finish(problem: Problem, converts: bool = False) -> bool:

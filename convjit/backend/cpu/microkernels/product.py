@@ -9,49 +9,35 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import and_
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.dots import Dot
-from convjit.backend.cpu.microkernels.epilogue import Epilogue
+from convjit.backend.cpu.microkernels.epilogue import Ending, EndTypes, end_sums
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, address, stack_bytes
-from convjit.backend.cpu.runtime.records import WORD, item, offset_of, size_of
+from convjit.backend.cpu.runtime.records import WORD, item, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
     constant,
-    convert,
     either,
     load,
     loop,
     prefetch,
     select,
-    splat,
     store,
     unrolled,
     when,
     word,
 )
 from convjit.backend.cpu.simd.summation import Totals, longest_block
-from convjit.backend.cpu.simd.value import BOOL
+from convjit.backend.cpu.simd.value import BOOL, fields_at
 from convjit.counts import ceil_div, covered, round_up
-from convjit.problem.dtypes import INT32, is_float, longest_chain
-
-
-class Ending(NamedTuple):
-    """How a block's sums reach their targets."""
-
-    partials: int  # in each thread's scratch: a row of the tile for each pixel, for the sums between panels
-    bias: int = 0  # these two are at the block's first channel
-    slopes: int = 0
-    has_residual: bool = False
-    to_residual: int = 0  # bytes from each target
-    first_lane: int = 0  # the lanes to write, if `stop_lane` is not 0
-    stop_lane: int = 0
+from convjit.problem.dtypes import longest_chain
 
 
 class Multiply(Protocol):
@@ -72,8 +58,9 @@ class ProductTile(NamedTuple):
     def for_outputs(cls, types: np.dtype | Dot, outputs: int) -> "ProductTile":
         dot = types if isinstance(types, Dot) else Dot.plain(types)
         registers = REGISTERS - 1 - dot.shifts
+        narrow_rows = tuning.MOST_NARROW_ROWS if dot.bundle == 1 else tuning.MOST_NARROW_DOT_ROWS
         tiles = [
-            cls(dot, min(rows, tuning.MOST_NARROW_ROWS if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)
+            cls(dot, min(rows, narrow_rows if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)
             for vectors in tuning.PRODUCT_VECTORS
             if (rows := registers // (vectors * dot.parts) - 1) >= tuning.PRODUCT_ROWS[0]
         ]
@@ -100,13 +87,6 @@ class ProductTile(NamedTuple):
         loads = (self.rows + self.vectors) / (self.rows * self.vectors * self.dot.parts)
         vectors = outputs * covered(outputs, self.width) / lanes(self.dtype) * self.dot.parts
         return vectors / tuning.MULTIPLY_ADDS_PER_CYCLE * (1 + loads**2 * tuning.LOAD_SLOWDOWN)
-
-
-class EndTypes(NamedTuple):
-    """The epilogue's type, and that of the targets and residuals."""
-
-    sum: np.dtype
-    target: np.dtype
 
 
 class InputRun(NamedTuple):
@@ -164,10 +144,10 @@ def plan_panels(
 def _cut_sum(tile: ProductTile, runs: Sequence[InputRun], chain: int) -> list[list[list[InputRun]]]:
     """A sum as panels of blocks of runs. A block's terms and the panels together make at most `chain` additions."""
     bundle = tile.dot.bundle
-    bundles, chain = sum(ceil_div(run.length, bundle) for run in runs), chain // bundle
+    bundles, counts_roundings = sum(ceil_div(run.length, bundle) for run in runs), tile.dot.counts_roundings
     deepest = int(min(tuning.PANEL_BYTES // (tile.vectors * VECTOR_BYTES), tile.dot.most_terms / bundle))
-    depth = min(longest_block(bundles, chain) or 1, deepest) if is_float(tile.dtype) else deepest
-    if not is_float(tile.dtype) or depth + ceil_div(bundles, depth) - 1 <= chain:
+    depth = min(longest_block(bundles, chain) or 1, deepest) if counts_roundings else deepest
+    if not counts_roundings or depth + ceil_div(bundles, depth) - 1 <= chain:
         return [[block] for block in _cut_runs(runs, ceil_div(bundles, depth), bundle)]
     depth = min(chain * 3 // 4, deepest)
     blocks = _cut_runs(runs, ceil_div(bundles, depth), bundle)
@@ -190,47 +170,6 @@ def _cut_runs(runs: Sequence[InputRun], count: int, bundle: int) -> list[list[In
     return blocks
 
 
-def _fields(kind: Any, start: Value) -> list[Value]:
-    return [word(start + offset_of(kind, name)) for name in kind._fields]
-
-
-def _end_sums(
-    totals: list[list[Value]], targets: list[Value], ending: Value, dot: Dot, types: EndTypes, activation: str | None
-) -> None:
-    """Every residual is read before any result is written, since a pixel may stand in a tile twice."""
-    _, bias, slopes, has_residual, to_residual, first_lane, stop_lane = _fields(Ending, ending)
-    epilogue, width = Epilogue(bias, slopes), lanes(dot.accumulator)
-    sums = [[Register(convert(total, types.sum)) for total in row] for row in totals]
-    places = [
-        (target + vector * width * types.target.itemsize, vector, total)
-        for target, row in zip(targets, sums, strict=True)
-        for vector, total in enumerate(row)
-    ]
-    epilogue.add_bias(sums)
-    with when(has_residual > 0), either(stop_lane > 0) as (some, every):
-        with some:
-            for target, vector, total in places:
-                total.value += convert(
-                    load(target + to_residual, types.target, width, stop_lane - vector * width), types.sum
-                )
-        with every:
-            for target, _, total in places:
-                total.value += convert(load(target + to_residual, types.target, width), types.sum)
-    results = [
-        (target, vector, dot.rounded(epilogue.activated(activation, total.value, vector), types.target))
-        for target, vector, total in places
-    ]
-    with either(stop_lane > 0) as (some, every):
-        with some:
-            first, stop = (splat(convert(lane, INT32), width) for lane in (first_lane, stop_lane))
-            for target, vector, result in results:
-                numbers = constant([*range(vector * width, (vector + 1) * width)], INT32, width)
-                store(target, result, mask=(numbers >= first) & (numbers < stop))
-        with every:
-            for target, _, result in results:
-                store(target, result)
-
-
 def _load_row(tile: ProductTile, address: Value) -> list[Value]:
     """The weights of one bundle: one for each accumulator of a pixel."""
     return [part for vector in range(tile.vectors) for part in tile.dot.load_weights(address + vector * VECTOR_BYTES)]
@@ -247,7 +186,7 @@ def _unrolled_tile(
         panel: Value, entries: Value, targets: Value, weights: Value, input_offset: Value, target_offset: Value,
         zero: Value, upcoming: Value, ending: Value, partials: Value, origins: Value,
     ) -> None:  # fmt: skip
-        first_span, stop_span, _, _, accumulates, is_last, in_blocks = _fields(Panel, panel)
+        first_span, stop_span, _, _, accumulates, is_last, in_blocks = fields_at(Panel, panel)
         starts = [
             load(origins + number * VECTOR_BYTES, dtype, width) if dot.shifts else constant(0, dtype, width)
             for number in range(vectors * dot.parts)
@@ -262,7 +201,7 @@ def _unrolled_tile(
                     total.value = dot.add(x, weight, total.value)
             weight_row.value += vectors * VECTOR_BYTES
 
-        blocks = Totals([total for row in sums for total in row], compensated=True) if is_float(dtype) else None
+        blocks = Totals([total for row in sums for total in row], compensated=True) if dot.counts_roundings else None
         if blocks:
             with when(in_blocks > 0):
                 blocks.clear()
@@ -303,7 +242,8 @@ def _unrolled_tile(
         with either(is_last > 0) as (then, otherwise):
             with then:
                 addresses = [word(targets, row) + target_offset for row in range(rows)]
-                _end_sums([[total.value for total in row] for row in totals], addresses, ending, dot, types, activation)
+                values = [[total.value for total in row] for row in totals]
+                end_sums(values, addresses, fields_at(Ending, ending), dot, types, activation)
             with otherwise:
                 for partial, total in places:
                     store(partial, total.value)

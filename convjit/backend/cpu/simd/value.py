@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from convjit.backend.cpu.runtime.compiler import on_words
 from convjit.backend.cpu.runtime.memory import call_symbol, on_stack
-from convjit.backend.cpu.runtime.records import WORD
+from convjit.backend.cpu.runtime.records import WORD, offset_of
 from convjit.problem.dtypes import FLOAT32, FLOAT64, INT64
 
 BOOL = np.dtype(bool)
@@ -198,6 +198,11 @@ def splat(value: Value, lanes: int) -> Value:
 
 def word(address: Value, index: Value | int = 0) -> Value:
     return load(address + index * WORD, INT64)
+
+
+def fields_at(kind: Any, address: Value) -> Any:
+    """A record of plain words, with a value for each."""
+    return kind(*(word(address + offset_of(kind, name)) for name in kind._fields))
 
 
 def load(address: Value, dtype: np.dtype, lanes: int | None = None, count: Value | None = None) -> Value:

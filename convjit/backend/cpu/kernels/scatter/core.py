@@ -7,7 +7,8 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.design import design, finishing
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, AddRuns, PixelRow, RunsOfBlock, add_routine, plan_runs
 from convjit.backend.cpu.kernels.scatter.weights import Packed, plan_weights
-from convjit.backend.cpu.microkernels.product import Ending, InputRun, Multiply, plan_panels, product_routine
+from convjit.backend.cpu.microkernels.epilogue import Ending
+from convjit.backend.cpu.microkernels.product import InputRun, Multiply, plan_panels, product_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE, pixel_pitch

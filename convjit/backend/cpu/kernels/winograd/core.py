@@ -22,8 +22,16 @@ from convjit.backend.cpu.kernels.winograd.transforms import (
     output_routine,
 )
 from convjit.backend.cpu.kernels.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.microkernels.product import (
+from convjit.backend.cpu.microkernels.dots import Dot
+from convjit.backend.cpu.microkernels.epilogue import (
     Ending,
+    EndTypes,
+    Finishing,
+    can_finish,
+    left_to_finish,
+    set_ending,
+)
+from convjit.backend.cpu.microkernels.product import (
     InputRun,
     Multiply,
     ProductTile,
@@ -33,18 +41,20 @@ from convjit.backend.cpu.microkernels.product import (
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes, skewed
-from convjit.backend.cpu.runtime.memory import List, Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item, record
+from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
+from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.transfer.pack import packing_cycles
+from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
-from convjit.problem.dtypes import is_float
+from convjit.problem.activations import activation_name
+from convjit.problem.dtypes import is_bfloat16, is_float
 
 _STREAMED = tuning.STREAMED_TILES_PER_BATCH
 _TRANSFORM_CHAIN = 12  # the transforms round about as much as a chain of this many additions
@@ -56,6 +66,21 @@ class _InputTransform(NamedTuple):
     slots: int
 
 
+class _Checks(NamedTuple):
+    """What keeps the promises about NaN, masks and signs."""
+
+    repair_block: RepairBlock
+    repair: Repair
+    raise_to_floors: RaiseToFloors
+
+
+class _Design(NamedTuple):
+    tile: ProductTile
+    staging: Staging
+    checks: bool
+    finishes: bool
+
+
 class _Winograd(NamedTuple):
     cuts: Cuts  # whose units are the patch
     entry_pitches: Entries
@@ -64,12 +89,11 @@ class _Winograd(NamedTuple):
     panels: List
     ending: Ending
     transform_outputs: TransformOutputs
-    repair_block: RepairBlock
-    repair: Repair
-    raise_to_floors: RaiseToFloors
+    finishing: Finishing
+    checks: int  # or 0
     rows: int
     batch: int
-    item_size: int
+    cell_size: int
     blocks: int
     packed: PackedBlocks
     input_pitch: int
@@ -80,7 +104,6 @@ class _Winograd(NamedTuple):
     input_list: int
     entry_list: int
     product_list: int
-    discard: int
 
 
 def declines(size: int, problem: Problem) -> str | None:
@@ -107,8 +130,21 @@ def _slots(problem: Problem, patch: tuple[int, ...]) -> int:
     return prod(sum(outputs + taps - 1 for _, taps in pieces) for outputs, pieces in along)
 
 
+def _design(size: int, problem: Problem) -> _Design:
+    """bfloat16 under "fast" goes unchecked, so it needs no float32 copy of the input or of the result."""
+    dot, staging = Dot.plain(problem.sum_dtype), direct.staging_for(problem)
+    checks = problem.precision != "fast" or not is_bfloat16(problem.x.dtype)
+    if not checks:
+        staging = staging._replace(dtype=problem.x.dtype)
+        # Larger patches would magnify the rounding of the factors beyond the error bound.
+        if size == 2 and problem.group_inputs % Dot.of(problem).bundle == 0:
+            dot = Dot.of(problem)
+    finishes = not checks and can_finish(problem, converts=True)
+    return _Design(ProductTile.for_outputs(dot, problem.group_outputs), staging, checks, finishes)
+
+
 def cost(size: int, problem: Problem) -> float:
-    tile, patch = ProductTile.for_outputs(problem.sum_dtype, problem.group_outputs), patch_of(problem, size)
+    (tile, staging, _, finishes), patch = _design(size, problem), patch_of(problem, size)
     along = list(zip(patch, split_axes(problem, patch), strict=True))
     slots = _slots(problem, patch)
     points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
@@ -116,10 +152,10 @@ def cost(size: int, problem: Problem) -> float:
     output_vectors = points * round_up(problem.group_outputs, tile.width) / width
     transforms = slots * ceil_div(inputs, width) * tuning.INPUT_TRANSFORM_CYCLES
     transforms = (transforms + output_vectors * tuning.OUTPUT_TRANSFORM_CYCLES) * (2 + size / 2) / 3
-    products = tile.cycles(problem.group_outputs) * slots * inputs * tuning.WINOGRAD_PRODUCT_CYCLES
+    products = tile.cycles(problem.group_outputs) * slots * inputs / tile.dot.bundle * tuning.WINOGRAD_PRODUCT_CYCLES
     blocks = blocks_in_groups(problem, tile.width)
-    nbytes = slots * inputs * len(blocks) * tile.width * problem.sum_dtype.itemsize
-    tiling = _tiling(problem, tile, patch, blocks, _is_resident(problem, nbytes), 0)
+    nbytes = slots * inputs * len(blocks) * tile.width * tile.dot.packed.itemsize
+    tiling = _tiling(problem, tile, staging, patch, blocks, _is_resident(problem, nbytes), 0)
     patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in tiling.cuts), tile.rows)
     streamed = (
         0 if _is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
@@ -128,8 +164,8 @@ def cost(size: int, problem: Problem) -> float:
         patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
         + streamed
         + (not problem.reuses_weights) * nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES
-        + forward_cycles(problem, direct.staging_for(problem), tiling, tile.width - blocks[0].outputs, False)
-        + packing_cycles(problem, slots, len(blocks) * tile.width)
+        + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, finishes)
+        + packing_cycles(problem, slots, len(blocks) * tile.width, tile.dot.packed)
     )
 
 
@@ -138,26 +174,32 @@ def _is_resident(problem: Problem, packed_bytes: int) -> bool:
 
 
 def _tiling(
-    problem: Problem, tile: ProductTile, patch: Sequence[int], blocks: Sequence[Block], resident: bool, cycles: float
+    problem: Problem,
+    tile: ProductTile,
+    staging: Staging,
+    patch: Sequence[int],
+    blocks: Sequence[Block],
+    resident: bool,
+    cycles: float,
 ) -> Tiling:
     most, least = tuning.WINOGRAD_TILES_PER_JOB, tuning.RESIDENT_TILES_PER_JOB if resident else _STREAMED
     cuts, pixels = list(map(Cut.along, problem.axes, patch)), tile.rows * prod(patch)
-    return direct.tile_pixels(problem, direct.staging_for(problem), blocks, cuts, most * pixels, least * pixels, cycles)
+    return direct.tile_pixels(problem, staging, blocks, cuts, most * pixels, least * pixels, cycles)
 
 
 def plan(size: int, problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(size, problem)
-    tile, scheme = ProductTile.for_outputs(dtype, problem.group_outputs), make_scheme(problem, size)
-    blocks, staging = blocks_in_groups(problem, tile.width), direct.staging_for(problem)
-    packing, packed = plan_weights(problem, scheme, blocks, tile.width, tables)
-    input_bytes, row_bytes = problem.group_inputs * dtype.itemsize, tile.width * dtype.itemsize
+    tile, staging, checks, finishes = _design(size, problem)
+    scheme, blocks = make_scheme(problem, size), blocks_in_groups(problem, tile.width)
+    packing, packed = plan_weights(problem, scheme, blocks, tile, tables)
+    input_bytes, row_bytes = problem.group_inputs * tile.dot.staged.itemsize, tile.width * dtype.itemsize
     input_pitch, product_pitch = skewed(scheme.slots * input_bytes), skewed(len(scheme.depths) * row_bytes)
     # Weights that stay in the cache need no reuse, so the batch can be small enough to stay nearer still.
     resident = _is_resident(problem, packing.nbytes)
     room = L1_ROOM if resident else L2_ROOM
     tiles = room // (tile.rows * (input_pitch + product_pitch))
     batch = tile.rows * int(np.clip(tiles, 1 if resident else _STREAMED, tuning.MOST_TILES_PER_BATCH))
-    outputs, tiling = prod(scheme.patch), _tiling(problem, tile, scheme.patch, blocks, resident, cycles)
+    outputs, tiling = prod(scheme.patch), _tiling(problem, tile, staging, scheme.patch, blocks, resident, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights
         batch = round_up(ceil_div(patches, ceil_div(patches, batch)), tile.rows)
@@ -166,7 +208,7 @@ def plan(size: int, problem: Problem) -> Pass:
     entry_strides = y.halo * x.halo * WORD, x.halo * WORD, WORD
     pieces = [
         _InputTransform(
-            input_routine(dtype, scheme.patch, piece.taps, x.cell_stride),
+            input_routine(tile.dot, staging.dtype, scheme.patch, piece.taps, x.cell_stride),
             int(np.dot(piece.first, entry_strides)),
             tables.list([slot * input_bytes for slot in piece.slots]).address,
         )
@@ -176,6 +218,7 @@ def plan(size: int, problem: Problem) -> Pass:
         (point * row_bytes, [InputRun(0, (stop - depth) * problem.group_inputs, depth * problem.group_inputs)])
         for point, (depth, stop) in enumerate(zip(scheme.depths, accumulate(scheme.depths), strict=True))
     ]
+    epilogue = (EndTypes.of(problem, True), activation_name(problem.activation)) if finishes else (None, None)
     data = _Winograd(
         cuts=tiling.cuts,
         entry_pitches=Entries.of(tiling.cuts),
@@ -183,13 +226,12 @@ def plan(size: int, problem: Problem) -> Pass:
         multiply=product_routine(tile, False, None),
         panels=plan_panels(tile, sums, tables, _TRANSFORM_CHAIN),
         ending=Ending(tables.scratch(tile.partial_bytes(batch))),
-        transform_outputs=output_routine(dtype, scheme.patch, scheme.longest, tile.vectors),
-        repair_block=repair_routine(dtype),
-        repair=plan_repair(problem, staging, tiling, tile, blocks, tables),
-        raise_to_floors=floor_routine(dtype, tile.vectors),
+        transform_outputs=output_routine(tile.dot, scheme.patch, scheme.longest, tile.vectors, *epilogue),
+        finishing=Finishing.of(problem, finishes, tile.width, tables),
+        checks=tables.add(_plan_checks(problem, staging, tiling, tile, blocks, tables)) if checks else 0,
         rows=tile.rows,
         batch=batch,
-        item_size=dtype.itemsize,
+        cell_size=staging.dtype.itemsize,
         blocks=tables.list(blocks).address,
         packed=packed,
         input_pitch=input_pitch,
@@ -200,10 +242,18 @@ def plan(size: int, problem: Problem) -> Pass:
         input_list=tables.scratch(batch * WORD),
         entry_list=tables.scratch(batch * WORD),
         product_list=tables.scratch(batch * WORD),
-        discard=tables.scratch((tiling.outputs_per_job + tile.width) * dtype.itemsize),
     )
     core = Core(_core_routine(), tables.add(data))
+    if finishes:
+        return plan_forward(left_to_finish(problem), staging, tiling, core, packing, tables, cycles)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
+
+
+def _plan_checks(
+    problem: Problem, staging: Staging, tiling: Tiling, tile: ProductTile, blocks: Sequence[Block], tables: Tables
+) -> _Checks:
+    repair = plan_repair(problem, staging, tiling, tile, blocks, tables)
+    return _Checks(repair_routine(tile.dtype), repair, floor_routine(tile.dtype, tile.vectors))
 
 
 @helper
@@ -235,21 +285,23 @@ def _is_masked(packed: PackedBlocks, block: int) -> int:
 
 @routine
 def _core_routine() -> Compute:
+    new_ending = stack_bytes(size_of(Ending))
+
     def winograd(plan: _Winograd, context: Context, boxes: int, count: int, band: Band) -> None:
         scratch = context.scratch
         total = _list_patches(plan, scratch + plan.patches, boxes, count)
-        inputs, products, size = scratch + plan.inputs, scratch + plan.products, plan.item_size
-        weights, poisoned = context.shared + plan.packed.start, 0
+        inputs, products, size = scratch + plan.inputs, scratch + plan.products, plan.cell_size
+        weights, poisoned, ending = context.shared + plan.packed.start, 0, record(Ending, new_ending())
         put_sequence(scratch + plan.entry_list, plan.batch, scratch + plan.input_list, WORD)
         put_sequence(scratch + plan.product_list, plan.batch, products, plan.product_pitch)
         for first in range(0, total, plan.batch):
             patches, length = scratch + plan.patches + first * PATCH_BYTES, min(plan.batch, total - first)
             put_sequence(scratch + plan.input_list, length, inputs, plan.input_pitch)
             put_sequence(scratch + plan.input_list + length * WORD, plan.batch - length, inputs, 0)
-            transformed = -1
+            transformed, written = -1, band.channels.first_output
             for number in range(band.first_block, band.stop_block):
                 block, packed = item(Block, plan.blocks, number), weights + number * plan.packed.block_bytes
-                if _is_masked(plan.packed, packed):
+                if plan.checks and _is_masked(plan.packed, packed):
                     continue
                 for index in range(plan.pieces.length if block.first_input != transformed else 0):
                     piece = item(_InputTransform, plan.pieces.address, index)
@@ -264,16 +316,21 @@ def _core_routine() -> Compute:
                     scratch + plan.product_list, length, packed + plan.packed.header_bytes, 0, 0, 0,
                     plan.ending, scratch,
                 )  # fmt: skip
+                set_ending(ending, plan.finishing, context, block, written)
+                written = block.first_output + block.outputs
                 poisoned |= plan.transform_outputs(
                     patches, length, products, plan.product_pitch,
-                    (block.first_output - band.channels.first_output) * size, scratch + plan.discard,
+                    (block.first_output - band.channels.first_output) * plan.finishing.target_size, ending,
                     record(Box, boxes).strides,
                 )  # fmt: skip
-        for number in range(band.first_block, band.stop_block):
+        checks = record(_Checks, plan.checks)
+        for number in range(band.first_block, band.stop_block if plan.checks else 0):
             packed = weights + number * plan.packed.block_bytes
             masked = _is_masked(plan.packed, packed)
             if masked | poisoned:
-                plan.repair_block(plan.repair, context, boxes, count, band, number, masked)
-            plan.raise_to_floors(plan.repair.direct, plan.packed.floors, context, boxes, count, band, number, packed)
+                checks.repair_block(checks.repair, context, boxes, count, band, number, masked)
+            checks.raise_to_floors(
+                checks.repair.direct, plan.packed.floors, context, boxes, count, band, number, packed
+            )
 
     return winograd

@@ -9,22 +9,28 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu.kernels.winograd.algebra import matrices
+from convjit.backend.cpu.microkernels.dots import Dot
+from convjit.backend.cpu.microkernels.epilogue import Ending, EndTypes, end_sums
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.memory import address
 from convjit.backend.cpu.runtime.records import item, size_of
 from convjit.backend.cpu.simd import (
     Register,
     Value,
     constant,
+    convert,
     load,
     loop,
     minimum,
     multiply_add,
     select,
+    shuffle,
     store,
     unrolled,
     word,
 )
+from convjit.backend.cpu.simd.value import fields_at
 from convjit.backend.cpu.tiling.boxes import Strides
 
 Index = tuple[int, ...]
@@ -57,10 +63,10 @@ class TransformWeights(Protocol):
 
 
 class TransformOutputs(Protocol):
-    """Says whether any output is not finite. Those beyond a box go to `discard`."""
+    """Says whether any output is not finite, unless it applies the `ending`."""
 
     def __call__(
-        self, patches: int, count: int, source: int, pitch: int, outputs: int, discard: int, box_strides: Strides
+        self, patches: int, count: int, source: int, pitch: int, outputs: int, ending: Ending, box_strides: Strides
     ) -> int: ...
 
 
@@ -85,22 +91,24 @@ def _transform(along: Sequence[np.ndarray], read: Callable[[Index], Value], oute
 
 
 @routine
-def input_routine(dtype: np.dtype, patch: Index, taps: Index, stride: int) -> TransformInputs:
+def input_routine(dot: Dot, cell_dtype: np.dtype, patch: Index, taps: Index, stride: int) -> TransformInputs:
     along = [matrices(*sizes).input for sizes in zip(patch, taps, strict=True)]
+    width, widening = lanes(dot.accumulator), dot.staged.itemsize // cell_dtype.itemsize
+    step = width * cell_dtype.itemsize
 
     @unrolled
     def transform_patch(
         entry: Value, z_entries: Value, y_entries: Value, inputs: Value, nbytes: Value, target: Value, slots: Value
     ) -> None:
-        for first in loop(0, nbytes, VECTOR_BYTES):
-            offset = minimum(first, nbytes - VECTOR_BYTES)
+        for first in loop(0, nbytes, step):
+            offset = minimum(first, nbytes - step)
 
             def read(cell: Index, start: Value = inputs + offset) -> Value:
                 pixel = word(entry + z_entries * cell[0] + y_entries * cell[1], cell[2] * stride)
-                return load(pixel + start, dtype, lanes(dtype))
+                return convert(load(pixel + start, cell_dtype, width), dot.accumulator)
 
             for point, value in enumerate(_transform(along, read)):
-                store(target + offset + word(slots, point), value)
+                store(target + offset * widening + word(slots, point), dot.rounded(value, dot.staged))
 
     def transform_inputs(
         patches: int, count: int, entry: int, z_entries: int, y_entries: int, inputs: int, nbytes: int,
@@ -114,20 +122,28 @@ def input_routine(dtype: np.dtype, patch: Index, taps: Index, stride: int) -> Tr
 
 
 @routine
-def weight_routine(dtype: np.dtype, patch: Index, taps: Index) -> TransformWeights:
+def weight_routine(dot: Dot, width: int, patch: Index, taps: Index) -> TransformWeights:
+    """For rows of `width` weights, of which each bundle comes out interleaved."""
     along = [matrices(*sizes).weight for sizes in zip(patch, taps, strict=True)]
+    dtype, count, bundle = dot.accumulator, lanes(dot.accumulator), dot.bundle
+    row_bytes, interleaved = (
+        width * dtype.itemsize,
+        [row * count + lane for lane in range(count) for row in range(bundle)],
+    )
 
     @unrolled
     def transform_vectors(
         source: Value, z: Value, y: Value, x: Value, nbytes: Value, target: Value, slots: Value
     ) -> None:
-        for offset in loop(0, nbytes, VECTOR_BYTES):
+        for row in loop(0, nbytes // bundle, row_bytes):
+            for offset in loop(0, row.like(row_bytes), VECTOR_BYTES):
 
-            def read(tap: Index, start: Value = source + offset) -> Value:
-                return load(start + z * tap[0] + y * tap[1] + x * tap[2], dtype, lanes(dtype))
+                def read(tap: Index, start: Value = source + row * bundle + offset) -> Value:
+                    first = start + z * tap[0] + y * tap[1] + x * tap[2]
+                    return shuffle([load(first + n * row_bytes, dtype, count) for n in range(bundle)], interleaved)
 
-            for point, value in enumerate(_transform(along, read)):
-                store(target + offset + word(slots, point), value)
+                for point, value in enumerate(_transform(along, read)):
+                    store(target + row + offset + word(slots, point), dot.rounded(value, dot.packed))
 
     def transform_weights(
         source: int, z_pitch: int, y_pitch: int, x_pitch: int, nbytes: int, target: int, slots: int
@@ -138,43 +154,67 @@ def weight_routine(dtype: np.dtype, patch: Index, taps: Index) -> TransformWeigh
 
 
 @routine
-def output_routine(dtype: np.dtype, patch: Index, taps: Index, vectors: int) -> TransformOutputs:
-    along = [matrices(*sizes).output for sizes in zip(patch, taps, strict=True)]
+def output_routine(
+    dot: Dot, patch: Index, taps: Index, vectors: int, types: EndTypes | None, activation: str | None
+) -> TransformOutputs:
+    """With `types`, it applies the epilogue."""
+    along, dtype = [matrices(*sizes).output for sizes in zip(patch, taps, strict=True)], dot.accumulator
     points, width, block_bytes = [matrix.shape[1] for matrix in along], lanes(dtype), vectors * VECTOR_BYTES
 
-    @unrolled
-    def transform_patch(source: Value, patch_address: Value, outputs: Value, discard: Value, *strides: Value) -> Value:
-        """Whether any output is not finite."""
-        room = [word(patch_address, Patch._fields.index(field)) for field in ("depth", "rows", "columns")]
+    def find_targets(patch_address: Value, strides: Sequence[Value]) -> list[Value]:
+        """An output beyond the box goes where the first does, so they are written from the last."""
+        _, first, *room = fields_at(Patch, patch_address)
         targets = []
         for output in product(*map(range, patch)):
-            target = reduce(
-                add, map(Value.__mul__, strides, output), word(patch_address, Patch._fields.index("target"))
-            )
+            target = reduce(add, map(Value.__mul__, strides, output), first)
             for left, index in zip(room, output, strict=True):
-                target = select(left > index, target, discard) if index else target
-            targets.append(target + outputs)
-        poison = Register(constant(0, dtype, width))
+                target = select(left > index, target, first) if index else target
+            targets.append(target)
+        return targets[::-1]
+
+    def transformed(start: Value) -> list[Value]:
+        def read(point: Index) -> Value:
+            return load(start + int(np.ravel_multi_index(point, points)) * block_bytes, dtype, width)
+
+        return _transform(along, read)[::-1]
+
+    @unrolled
+    def write_patch(source: Value, patch_address: Value, outputs: Value, _: Value, *strides: Value) -> Value:
+        """Whether any output is not finite."""
+        targets, poison = find_targets(patch_address, strides), Register(constant(0, dtype, width))
         for offset in loop(0, source.like(block_bytes), VECTOR_BYTES):
-
-            def read(point: Index, start: Value = source + offset) -> Value:
-                return load(start + int(np.ravel_multi_index(point, points)) * block_bytes, dtype, width)
-
-            values = _transform(along, read)
+            values = transformed(source + offset)
             for target, value in zip(targets, values, strict=True):
-                store(target + offset, value)
+                store(target + outputs + offset, value)
             poison.value = multiply_add(reduce(add, values), 0, poison.value)
         return poison.value.is_nan().any()
 
+    @unrolled
+    def finish_patch(source: Value, patch_address: Value, outputs: Value, ending: Value, *strides: Value) -> None:
+        assert types
+        targets, block = find_targets(patch_address, strides), fields_at(Ending, ending)
+        for lane in loop(0, select(block.stop_lane > 0, block.stop_lane, source.like(vectors * width)), width):
+            offset = lane * dtype.itemsize
+            vector = block._replace(
+                bias=select(block.bias > 0, block.bias + offset, block.bias),
+                slopes=block.slopes + offset,
+                first_lane=block.first_lane - lane,
+                stop_lane=block.stop_lane - lane,
+            )
+            addresses = [target + outputs + lane * types.target.itemsize for target in targets]
+            end_sums([[value] for value in transformed(source + offset)], addresses, vector, dot, types, activation)
+
+    transform_patch = finish_patch if types else write_patch
+
     def transform_outputs(
-        patches: int, count: int, source: int, pitch: int, outputs: int, discard: int, box_strides: Strides
+        patches: int, count: int, source: int, pitch: int, outputs: int, ending: Ending, box_strides: Strides
     ) -> int:
         poisoned = 0
         for number in range(count):
-            patch_address = patches + number * PATCH_BYTES
             poisoned |= transform_patch(
-                source + number * pitch, patch_address, outputs, discard, box_strides.z, box_strides.y, box_strides.x
-            )
+                source + number * pitch, patches + number * PATCH_BYTES, outputs, address(ending),
+                box_strides.z, box_strides.y, box_strides.x,
+            )  # fmt: skip
         return poisoned
 
     return transform_outputs

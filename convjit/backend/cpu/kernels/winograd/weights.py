@@ -14,6 +14,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.winograd.algebra import Scheme
 from convjit.backend.cpu.kernels.winograd.signs import Floors
 from convjit.backend.cpu.kernels.winograd.transforms import TransformWeights, weight_routine
+from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
@@ -73,6 +74,7 @@ class _Weights(NamedTuple):
     taps: int
     tap_bytes: int
     row_bytes: int
+    input_bytes: int  # of a transformed row
     output_bytes: int
     z_pitch: int
     y_pitch: int
@@ -81,20 +83,21 @@ class _Weights(NamedTuple):
 
 
 def plan_weights(
-    problem: Problem, scheme: Scheme, blocks: Sequence[Block], width: int, tables: Tables
+    problem: Problem, scheme: Scheme, blocks: Sequence[Block], tile: ProductTile, tables: Tables
 ) -> tuple[Packing, PackedBlocks]:
     assert problem.w is not None
-    dtype, inputs = problem.sum_dtype, problem.group_inputs
+    dtype, inputs, width = problem.sum_dtype, problem.group_inputs, tile.width
+    input_bytes = width * tile.dot.packed.itemsize
     chunk, row_bytes = min(inputs, tuning.WINOGRAD_INPUT_CHUNK), width * dtype.itemsize
     staged, chunks = Format.of(problem, width, inputs=chunk), starts(inputs, chunk)
     floors = Floors(round_up(len(chunks) * WORD, LINE), len(chunks))
     header_bytes = round_up(floors.start + len(chunks) * row_bytes, LINE)
-    packed = PackedBlocks(bias_bytes(problem), floors, header_bytes, header_bytes + scheme.slots * inputs * row_bytes)
+    packed = PackedBlocks(bias_bytes(problem), floors, header_bytes, header_bytes + scheme.slots * inputs * input_bytes)
     pieces = [
         _WeightTransform(
-            weight_routine(dtype, scheme.patch, piece.taps),
+            weight_routine(tile.dot, width, scheme.patch, piece.taps),
             int(np.dot(piece.first, staged.strides[:3])),
-            tables.list([slot * inputs * row_bytes for slot in piece.slots]).address,
+            tables.list([slot * inputs * input_bytes for slot in piece.slots]).address,
         )
         for piece in scheme.pieces
     ]
@@ -110,6 +113,7 @@ def plan_weights(
         taps=problem.taps,
         tap_bytes=chunk * row_bytes,
         row_bytes=row_bytes,
+        input_bytes=input_bytes,
         output_bytes=blocks[0].outputs * dtype.itemsize,
         z_pitch=z_pitch,
         y_pitch=y_pitch,
@@ -117,7 +121,9 @@ def plan_weights(
         pieces=tables.list(pieces),
     )
     steps = [*plan_bias(problem, tables), Step(_pack_routine(dtype), tables.add(data), len(blocks) * len(chunks))]
-    return packing_of(problem, steps, packed.start + len(blocks) * packed.block_bytes, *scheme[:3], staged), packed
+    return packing_of(
+        problem, steps, packed.start + len(blocks) * packed.block_bytes, *scheme[:3], staged, tile.dot
+    ), packed
 
 
 @routine
@@ -173,7 +179,7 @@ def _pack_routine(dtype: np.dtype) -> Job:
             piece = item(_WeightTransform, plan.pieces.address, index)
             piece.transform(
                 staged + piece.first_tap, plan.z_pitch, plan.y_pitch, plan.x_pitch, plan.tap_bytes,
-                block + plan.packed.header_bytes + first * plan.row_bytes, piece.slots,
+                block + plan.packed.header_bytes + first * plan.input_bytes, piece.slots,
             )  # fmt: skip
 
     return pack_chunk
