@@ -75,6 +75,16 @@ def lay_factors(kernels: Any, x: Any, axes: Any) -> tuple[Any, Any]:
     return [kernels[number] for number in order], along
 
 
+def keeps_order(w: Any, x: Any) -> bool:
+    """Whether a convolution takes these weights' axes as they come."""
+    order = _order(_shared_names(w, x), dims_of(x))
+    return order == sorted(order)
+
+
+def dims_of(array: Any) -> tuple[str, ...]:
+    return (*array.dims,) if is_labelled(array) else ()
+
+
 def label(result: Any, x: Any) -> Any:
     """`result` with x's dimensions, name and attributes, and the coordinates of each axis whose size is unchanged."""
     if not is_labelled(x):

@@ -4,7 +4,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, Unpack
 
-from convjit import dispatch
+from convjit import dispatch, xarray
 from convjit.api.route import route
 from convjit.api.types import Array, ConvOptions
 from convjit.arrays import device
@@ -36,7 +36,8 @@ class Conv:
     """
 
     def __init__(self, w: Array, bias: Array = None, **options: Unpack[ConvOptions]) -> None:
-        self._w = device.as_host_input(w, "w").copy()
+        self._w = device.as_host_input(xarray.unlabel(w, "w"), "w").copy()
+        self._labelled_w = w.copy(data=self._w) if xarray.is_labelled(w) else None
         self._bias = None if bias is None else device.as_host_input(bias, "bias").copy()
         specs = [None if a is None else Spec(a.shape, a.strides, a.dtype) for a in (self._w, self._bias)]
         check_layer(specs[0], specs[1], _OPERATION.complete(options))
@@ -48,11 +49,14 @@ class Conv:
 
     def __call__(self, x: Array, residual: Array = None, out: Array = None) -> Array:
         """Convolve x; `residual` and `out` are as in `conv2d`."""
-        return route(_OPERATION, (x, self._w, self._bias, residual, out), self._planned, self._packs, self._key)
+        if self._labelled_w is None:
+            return route(_OPERATION, (x, self._w, self._bias, residual, out), self._planned, self._packs, self._key)
+        packs = self._packs if xarray.keeps_order(self._labelled_w, x) else None  # which are for one order of w's axes
+        return route(_OPERATION, (x, self._labelled_w, self._bias, residual, out), self._planned, packs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Packed weights belong to one machine, so a pickle holds only the public arguments.
-        return partial(Conv, **self._options), (self._w, self._bias)
+        return partial(Conv, **self._options), (self._w if self._labelled_w is None else self._labelled_w, self._bias)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options.items())

@@ -48,7 +48,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
     """
     check_bare(x, "x")
     requests, result = requests_of("prepare", function, x, *arguments, **options)
-    x, result = xarray.unlabel(x, "x"), xarray.unlabel(result, "out")
+    dims, x, result = xarray.dims_of(x), xarray.unlabel(x, "x"), xarray.unlabel(result, "out")
     if len(requests) != 1 or requests[0].operands[FIRST] is not x or requests[0].result is not result:
         raise TypeError(f"prepare takes one convolution, filter or pool of x, which this call of {function!r} is not.")
     operation, operands, arrays, parsed, call, _ = requests[0]
@@ -62,22 +62,35 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
 
     first = Spec(arrays[FIRST].shape, arrays[FIRST].strides, arrays[FIRST].dtype)
     on_host = not isinstance(arrays[FIRST], DeviceArray)
-    return Prepared(operation, [*map(held, (SECOND, BIAS, RESIDUAL))], deepcopy(parsed), first, call.result, on_host)
+    copies = [*map(held, (SECOND, BIAS, RESIDUAL))]
+    return Prepared(operation, copies, deepcopy(parsed), first, call.result, on_host, dims)
 
 
 class Prepared:
-    """What `prepare` returns. `held` has w, the bias and the residual, or for that FIRST or OUT."""
+    """What `prepare` returns.
+
+    `held` has w, the bias and the residual. A residual that is each step's x or `out` is the slot FIRST or OUT.
+    `dims` are the example's, if it was labelled.
+    """
 
     def __init__(
-        self, operation: Operation, held: Sequence[Any], options: Mapping[str, Any], x: Spec, out: Spec, on_host: bool
+        self,
+        operation: Operation,
+        held: Sequence[Any],
+        options: Mapping[str, Any],
+        x: Spec,
+        out: Spec,
+        on_host: bool,
+        dims: tuple[str, ...],
     ) -> None:
-        self._arguments = operation, held, options, x, out, on_host
+        self._arguments = operation, held, options, x, out, on_host, dims
+        self._dims = dims
         self._operation, self._specs, (self._second, self._bias, self._residual) = operation, (x, out), held
         self._options = {**options, **for_fixed_weights(self._second)}
         self._packs: Packs = {}
         residual = {FIRST: x, OUT: out}[self._residual] if type(self._residual) is int else self._residual
         examples = x, self._second, self._bias, residual, out
-        self._run_checked: Callable[..., int] = lambda *_: 1
+        self._run_checked: Callable[..., int] = lambda *_: 1  # not 0 if the call has to go the long way
         self._for_njit = None
         if on_host and (linked := dispatch.find_plan(operation, self._options, examples).checking_run):
             if x.dtype != bool:  # whose bytes need a look first
@@ -106,6 +119,8 @@ class Prepared:
     def _check(self, x: Array, out: Array) -> None:
         if out is None:
             raise ValueError("A step needs an array as out.")
+        if self._dims and (dims := xarray.dims_of(x)) and dims != self._dims:
+            raise ValueError(f"x has the dimensions {dims}, but the step was prepared for {self._dims}.")
         first, out = device.as_input(xarray.unlabel(x, "x"), "x"), xarray.unlabel(out, "out", x)
         for name, array, spec in zip(("x", "out"), (first, device.as_output(out, first)), self._specs, strict=True):
             same_form = (array.shape, array.dtype) == (spec.shape, spec.dtype)

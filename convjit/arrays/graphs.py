@@ -6,7 +6,7 @@ from typing import Any
 from convjit.arrays import driver
 from convjit.arrays.pool import Pool
 
-# The driver announces a graph's end from a thread of its own, perhaps while Python exits. Releasing one of the
+# The driver reports a graph's end from a thread of its own, perhaps while Python exits. Releasing one of the
 # interpreter's bare locks is a signal that runs no Python code.
 _LOCK = ctypes.c_void_p
 _new_lock = ctypes.PYFUNCTYPE(_LOCK)(("PyThread_allocate_lock", ctypes.pythonapi))

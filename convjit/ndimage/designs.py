@@ -32,9 +32,9 @@ class Design(NamedTuple):
     reduction: Reduction = Reduction.MULTIPLY
     kernel_index: tuple[Any, ...] | None = None  # what picks the lines' axes from a kernel that the caller gives
     flip: bool = False
-    zero_taps: int | None = 0  # which are skipped; None where they cannot be counted
-    magnitude: bool = False  # the root of the sum of the terms' squares instead
-    differentiates: bool = False  # so it has no mean for a mask to be left out of
+    zero_taps: int | None = 0  # how many there are to skip, or None if they cannot be counted
+    magnitude: bool = False  # the result is the root of the sum of the terms' squares
+    differentiates: bool = False  # its taps sum to zero, so it cannot leave out masked cells
 
 
 def weighted(

@@ -23,18 +23,18 @@ class Instruction(NamedTuple):
     operation: Operation
     kernel: np.ndarray | None
     options: dict[str, Any]
-    takes_kernel: bool = False  # the caller's, instead
-    adds: bool = False  # the sum of the earlier terms
+    takes_kernel: bool = False  # it uses the caller's kernel, and has none of its own
+    adds: bool = False  # its residual is the sum of the earlier terms
     options_key: bytes | None = None
 
 
 class Program(NamedTuple):
     terms: Sequence[Sequence[Instruction]]  # each starts from the input
     kernel_index: tuple[Any, ...] | None
-    input_type: np.dtype  # these two are the kernels' stand-ins for types that they lack
+    input_type: np.dtype  # the caller's, or a stand-in if the kernels lack that; likewise the result's
     result_type: np.dtype
     takes_masks: bool
-    joins_apart: bool  # the root of the terms' squares is left to the arrays' own arithmetic, as kernels' is only real
+    joins_apart: bool  # the arrays' own arithmetic takes the root of the terms' squares, since they are complex
     only_instruction: Instruction | None  # if that is all there is to do, which decides the speed of small calls
 
 

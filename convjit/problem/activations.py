@@ -36,12 +36,10 @@ def activation_name(activation: Activation | None) -> str | None:
 
 def slopes_of(activation: Activation | None, channels: int, dtype: np.dtype) -> np.ndarray:
     """One for each channel, or none. They repeat, for a pass that takes neighbouring cells as further channels."""
+    if not isinstance(activation, Leaky):
+        return np.zeros(0, dtype)
     with np.errstate(over="ignore"):
-        return (
-            np.resize(activation.slopes, channels).astype(dtype)
-            if isinstance(activation, Leaky)
-            else np.zeros(0, dtype)
-        )
+        return np.resize(activation.slopes, channels).astype(dtype)
 
 
 def parse_activation(value: Any, channels: int) -> Activation | None:

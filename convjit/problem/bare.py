@@ -46,7 +46,8 @@ def _carries(value: Any, attribute: str) -> bool:
     if not hasattr(type(value), attribute) and attribute not in getattr(value, "__dict__", ()):
         return False
     found = getattr(value, attribute)
-    return found is not None and found is not False and (attribute == "get_mask" or not hasattr(found, "__self__"))
+    is_method = hasattr(found, "__self__")
+    return found is not None and found is not False and (attribute == "get_mask" or not is_method)
 
 
 def _is_bare(kind: type) -> bool:

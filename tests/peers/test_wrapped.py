@@ -1,5 +1,6 @@
 """Masks, units, labels and laziness are honoured or refused by name, on every operand."""
 
+import pickle
 from functools import partial
 
 import dask.array as da
@@ -137,6 +138,7 @@ TAKE_A_KERNEL = {
     "filter2d": convjit.filter2d,
     "with axes": lambda x, kernel: convjit.filter2d(x, kernel, axes=(0, 1)),
     "conv2d": convjit.conv2d,
+    "Conv": lambda x, kernel: pickle.loads(pickle.dumps(convjit.Conv(kernel)))(x),
     "conv_transpose2d": convjit.conv_transpose2d,
     "ndimage.convolve": ndimage.convolve,
     "footprint": lambda x, kernel: ndimage.maximum_filter(x, footprint=kernel),
@@ -153,6 +155,12 @@ def test_a_kernel_lies_along_the_dimensions_that_it_names(function):
         np.testing.assert_allclose(function(x, kernel), expected, 1e-6)
     with pytest.raises(ValueError, match=r"'lon' of \w+ would lie along 'lat'"):
         function(x, NAMED_KERNEL.T.rename(lat="other"))
+
+
+def test_one_conv_serves_both_orders_of_the_dimensions():
+    x, layer = globe()[0], convjit.Conv(NAMED_KERNEL)
+    xr.testing.assert_identical(layer(x), layer(x.T).T)
+    assert_same(layer(x.values), layer(x).values)
 
 
 def test_a_named_kernel_chooses_the_axes():
@@ -216,3 +224,5 @@ def test_a_prepared_step_takes_labelled_arrays():
     step, out = convjit.prepare(convjit.filter1d, x, [1.0, 2], axes="lon"), x * 0
     assert step(x, out) is out
     np.testing.assert_array_equal(out.data, convjit.filter1d(x.data, [1.0, 2], axes=1))
+    with pytest.raises(ValueError, match=r"prepared for \('lat', 'lon'\)"):
+        step(x.rename(lat="lon", lon="lat"), out)

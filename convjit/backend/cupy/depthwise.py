@@ -22,11 +22,8 @@ def design(problem: Problem, gpu: Gpu) -> Program | str:
         return "it is for one input and one output to a group, with the channels innermost"
     if problem.factors or problem.skip_zeros or deep.kernel > 1 or (down.dilation > 1 and down.kernel > 1):
         return "it takes no separable filter, zero taps to skip, filter depth or dilated rows"
-    words, new_rows, open_rows = (
-        problem.sum_dtype.itemsize // 4,
-        min(down.stride, down.kernel),
-        ceil_div(down.kernel, down.stride),
-    )
+    words = problem.sum_dtype.itemsize // 4
+    new_rows, open_rows = min(down.stride, down.kernel), ceil_div(down.kernel, down.stride)
 
     def cells(run: int) -> int:
         return new_rows * ((run - 1) * across.stride + across.span)

@@ -71,7 +71,7 @@ def lay_out(box: Box, problem: Problem, rows: int) -> Halo:
     strides = np.cumprod([1, *map(len, positions[::-1])])[::-1]
     pixels = _grid([np.arange(size) for size in box])
     pixel_cells = pixels @ strides
-    # Eight rows are read together, and are fastest from eight different banks: deal them out by bank, in rounds.
+    # Eight rows are read together, and are fastest from eight different banks, so take one from each bank in turn.
     banks = pixel_cells % 8
     by_bank = np.argsort(banks, kind="stable")
     rounds = np.arange(len(banks)) - np.searchsorted(banks[by_bank], banks[by_bank])

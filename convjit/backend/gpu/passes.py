@@ -12,7 +12,7 @@ _MOST_READS = 64  # of one input cell, by all the windows over it
 _MOST_TAPS = 1024  # for one thread, since long windows leave few outputs to share out
 _MOST_FUSED_TAPS = 128  # of a 2-D separable filter's two kernels, which the stencil applies one after the other
 _MOST_PHASES = 64  # of a transpose, each a launch
-_MOST_PADDED = 16  # products of its forward passes, for each one that meets no padding
+_MOST_PADDED = 16  # how many times more products its forward passes may take, by multiplying padding
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:

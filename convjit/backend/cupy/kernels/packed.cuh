@@ -13,7 +13,7 @@ constexpr int HIGH = SLICE_PIECES - TILE_OUTPUTS;  // a slice's first column of 
 constexpr bool TF32 = TENSOR_CORES && same<Stored, float>;
 using Piece = Pack<Stored, PIECE>;
 
-// Tensor cores leave a thread two columns of every eight. Outputs are dealt to the columns so that each thread gets
+// Tensor cores leave a thread two columns of every eight. Outputs are assigned to columns so that each thread gets
 // runs of RUN adjacent ones, which it can store at once.
 constexpr int RUN = 4 * PIECE <= TILE_OUTPUTS ? PIECE : 4;
 

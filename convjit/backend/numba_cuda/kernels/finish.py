@@ -10,11 +10,8 @@ from convjit.backend.numba_cuda.kernels.stage import offset, position, rounder
 
 def finisher(constants: dict[str, Any]) -> Callable[..., None]:
     cast, index, narrow = constants["Sum"].type, constants["Index"].type, converter(constants["Sum"], constants["Y"])
-    averages, has_bias, has_residual = (
-        constants["REDUCTION"].name == "average",
-        constants["HAS_BIAS"],
-        constants["HAS_RESIDUAL"],
-    )
+    averages = constants["REDUCTION"].name == "average"
+    has_bias, has_residual = constants["HAS_BIAS"], constants["HAS_RESIDUAL"]
     round_bias, round_residual = rounder(constants, "Bias"), rounder(constants, "Residual")
     is_leaky = constants["ACTIVATION"].name == "leaky_relu"
     activate = inline(_activation("none" if is_leaky else constants["ACTIVATION"].name, cast))

@@ -36,11 +36,8 @@ def build(constants: dict[str, Any]) -> Callable[..., None]:
         kd, far_share = take(rest, a.filter_depths)
         share, channel, first_output = near_share + far_share, group * p.inputs + own_input, output_tile * outputs
 
-        sums, totals, window = (
-            cuda.local.array(count, cast),
-            cuda.local.array(count, cast),
-            cuda.local.array(width, cast),
-        )
+        sums, totals = cuda.local.array(count, cast), cuda.local.array(count, cast)
+        window = cuda.local.array(width, cast)
         start(sums, totals)
         terms = 0
         for number in range(share, a.all_runs, a.shares):

@@ -135,10 +135,8 @@ def _halo_stager(constants: dict[str, Any]) -> Callable[..., None]:
         while item < planes.items:  # a range with a step would start with a 64-bit division
             for i in range(cells):  # every load starts before the first is needed
                 channel, row, column = spot(planes, item, i)
-                row, column = (
-                    source(p.h, borders, index(top + row)),
-                    source(p.w, borders, index(left + max(column - lead, 0))),
-                )
+                row = source(p.h, borders, index(top + row))
+                column = source(p.w, borders, index(left + max(column - lead, 0)))
                 held[i] = read_cell(
                     p, x, fill, n, depth, row, column, index(first_channel + min(channel, channels - 1))
                 )
@@ -152,12 +150,8 @@ def _halo_stager(constants: dict[str, Any]) -> Callable[..., None]:
 
 def _weight_stager(constants: dict[str, Any]) -> Callable[..., None]:
     rows, columns, outputs, pitch = (constants[n] for n in ("FILTER_ROWS", "FILTER_COLUMNS", "OUTPUTS", "WEIGHT_PITCH"))
-    take, rounded, taps, taps_inner = (
-        stage.taker(constants),
-        stage.rounder(constants, "W"),
-        rows * columns,
-        constants["TAPS_INNER"],
-    )
+    take, rounded = stage.taker(constants), stage.rounder(constants, "W")
+    taps, taps_inner = rows * columns, constants["TAPS_INNER"]
 
     @inline
     def stage_weights(a, weights, shared, kd, first_group, first_input, first_output):
@@ -196,11 +190,7 @@ def _row_adder(constants: dict[str, Any], carry: Callable[..., int]) -> Callable
     """`add_row` adds a filter row, in unrolled segments, and returns what `carry` does."""
     run, outputs, lead, segment = (constants[name] for name in ("RUN", "OUTPUTS", "LEAD", "SEGMENT"))
     stride, dilation, columns = (constants[name] for name in ("COLUMN_STRIDE", "COLUMN_DILATION", "FILTER_COLUMNS"))
-    add_term, weighted, one = (
-        reduce.term_adder(constants),
-        constants["WEIGHTED"],
-        constants["Sum"].type(1),
-    )
+    add_term, weighted, one = reduce.term_adder(constants), constants["WEIGHTED"], constants["Sum"].type(1)
     whole = columns // segment * segment
 
     @inline
