@@ -183,6 +183,11 @@ NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutp
 NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
 
 
+def has_parts(operator: Any) -> bool:
+    """Whether it is written in other operators, which `operator.decompose` calls."""
+    return operator.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
+
+
 def parameters_of(operator: Any) -> list[Any]:
     """The arguments in its schema."""
     return operator._schema.arguments

@@ -86,11 +86,44 @@ def test_it_pickles_without_its_packed_weights(model, x):
     assert len(pickle.dumps(frozen)) == len(pickle.dumps(pickle.loads(pickle.dumps(frozen))))
 
 
-def test_it_follows_a_change_of_type_but_not_autocast(model, x):
+def test_it_follows_a_change_of_type(model, x):
+    agree(cj.freeze(model, x).double(), model.double(), x.double(), tolerance=1e-6)
+
+
+def _mixed_types(model, x):
+    y = model.norm(model.conv(functional.pad(x, (1, 1, 1, 1), "reflect"))).relu()
+    return model.ours(model.norm_last(model.conv(functional.pad(y * model.scale + x, (2, 0, 0, 2), value=0.3))))
+
+
+def _recurrent(model, x):
+    return model.gru(model.conv(x).flatten(2).mT)[0]
+
+
+def _partly_exempt(model, x):
+    y = model.conv(x)
+    with torch.autocast("cpu", enabled=False):
+        return model.conv(y.float()).mT @ model.scale.expand(4, 2, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("function", [_mixed_types, _recurrent, _partly_exempt])
+def test_it_follows_autocast(function, dtype):
+    layers = {"conv": nn.Conv2d(4, 4, 3), "ours": cj.Conv2d(4, 4, 3), "gru": nn.GRU(4, 4)}
+    norms = {"norm": nn.BatchNorm2d(4), "norm_last": nn.LayerNorm(6)}
+    model, x = Model(function, **layers, **norms, scale=nn.Parameter(torch.rand(4, 1, 1))), torch.randn(2, 4, 6, 6)
+    frozen = checked(model, x)
+    with torch.autocast("cpu", dtype):
+        agree(frozen, model, x, tolerance=4 * torch.finfo(dtype).eps)
+    assert not {"to", "conv2d", "pad", "mul", "add"} & {*steps(frozen)[1]}
+    assert not any(step == "pad" for step in steps(frozen)[0])
+    agree(frozen, model, x)
+
+
+def test_a_cast_rounds():
+    model, x = Model(lambda _, x: (x - x.bfloat16().float(), ((x.double() + 1e9) - 1e9).float())), torch.randn(5, 7)
     frozen = cj.freeze(model, x)
-    with torch.autocast("cpu"):
-        assert frozen(x[..., :6]).dtype == torch.float32
-    agree(frozen.double(), model.double(), x.double(), tolerance=1e-6)
+    assert all(map(torch.equal, frozen(x), model(x)))
+    assert steps(frozen)[1] == []
 
 
 def test_it_can_be_part_of_a_model_that_is_traced(model, x):

@@ -10,7 +10,19 @@ from torch.fx import Node
 from convjit.geometry import ZERO, Axis, make_axis, source_index
 from convjit.problem import Direction
 from convjit.torch.freeze import windows
-from convjit.torch.freeze.graph import WINDOW, Value, aten, insert, is_like, is_supported, name_of, replace, shape_of
+from convjit.torch.freeze.graph import (
+    WINDOW,
+    Value,
+    aten,
+    form,
+    insert,
+    is_like,
+    is_supported,
+    name_of,
+    only_user,
+    replace,
+    shape_of,
+)
 
 _MODES = ("zeros", "replicate", "circular", "reflect", "symmetric")
 
@@ -77,6 +89,21 @@ def _paddings(cells: np.ndarray, size: int) -> Iterator[tuple[tuple[int, int], s
                 cells, source_index(make_axis(size, 1, 1, 1, sides, mode), np.arange(len(cells)) - before)
             ):
                 yield sides, mode
+
+
+def pad_after_cast(node: Node) -> None:
+    """Autocast puts a cast between a pad and its convolution."""
+    pad = node.kwargs["self"] if node.target is aten.to.dtype and is_supported(node) else None
+    if (
+        pad is not None
+        and pad.target in (aten.pad.default, aten.constant_pad_nd.default)
+        and only_user(pad)
+        and is_supported(pad)
+    ):
+        x = pad.kwargs["self"]
+        cast = insert(node, node.target, **{**node.kwargs, "self": x})
+        cast.meta["form"] = form(x)._replace(dtype=form(node).dtype)
+        replace(node, insert(node, pad.target, **{**pad.kwargs, "self": cast}))
 
 
 def fold(node: Node) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from convjit.torch.freeze.graph import FORMULA, aten, form, insert, is_like, is_supported, name_of, replace, shape_of
+from convjit.torch.freeze.graph import FORMULA, aten, form, insert, is_supported, name_of, replace, shape_of
 
 Expression = Any
 Arguments = Mapping[str, Any]
@@ -40,7 +40,7 @@ def read(node: Node) -> Expression | None:
     expression = reader(node.kwargs) if reader and is_supported(node) and node.all_input_nodes else None
     if expression is None:
         return None
-    alike = (is_like(leaf, node) for leaf in leaves(expression) if isinstance(leaf, Node))
+    alike = (is_supported(leaf) and form(leaf).device == form(node).device for leaf in node.all_input_nodes)
     placed = (
         leaf.device == form(node).device or leaf.ndim == 0 for leaf in leaves(expression) if torch.is_tensor(leaf)
     )
@@ -69,6 +69,9 @@ def merge(graph: Graph) -> None:
     for node in reversed(graph.find_nodes(op="call_function", target=FORMULA, sort=True)):
         user, *others = node.users
         if others or user.target is not FORMULA or shape_of(user) != shape_of(node):
+            continue
+        # A model that narrows a value and widens it again wants that rounding.
+        if form(node).dtype not in (form(user).dtype, working_type(user)):
             continue
         inner = {node: node.kwargs["expression"]}
         merged = map_leaves(user.kwargs["expression"], lambda leaf, inner=inner: inner.get(leaf, leaf))
@@ -106,6 +109,10 @@ def _binary(name: str) -> Callable[[Arguments], Expression | None]:
         return (name, arguments["self"], arguments["other"]) if plain else None
 
     return reader
+
+
+def _cast(arguments: Arguments) -> Expression | None:
+    return None if isinstance(arguments.get("other"), Node) else ("copy", arguments["self"])
 
 
 def _clamp(x: Node, low: Any, high: Any) -> Expression:
@@ -164,6 +171,8 @@ _READERS: dict[Any, Callable[[Arguments], Expression | None]] = {
     aten.maximum: _binary("maximum"),
     aten.minimum: _binary("minimum"),
     aten.rsub: lambda a: ("subtract", a["other"], a["self"]) if a["alpha"] == 1 else None,
+    aten.to: _cast,
+    aten._to_copy: _cast,
     aten.neg: _unary("negative"),
     aten.abs: lambda a: ("maximum", a["self"], ("negative", a["self"])),
     aten.reciprocal: lambda a: ("divide", 1, a["self"]),

@@ -11,7 +11,18 @@ from convjit.problem.activations import ACTIVATIONS
 from convjit.torch.freeze import formulas, views, windows
 from convjit.torch.freeze.constants import Constants
 from convjit.torch.freeze.formulas import Expression
-from convjit.torch.freeze.graph import WINDOW, aten, form, insert, name_of, only_user, replace, reshaped, shape_of
+from convjit.torch.freeze.graph import (
+    WINDOW,
+    aten,
+    form,
+    insert,
+    is_like,
+    name_of,
+    only_user,
+    replace,
+    reshaped,
+    shape_of,
+)
 
 Window = dict[str, Any]
 
@@ -32,6 +43,8 @@ def _fuse_next(node: Node) -> bool:
     if not (user := only_user(result)) or (expression := formulas.read(user)) is None:
         return False
     if shape_of(user) != shape_of(result) or _count(result, expression) != 1:
+        return False
+    if not all(is_like(each, node) for each in (user, *user.all_input_nodes)):
         return False
     ndim = len(shape_of(node))
     axes = [*range(ndim)] if result is node else [axis % ndim for axis in result.kwargs["dims"]]

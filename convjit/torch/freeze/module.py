@@ -61,7 +61,7 @@ def freeze(model: nn.Module, *example_inputs: Any, precision: str = "high") -> n
 
 
 class Frozen(nn.Module):
-    """Keeps a program for each recent signature: the arguments, with tensors by their shape, layout and type."""
+    """Keeps a program for each recent signature: autocast's type, and the arguments but for tensors' values."""
 
     _programs: dict[Hashable, tuple[Program, Any]]  # with the structure of each one's result
 
@@ -78,10 +78,14 @@ class Frozen(nn.Module):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not tensors or not all(map(torch_internals.holds_cells, tensors)):
             return self._unfrozen(args, kwargs)
-        with torch.no_grad(), torch.autocast("cuda" if tensors[0].is_cuda else "cpu", enabled=False):
-            signature = structure, *map(_signature, leaves)
+        device = "cuda" if tensors[0].is_cuda else "cpu"
+        cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        # The graph records autocast's casts, so nothing that follows needs it.
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            signature = structure, cast, *map(_signature, leaves)
             if (known := self._programs.get(signature)) is None:
-                graph, returned = _trace(stand_in(self.snapshot), leaves, structure)
+                with torch.autocast(device, cast, enabled=cast is not None, cache_enabled=False):
+                    graph, returned = _trace(stand_in(self.snapshot), leaves, structure)
                 passes.optimize(graph, libraries.view(tensors[0]) is None, self.precision, self._constants)
                 known = Program(graph, self._constants), returned
                 self._programs = dict([*self._programs.items(), (signature, known)][-_MOST_PROGRAMS:])

@@ -17,6 +17,7 @@ def optimize(graph: Graph, on_host: bool, precision: str, constants: Constants) 
         formulas.respell,
         resizing.repeat_cells,
         borders.respell,
+        borders.pad_after_cast,
         partial(windows.recognize, precision=precision),
         borders.fold,
         partial(fusion.fuse, constants=constants),

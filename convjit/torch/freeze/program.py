@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ class _Foreign:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         node, values = self._node, dict(zip(self.inputs, inputs, strict=True))
-        return [node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))]
+        with torch.autocast(*autocast) if (autocast := node.meta.get("autocast")) else nullcontext():
+            return [node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))]
 
 
 class Program:

@@ -163,8 +163,12 @@ class _Recorder(torch_internals.DispatchMode):
         needs_layout = op in _NEED_LAYOUT or op.namespace not in ("aten", "convjit")
         values = _map_tensors(arguments, self._read_in_layout if needs_layout else self.read)
         fakes = _map_tensors(given, self._as_fake)
-        with self._fakes:
-            result = op(**fakes)
+        if autocast := _inner_autocast(op, find_all(fakes)):
+            with self._fakes, torch.autocast(*autocast):
+                result = op.decompose(**fakes)
+        else:
+            with self._fakes:
+                result = op(**fakes)
         if torch.Tag.inplace_view in op.tags:
             self._record_new_form(op, values, result)
         elif written:
@@ -172,7 +176,8 @@ class _Recorder(torch_internals.DispatchMode):
         elif op is aten.as_strided.default:  # it depends on the layout, so it is read as the model had it
             self._seen.append(result)
         elif not any(result is fake for fake in find_all(fakes)):
-            self._bind(result, self._add(op, values))
+            self._bind(result, node := self._add(op, values))
+            node.meta["autocast"] = autocast
         originals = {id(fake): tensor for fake, tensor in zip(find_all(fakes), find_all(given), strict=True)}
         return originals.get(id(result), result)
 
@@ -242,6 +247,16 @@ class _Recorder(torch_internals.DispatchMode):
     def _on_memory(self, function: Any, memory: _Memory, alias: Tensor, **arguments: Any) -> Node:
         layout = {"nbytes": memory.nbytes, "whole_form": memory.form, "alias_form": form(alias)}
         return self._add(function, {"whole": memory.whole, **layout, **arguments})
+
+
+def _inner_autocast(op: Any, operands: Sequence[Tensor]) -> tuple[str, torch.dtype] | None:
+    """The device and type of an autocast that has yet to act, inside one of our calls or an operator such as `gru`."""
+    is_mixed = len({tensor.dtype for tensor in operands if tensor.is_floating_point()}) > 1
+    if not (is_mixed or op.namespace == "convjit") or not torch_internals.has_parts(op):
+        return None
+    device = operands[0].device.type
+    with torch.overrides.enable_reentrant_dispatch():  # a dispatch mode runs with autocast off
+        return (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
 
 def read_alias(whole: Tensor, nbytes: int, whole_form: Form, alias_form: Form) -> Tensor:

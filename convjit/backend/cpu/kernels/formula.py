@@ -24,6 +24,7 @@ from convjit.problem.host_passes import Formula
 
 _FUNCTIONS: dict[Any, Callable[..., Value]] = {
     **ACTIVATIONS,
+    "copy": ACTIVATIONS[None],
     "leaky_relu": leaky,
     "add": Value.__add__,
     "subtract": Value.__sub__,
