@@ -28,6 +28,13 @@ def test_network(record, name, batch):
     record(partial(_race, name, batch), f"{name}, batch {batch}")
 
 
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_narrow_network(record, name, mode, batch):
+    record(partial(_race_in_bfloat16, name, mode, batch), f"{name}, batch {batch}, {mode}")
+
+
 def test_time_to_freeze(record, tmp_path):
     def measure():
         cold, resized = call_afresh(_seconds_to_freeze, CONVJIT_CACHE_DIR=str(tmp_path))
@@ -58,16 +65,8 @@ def test_peak_memory(record, name):
 def _race(name, batch):
     model, x = NETWORKS[name].model(), NETWORKS[name].input(batch)
     expected = Expected(slice(1), deepcopy(model).double()(x[:1].double()).numpy())
-    layouts = {"torch": (model, x)}
-    if x.ndim > 3:
-        innermost = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-        layouts["torch-nhwc"] = deepcopy(model).to(memory_format=innermost), x.contiguous(memory_format=innermost)
-    own_model, own_x = min(layouts.values(), key=lambda pair: _seconds_converted(pair[0], pair[1][:2]))
-    runs = {
-        "freeze": partial(convjit.torch.freeze(model, x), x),
-        "convert": partial(convjit.torch.convert(own_model), own_x),
-        **{layout: partial(*pair) for layout, pair in layouts.items()},
-    }
+    layouts = _layouts(model, x)
+    runs = _runs(layouts)
     exported = _export(model, x)
     runs |= {engine: start(exported, x.numpy()) for engine, start in runtimes.RUNTIMES.items()}
     matches = {
@@ -76,6 +75,39 @@ def _race(name, batch):
         "convert torch": Match("convert", layouts),
     }
     return race({entrant: Contender(run) for entrant, run in runs.items()}, matches, expected, TOLERANCE)
+
+
+@torch.no_grad()
+def _race_in_bfloat16(name, mode, batch):
+    """Our error may be twice PyTorch's own, which in a deep network is several percent."""
+    model, x = NETWORKS[name].model(), NETWORKS[name].input(batch)
+    exact = model(x[:1])
+    if mode == "bfloat16":
+        model, x = model.bfloat16(), x.bfloat16()
+    with torch.autocast("cpu", enabled=mode == "autocast"):
+        tolerance = 2 * float((model(x[:1]) - exact).norm() / exact.norm())
+        layouts = _layouts(model, x)
+        contenders = {entrant: Contender(run, lambda y: y.float().numpy()) for entrant, run in _runs(layouts).items()}
+        matches = {f"{ours} bfloat16": Match(ours, layouts) for ours in ("freeze", "convert")}
+        return race(contenders, matches, Expected(slice(1), exact.numpy()), tolerance)
+
+
+def _layouts(model, x):
+    layouts = {"torch": (model, x)}
+    if x.ndim > 3:
+        innermost = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+        layouts["torch-nhwc"] = deepcopy(model).to(memory_format=innermost), x.contiguous(memory_format=innermost)
+    return layouts
+
+
+def _runs(layouts):
+    model, x = layouts["torch"]
+    own_model, own_x = min(layouts.values(), key=lambda pair: _seconds_converted(pair[0], pair[1][:2]))
+    return {
+        "freeze": partial(convjit.torch.freeze(model, x), x),
+        "convert": partial(convjit.torch.convert(own_model), own_x),
+        **{layout: partial(*pair) for layout, pair in layouts.items()},
+    }
 
 
 def _seconds_converted(model, x):

@@ -63,6 +63,8 @@ CONTESTS = {
     "freeze engines": Contest("whole networks: `freeze` against the best engine", 1.3, 0.95),
     "freeze torch": Contest("whole networks: `freeze` against PyTorch", 2.5, 1.2),
     "convert torch": Contest("whole networks: `convert` against PyTorch", 1.3, 0.95),
+    "freeze bfloat16": Contest("whole networks in bfloat16 or under autocast: `freeze`", 1.0, 1.0),
+    "convert bfloat16": Contest("whole networks in bfloat16 or under autocast: `convert`", 1.0, 1.0),
     "time loop": Contest("time loops with `prepare`: against a hand-written Numba loop", 1.0, 1.0),
     "zero taps": Contest("a star of 25 taps in a 9x9x9 kernel: against 25 adjacent taps", worst=0.7),
     "small layer": Contest("small converted layers against `torch.nn`", 1.0, 0.9),

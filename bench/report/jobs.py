@@ -62,6 +62,8 @@ _WHOLE_JOBS = [
     Job("Networks, `freeze`", "PyTorch", ["freeze torch"], None, in_readme=True),
     Job("Networks, `freeze`", _ENGINES, ["freeze engines"], KEEP, in_readme=True),
     Job("Networks, `convert`", "PyTorch", ["convert torch"], _FREEZE),
+    Job("Networks in bfloat16, `freeze`", "PyTorch", ["freeze bfloat16"], KEEP),
+    Job("Networks in bfloat16, `convert`", "PyTorch", ["convert bfloat16"], _FREEZE),
     Job("A training step, `convert`", "PyTorch", ["cpu step"], _TRAIN),
     Job("`ndimage` filters", "SciPy", ["ndimage"], KEEP, in_readme=True),
     Job("`signal` convolutions and resampling", "SciPy", ["signal"], KEEP, in_readme=True),
