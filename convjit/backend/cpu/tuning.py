@@ -61,6 +61,8 @@ LOAD_SLOWDOWN = 0.2  # times the square of the loads for each multiply-add
 # The direct kernel
 LARGEST_UNCUT_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
 WIDEST_UNCUT_ROW = 2100  # cells; likewise, for the window along a row of planar channels
+MOST_REGION_TAPS = 7  # along an axis; with more, outputs are not sorted by the taps that they can skip
+UNSKIPPED_TILES = 1.5  # what a job loses to tiles that span regions, and to looking for infinite weights
 SHORT_RUN = 16  # with fewer channels than this, a window's row is copied together, to be read as one run
 DIRECT_TILES_PER_JOB = 64
 LEAST_DIRECT_TILES_PER_JOB = 8

@@ -5,8 +5,6 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
@@ -26,16 +24,16 @@ from convjit.backend.cpu.microkernels.product import (
     plan_panels,
     product_routine,
 )
-from convjit.backend.cpu.runtime.jit import helper, routine
+from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
+from convjit.backend.cpu.runtime.memory import List, Tables, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.runtime.threads import useful_threads
-from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
+from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels, outputs_off_padding
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L2_ROOM
@@ -49,15 +47,13 @@ from convjit.problem.dtypes import is_float
 class Direct(NamedTuple):
     multiply: Multiply
     panels: List
-    rows: int
+    pixels: PixelList
+    skips: bool
     input_size: int
     blocks: int
     weights: int  # in shared memory
     block_bytes: int
-    entry_pitches: Entries
     ending: Ending  # with no epilogue
-    entries: int  # these two are scratch
-    targets: int
 
 
 class _Core(NamedTuple):
@@ -93,22 +89,29 @@ def format_for(problem: Problem, tile: ProductTile, staging: Staging) -> Format:
 
 def _choose_tile(problem: Problem) -> tuple[ProductTile, Staging]:
     dot = Dot.of(problem)
-    return ProductTile.for_outputs(dot, problem.group_outputs), staging_for(problem, dot)
+    staging, is_padded = staging_for(problem, dot), any(a.kernel > 1 and a.mode == "zeros" for a in problem.axes)
+    marks_zeros = is_padded and staging.dtype == problem.x.dtype and not (staging.always_copy or dot.shifts)
+    return ProductTile.for_outputs(dot, problem.group_outputs), staging._replace(marks_zeros=marks_zeros)
 
 
-def _skips_padding(problem: Problem, tile: ProductTile, staging: Staging) -> bool:
-    """Much of a dilated window can lie on zero padding, which a tile of neighbouring pixels then need not multiply."""
-    dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
-    return (
-        dilated
-        and prod(axis.span for axis in problem.axes) <= tuning.LARGEST_UNCUT_WINDOW
-        and staging.reads_in_place(problem)
-        and not tile.dot.shifts
-    )
+def _share_multiplied(problem: Problem, tile: ProductTile, staging: Staging) -> float:
+    """Of all the taps of all the tiles, which skip those that lie on zero padding where that pays."""
+    if not staging.marks_zeros:
+        return 1
+    share = prod(map(_share_off_padding, problem.axes))
+    tiles = min(ceil_div(problem.pixels, tile.rows), tuning.DIRECT_TILES_PER_JOB)
+    return min(share + tuning.UNSKIPPED_TILES / tiles, 1)
 
 
-def _cuts(problem: Problem, tile: ProductTile, staging: Staging) -> list[Cut]:
-    if _skips_padding(problem, tile, staging):
+def _share_off_padding(axis: Axis) -> float:
+    taps = range(0, axis.kernel, ceil_div(axis.kernel, tuning.MOST_REGION_TAPS))
+    return sum(len(outputs_off_padding(axis, tap)) for tap in taps) / (len(taps) * axis.outputs)
+
+
+def _cuts(problem: Problem, staging: Staging) -> list[Cut]:
+    is_dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
+    is_small = prod(axis.span for axis in problem.axes) <= tuning.LARGEST_UNCUT_WINDOW
+    if is_dilated and is_small and staging.reads_in_place(problem):  # whole rows have longer stretches to skip
         return [*map(Cut.whole, problem.axes)]
     z, y, x = map(Cut.along, problem.axes)
     # A sub-grid of a row that lies in a plane would be moved cell by cell, which costs more than a wider halo.
@@ -119,18 +122,9 @@ def _cuts(problem: Problem, tile: ProductTile, staging: Staging) -> list[Cut]:
     return [z, y, x]
 
 
-def _share_off_padding(axis: Axis, tile_extent: int) -> float:
-    """Roughly, of all the taps of all the tiles."""
-    if axis.mode != "zeros" or axis.kernel == 1:
-        return 1
-    starts = np.arange(axis.kernel) * axis.dilation - axis.before
-    outside = np.maximum(-starts, 0) + np.maximum(starts + (axis.outputs - 1) * axis.stride + 1 - axis.size, 0)
-    return 1 - float(np.clip(outside / axis.stride - tile_extent + 1, 0, axis.outputs).mean()) / axis.outputs
-
-
 def _tiling(problem: Problem, tile: ProductTile, staging: Staging, blocks: Sequence[Block], cycles: float) -> Tiling:
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
-    return tile_pixels(problem, staging, blocks, _cuts(problem, tile, staging), most, least, cycles)
+    return tile_pixels(problem, staging, blocks, _cuts(problem, staging), most, least, cycles)
 
 
 def cost(problem: Problem) -> float:
@@ -138,8 +132,7 @@ def cost(problem: Problem) -> float:
     blocks, pixels = blocks_in_groups(problem, tile.width), round_up(problem.pixels, tile.tail.rows)
     tiling, merged = _tiling(problem, tile, staging, blocks, 0), _merged_taps(problem, staging)
     runs, bundles = problem.taps // merged, ceil_div(merged * problem.group_inputs, tile.dot.bundle)
-    skips, finishes = _skips_padding(problem, tile, staging), can_finish(problem, converts=tile.dot.bundle > 1)
-    share = prod(map(_share_off_padding, problem.axes, (1, 1, tile.rows))) if skips else 1
+    share, finishes = _share_multiplied(problem, tile, staging), can_finish(problem, converts=tile.dot.bundle > 1)
     products = share * problem.groups * tile.cycles(problem.group_outputs) * runs * bundles
     per_block = runs * tuning.SPAN_CYCLES + tile.vectors * tuning.PRODUCT_SUM_CYCLES
     per_product = tuning.NARROW_PRODUCT_CYCLES if tile.vectors == 1 else tuning.PRODUCT_CYCLES
@@ -153,12 +146,10 @@ def cost(problem: Problem) -> float:
 def plan(problem: Problem) -> Pass:
     (tile, staging), tables, cycles = _choose_tile(problem), Tables(), cost(problem)
     blocks = blocks_in_groups(problem, tile.width)
-    tiling, skips = _tiling(problem, tile, staging, blocks, cycles), _skips_padding(problem, tile, staging)
+    tiling = _tiling(problem, tile, staging, blocks, cycles)
     finishes = can_finish(problem, converts=tile.dot.bundle > 1)
     activation = activation_name(problem.activation) if finishes else None
-    direct = plan_direct(
-        problem, staging, tiling, tile, blocks, tables, skips, activation, EndTypes.of(problem, finishes)
-    )
+    direct = plan_direct(problem, staging, tiling, tile, blocks, tables, activation, EndTypes.of(problem, finishes))
     data = _Core(direct, Finishing.of(problem, finishes, tile.width, tables))
     core = Core(_core_routine(), tables.add(data))
     packing = plan_packing(problem, blocks, format_for(problem, tile, staging), tables)
@@ -206,7 +197,6 @@ def plan_direct(
     tile: ProductTile,
     blocks: Sequence[Block],
     tables: Tables,
-    skips: bool = False,
     activation: str | None = None,
     types: EndTypes | None = None,
 ) -> Direct:
@@ -217,39 +207,19 @@ def plan_direct(
     )
     taps = product(depth, rows, columns[::merged])
     runs = [InputRun((kz * y.halo + ky) * x.halo + kx, 0, merged * problem.group_inputs) for kz, ky, kx in taps]
-    list_bytes = (tiling.pixels_per_job + tile.rows) * WORD
+    skips = _share_multiplied(problem, tile, staging) < 1
     has_odd_runs = is_float(tile.dtype) and runs[0].length % tile.dot.bundle > 0
     return Direct(
-        multiply=product_routine(tile, skips, activation, types, has_odd_runs),
+        multiply=product_routine(tile, staging.marks_zeros, activation, types, has_odd_runs),
         panels=plan_panels(tile, [(0, runs)], tables),
-        rows=tile.rows,
+        pixels=PixelList.of(tiling, tile.rows, tables, problem.axes if skips else ()),
+        skips=skips,
         input_size=staging.dtype.itemsize,
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
         block_bytes=format_for(problem, tile, staging).nbytes,
-        entry_pitches=Entries.of(tiling.cuts),
         ending=Ending(tables.scratch(tile.partial_bytes(tiling.pixels_per_job))),
-        entries=tables.scratch(list_bytes),
-        targets=tables.scratch(list_bytes),
     )
-
-
-@helper
-def list_pixels(plan: Direct, scratch: int, boxes: int, count: int) -> int:
-    """List the table entry and the target of each output of the boxes, repeat the last to fill a tile, and count."""
-    entries, targets, pixels = scratch + plan.entries, scratch + plan.targets, 0
-    for number in range(count):
-        box = item(Box, boxes, number)
-        for z in range(box.z.length):
-            for y in range(box.y.length):
-                entry = box.sources + z * plan.entry_pitches.z + y * plan.entry_pitches.y
-                target = box.target + z * box.strides.z + y * box.strides.y
-                put_sequence(entries + pixels * WORD, box.x.length, entry, plan.entry_pitches.x)
-                put_sequence(targets + pixels * WORD, box.x.length, target, box.strides.x)
-                pixels += box.x.length
-    put_sequence(entries + pixels * WORD, plan.rows, get(entries, pixels - 1), 0)
-    put_sequence(targets + pixels * WORD, plan.rows, get(targets, pixels - 1), 0)
-    return pixels
 
 
 @routine
@@ -258,18 +228,18 @@ def _core_routine() -> Compute:
 
     def direct(core: _Core, context: Context, boxes: int, count: int, band: Band) -> None:
         plan, scratch, ending = core.direct, context.scratch, record(Ending, new_ending())
-        pixels, written = list_pixels(plan, scratch, boxes, count), band.channels.first_output
-        ending.partials = plan.ending.partials
+        pixels, written = list_pixels(plan.pixels, scratch, boxes, count), band.channels.first_output
+        ending.partials, zero = plan.ending.partials, record(Box, boxes).zero if plan.skips else 0
         for number in range(band.first_block, band.stop_block):
             block = item(Block, plan.blocks, number)
             set_ending(ending, core.finishing, context, block, written)
             written = block.first_output + block.outputs
             plan.multiply(
-                plan.panels, scratch + plan.entries, scratch + plan.targets, pixels,
+                plan.panels, scratch + plan.pixels.entries, scratch + plan.pixels.targets, pixels,
                 context.shared + plan.weights + number * plan.block_bytes,
                 (block.first_input - band.channels.first_input) * plan.input_size,
-                (block.first_output - band.channels.first_output) * core.finishing.target_size, record(Box, boxes).zero,
-                ending, scratch,
+                (block.first_output - band.channels.first_output) * core.finishing.target_size,
+                zero, ending, scratch,
             )  # fmt: skip
 
     return direct

@@ -49,6 +49,7 @@ class Staging(NamedTuple):
     via: np.dtype | None = None  # a type to round to on the way
     into: View | None = None  # gather into this, rather than into scratch memory
     leaves_gaps: bool = False  # planes and rows that lie between windows are not copied
+    marks_zeros: bool = False  # even in a copy's table, zero padding is `box.zero`; the copy must be of x's type
     lends_rows: bool = False  # away from the border, planar rows are read in place
 
     def gaps(self, cut: Cut) -> Gaps:
@@ -128,14 +129,29 @@ def table_entries(planar: bool, tiling: Tiling) -> int:
 def stage_routine(problem: Problem, staging: Staging) -> Stage:
     if staging.planar:
         return _copy_rows_routine()
-    return _list_pixels_routine() if staging.reads_in_place(problem) else _copy_pixels_routine()
+    return _list_pixels_routine() if staging.reads_in_place(problem) else _copy_pixels_routine(staging.marks_zeros)
+
+
+@helper
+def _mark_zeros(source: Source, box: Box) -> None:
+    zero = record(Box, address(box)).zero = source.fill + ~ZERO * source.fill_row
+    row_spacing = quotient(source.y.spacing, source.y_gaps.period)
+    for z in range(box.z.cells):
+        plane = look_up(source.z, box.z.position + z * source.z.spacing)
+        for y in range(box.y.cells):
+            row = min(plane, look_up(source.y, box.y.position + y * row_spacing))
+            for x in range(box.x.cells):
+                if min(row, look_up(source.x, box.x.position + x * source.x.spacing)) == ZERO:
+                    put(box.sources, (z * source.y.halo + y) * source.x.halo + x, zero)
 
 
 @routine
-def _copy_pixels_routine() -> Stage:
+def _copy_pixels_routine(marks_zeros: bool) -> Stage:
     def copy_pixels(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
         source.gather(source, context, box, first_channel, channels, copy)
         put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
+        if marks_zeros:
+            _mark_zeros(source, box)
 
     return copy_pixels
 

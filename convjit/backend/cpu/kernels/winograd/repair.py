@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.direct import Direct, list_pixels, plan_direct
+from convjit.backend.cpu.kernels.direct import Direct, plan_direct
 from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
@@ -19,6 +19,7 @@ from convjit.backend.cpu.simd import Value, load, loop, select, store, unrolled,
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block
 from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.tiling.pixels import list_pixels
 from convjit.backend.cpu.transfer.pack import Format, Transfer, block_offset, plan_block, transfer
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.problem import Problem
@@ -73,17 +74,17 @@ def repair_routine(dtype: np.dtype) -> RepairBlock:
     def repair(plan: Repair, context: Context, boxes: int, count: int, band: Band, number: int, masked: int) -> None:
         scratch, channels = context.scratch, band.channels
         direct, weights, sum_list = plan.direct, scratch + plan.weights, scratch + plan.sum_list
-        block, pixels = item(Block, direct.blocks, number), list_pixels(direct, scratch, boxes, count)
+        block, pixels = item(Block, direct.blocks, number), list_pixels(direct.pixels, scratch, boxes, count)
         if block.outputs * size < plan.row_bytes:
             clear(weights, direct.block_bytes)
         transfer(plan.copy, context, get(plan.raw_offsets, number), weights)
-        put_sequence(sum_list, pixels + direct.rows, scratch + plan.sums, plan.row_bytes)
+        put_sequence(sum_list, pixels + direct.pixels.tile_rows, scratch + plan.sums, plan.row_bytes)
         direct.multiply(
-            direct.panels, scratch + direct.entries, sum_list, pixels,
+            direct.panels, scratch + direct.pixels.entries, sum_list, pixels,
             weights, (block.first_input - channels.first_input) * size, 0, 0, direct.ending, scratch,
         )  # fmt: skip
         for pixel in range(pixels):
-            target = get(scratch + direct.targets, pixel) + (block.first_output - channels.first_output) * size
+            target = get(scratch + direct.pixels.targets, pixel) + (block.first_output - channels.first_output) * size
             merge(target, get(sum_list, pixel), block.outputs, masked)
 
     return repair

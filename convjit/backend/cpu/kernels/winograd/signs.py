@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.direct import Direct, list_pixels
+from convjit.backend.cpu.kernels.direct import Direct
 from convjit.backend.cpu.microkernels.product import Panel, Span
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
@@ -17,6 +17,7 @@ from convjit.backend.cpu.runtime.records import item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd import Register, Value, constant, load, loop, maximum, minimum, store, unrolled
 from convjit.backend.cpu.tiling.blocks import Band, Block
+from convjit.backend.cpu.tiling.pixels import list_pixels
 
 _SPAN_BYTES = size_of(Span)
 
@@ -96,9 +97,11 @@ def floor_routine(dtype: np.dtype, vectors: int) -> RaiseToFloors:
         if not join_chunks(packed + floors.start, floors.chunks, row):
             return
         first_input = block.first_input - band.channels.first_input
-        for pixel in range(list_pixels(direct, scratch, boxes, count)):
-            target = get(scratch + direct.targets, pixel) + (block.first_output - band.channels.first_output) * size
-            entry = get(scratch + direct.entries, pixel)
+        for pixel in range(list_pixels(direct.pixels, scratch, boxes, count)):
+            target = (
+                get(scratch + direct.pixels.targets, pixel) + (block.first_output - band.channels.first_output) * size
+            )
+            entry = get(scratch + direct.pixels.entries, pixel)
             if is_under(target, row, block.outputs) and not window_has_negative(direct, entry, first_input):
                 lift(target, row, block.outputs)
 
