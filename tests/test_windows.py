@@ -221,3 +221,26 @@ def test_a_gpu_reads_each_cell_a_bounded_number_of_times(target):
         blur = passes_of("separable_filter", target.backend, (60, 128, 128), lengths=(81, 241, 241), skip_zeros=False)
     assert all(sum(part.pixels * part.taps for part in passes) < 100 * 4_000_000 for passes in pools)
     assert [part.taps for part in blur] == [81, 241, 241]
+
+
+def test_a_repeated_separable_filter_sees_every_change():
+    x, row = np.random.default_rng(0).integers(9, size=(6, 7)).astype(np.float32), np.array([1, 2, 1, 3], np.float32)
+    padding, out = [[2, 1], [0, 3]], np.empty_like(x)
+
+    def check(x, kernels, **options):
+        expected = convjit.separable_filter(x, kernels, backend="numpy", padding=padding)
+        for _ in range(3):
+            assert_same(convjit.separable_filter(x, kernels, padding=padding, **options), expected)
+
+    check(x, [row, row])
+    row[1] = 0
+    check(x, [row, row])
+    padding[0].reverse()
+    check(x, [row, row])
+    check(x, [row, row], out=out)
+    check(x[::-1], [row, row])
+    check(x.astype(np.float64), [row, row.view(np.int32)])
+    with pytest.raises(ValueError, match="overlap"):
+        convjit.separable_filter(x, [row, row], padding=padding, out=x)
+    with pytest.raises(ValueError, match="1-D"):
+        convjit.separable_filter(x, [row, row.reshape(2, 2)], padding=padding)

@@ -1,20 +1,23 @@
 """Image and signal filters, for those who come from OpenCV and SciPy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Unpack
 
 import numpy as np
+from numpy import ndarray
 
-from convjit import xarray
-from convjit.api.recall import recall
+from convjit import hosting, xarray
+from convjit.api.recording import recording
 from convjit.api.route import route, torch_adapter
 from convjit.api.types import Array, FilterOptions
 from convjit.arrays import device, host
-from convjit.problem import OPERATIONS
+from convjit.dispatch import Options
+from convjit.problem import OPERATIONS, Operation
 from convjit.problem.dtypes import is_float
 from convjit.problem.factors import factors_of, gain_of, join_factors, split_factors
 from convjit.problem.missing import check_kernel_sum, omits_nan
+from convjit.shortcut.separable import attempt as attempt_separable
 
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
@@ -108,13 +111,23 @@ def separable_filter(
     >>> separable_filter(np.eye(3), [[1, 2, 1], [-1, 0, 1]])[1]
     array([0., 0., 0.])
     """
-    if type(x) is not np.ndarray and xarray.is_labelled(x):
+    is_plain = type(x) is ndarray and type(kernels) in (list, tuple)
+    if is_plain and recording.get() is None and not hosting.tracing_compiler():
+        result = attempt_separable(_join, x, kernels, out, options)
+        if result is not None:
+            return result
+    if xarray.is_labelled(x):
         kernels, axes = xarray.lay_factors(kernels, x, options.get("axes"))
         options["axes"] = xarray.number_axes(axes, x)
-    # A small image takes less time than a look at the kernels, so what they come to is remembered.
-    is_quick = type(x) is np.ndarray and type(kernels) in (list, tuple)
-    name, kernel, facts = recall(_study, kernels) if is_quick else _study(kernels)
-    return _route(name, x, kernel, out, {**options, **facts})
+    operation, kernel, derived = _join(kernels, options)
+    return route(operation, (x, kernel, None, None, out), derived)
+
+
+def _join(kernels: Sequence[Array], options: Options) -> tuple[Operation, Array, Options]:
+    name, kernel, facts = _study(kernels)
+    options = {**options, **facts}
+    _check_omission(kernel, options)
+    return OPERATIONS[name], kernel, options
 
 
 def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
@@ -141,22 +154,23 @@ def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
 
 def _filter(name: str, x: Array, kernel: Array, out: Array, options: Any) -> Array:
     """It adds to `options`."""
-    if type(x) is not np.ndarray and xarray.is_labelled(x):
+    if type(x) is not ndarray and xarray.is_labelled(x):
         kernel, axes = xarray.lay_kernel(kernel, "kernel", x, options.get("axes"))
         kernel, options["axes"] = xarray.unlabel(kernel, "kernel"), xarray.number_axes(axes, x)
     # Skipping zeros takes a slower kernel, and a sum that may pass int64 many passes. Rule both out where that is free.
-    if isinstance(kernel, list | tuple):
+    if type(kernel) is not ndarray and isinstance(kernel, list | tuple):
         kernel = host.as_input(kernel, "kernel")
     options["skip_zeros"], options["gain"] = True, None
-    if type(kernel) is np.ndarray:
+    if type(kernel) is ndarray:
         options["zero_taps"] = zero_taps = kernel.size - int(np.count_nonzero(kernel))
         options["skip_zeros"] = zero_taps > 0
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
             options["gain"] = gain_of([kernel])
-    return _route(name, x, kernel, out, options)
-
-
-def _route(name: str, x: Array, kernel: Array, out: Array, options: Mapping[str, Any]) -> Array:
-    if "nan_policy" in options and omits_nan(options["nan_policy"]):
-        check_kernel_sum(factors_of(device.as_host_input(xarray.unlabel(kernel, "kernel"), "kernel"), options))
+    if "nan_policy" in options:
+        _check_omission(kernel, options)
     return route(OPERATIONS[name], (x, kernel, None, None, out), options)
+
+
+def _check_omission(kernel: Array, options: Options) -> None:
+    if omits_nan(options.get("nan_policy", "propagate")):
+        check_kernel_sum(factors_of(device.as_host_input(xarray.unlabel(kernel, "kernel"), "kernel"), options))

@@ -1,7 +1,7 @@
 """Pooling and padding."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from convjit.api.route import route
 from convjit.api.types import Array, Modes, PerAxis, PoolOptions
@@ -38,7 +38,7 @@ def max_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     >>> max_pool2d([[-1, -2, -3], [-4, -5, -6]], 2, padding="SAME")
     array([[-1, -3]])
     """
-    return route(OPERATIONS["max_pool2d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("max_pool2d", x, window, out, options)
 
 
 def max_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -53,7 +53,7 @@ def max_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["max_pool1d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("max_pool1d", x, window, out, options)
 
 
 def max_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -68,7 +68,7 @@ def max_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["max_pool3d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("max_pool3d", x, window, out, options)
 
 
 def min_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -83,7 +83,7 @@ def min_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["min_pool2d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("min_pool2d", x, window, out, options)
 
 
 def min_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -98,7 +98,7 @@ def min_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["min_pool1d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("min_pool1d", x, window, out, options)
 
 
 def min_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -113,7 +113,7 @@ def min_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["min_pool3d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("min_pool3d", x, window, out, options)
 
 
 def avg_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -135,7 +135,7 @@ def avg_pool2d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     >>> avg_pool2d([[2.0, 4, 9]], (1, 2), padding="SAME")
     array([[3., 9.]])
     """
-    return route(OPERATIONS["avg_pool2d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("avg_pool2d", x, window, out, options)
 
 
 def avg_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -150,7 +150,7 @@ def avg_pool1d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["avg_pool1d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("avg_pool1d", x, window, out, options)
 
 
 def avg_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpack[PoolOptions]) -> Array:
@@ -165,7 +165,7 @@ def avg_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     -------
     array
     """
-    return route(OPERATIONS["avg_pool3d"], (x, None, None, None, out), {**options, "window": window})
+    return _pool("avg_pool3d", x, window, out, options)
 
 
 def pad(
@@ -205,3 +205,9 @@ def pad(
         "backend": backend,
     }
     return route(OPERATIONS["pad"], (x, None, None, None, None), options)
+
+
+def _pool(name: str, x: Array, window: PerAxis, out: Array, options: Any) -> Array:
+    """It adds to `options`, which is quicker than a copy."""
+    options["window"] = window
+    return route(OPERATIONS[name], (x, None, None, None, out), options)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from convjit import dispatch, hosting, masked, xarray
 from convjit.api.recording import note, recording
@@ -24,7 +25,7 @@ def route(
     options_key: bytes | None = None,
 ) -> Any:
     """A caller whose options never change can bring their `dispatch.options_key`."""
-    if type(operands[0]) is np.ndarray:
+    if type(operands[0]) is ndarray:
         if compiler := hosting.tracing_compiler():  # which would go on into the planning
             return compiler.disable(route)(operation, operands, options, packs, options_key)
         result = attempt_on_host(operation, operands, options, packs, options_key) if recording.get() is None else None

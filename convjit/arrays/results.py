@@ -11,7 +11,7 @@ import numpy as np
 from convjit.problem import Spec
 
 _CACHE_LINE = 64
-_ALIGN_FROM = 1 << 16  # bytes; a smaller result gains less from whole-line stores than aligning it costs
+_ALIGN_FROM = 3 << 16  # bytes; a smaller result gains less from whole-line stores than aligning it costs
 
 # malloc reuses smaller blocks itself. Larger ones come fresh from the system, which takes longer to zero them than a
 # filter takes to fill them. So the last such block that the caller let go of is kept for the next call.

@@ -55,6 +55,19 @@ def split_stretch(
     tile.split(top, data + start * slices, nbytes * slices)
 
 
+@helper
+def _choose_quantum(tile: Tile, head: Record, cells: int, count: int, grain: int) -> None:
+    head.norm, head.part = measure(tile, cells, count, head.part, head.ceiling), QUIET
+    head.quantum = (product(max(head.norm, _LEAST_NORM), grain) & INFINITY) + DOUBLING
+
+
+@helper
+def _find_norm(head: Record) -> int:
+    """A single slice was not measured before it was spread."""
+    head.norm = head.norm or slice_norm(head, 0)
+    return head.norm
+
+
 @routine
 def correlate_routine() -> Correlate:
     def correlate(
@@ -62,12 +75,10 @@ def correlate_routine() -> Correlate:
     ) -> None:
         top, below = record(Level, slicing.top), item(Level, slicing.top, 1)
         if slicing.slices > 1:
-            head.norm, head.part = measure(tile, cells, count, head.part, head.ceiling), QUIET
-            head.quantum = (product(max(head.norm, _LEAST_NORM), grain) & INFINITY) + DOUBLING
+            _choose_quantum(tile, head, cells, count, grain)
         for start in range(0, quotient(tile.slice_bytes, top.radix), tuning.FFT_CACHED_STRETCH_BYTES):
             split_stretch(tile, slicing, head, data, cells, count, start, tuning.FFT_CACHED_STRETCH_BYTES)
-        head.norm = head.norm or slice_norm(head, 0)
-        if head.norm < INFINITY:
+        if _find_norm(head) < INFINITY:
             below.transform(below, data, spectrum, 0, top.radix)
             if spectrum:
                 tile.join(top, data, top.part_bytes)
@@ -90,29 +101,30 @@ def _last_norms(cells: Head, taps: Head, slices: int) -> int:
     return norms
 
 
+@helper
+def _bound_error(tile: Tile, work: Record, cells: Head, taps: Head, slices: int) -> None:
+    norms, work.slices, work.error = product(cells.norm, taps.norm), slices, INFINITY
+    work.quantum = product(cells.quantum, taps.quantum)
+    if work.ceiling == INFINITY:
+        work.norms = norms
+    if norms < INFINITY:  # or else no bound holds, and nothing that is read off counts
+        last, careful = _last_norms(cells, taps, slices), product(norms, tile.bounds.careful_sum)
+        # If all terms are multiples of a quantum, so are the careful sum's errors, and smaller ones are none.
+        # That decides whole numbers which cancel, or lie on a tie.
+        is_exact = not last and careful < work.quantum - (slices - 2) * tile.slice_step
+        work.error = 0 if is_exact else total(product(last, tile.bounds.transform), careful)
+
+
 @routine
 def estimate_routine() -> Estimate:
     def estimate(tile: Tile, work: OpenTile, part: int) -> None:
-        slicing, cells, kernel = (
-            record(Slicing, work.slicing),
-            new_head(line_on_stack(), part, work.ceiling),
-            work.kernel,
-        )
+        slicing, kernel = record(Slicing, work.slicing), work.kernel
         if slicing.slices > tile.first.slices:
             kernel = work.spare
             prepare_kernel(tile, slicing, work.taps, kernel)
-        tile.correlate(tile, slicing, cells, work.data, work.cells, tile.cells, tile.cells_grain, kernel + LINE)
-        taps = record(Head, kernel)
-        norms, work.slices, work.error = product(cells.norm, taps.norm), slicing.slices, INFINITY
-        work.quantum = product(cells.quantum, taps.quantum)
-        if work.ceiling == INFINITY:
-            work.norms = norms
-        if norms < INFINITY:  # or else no bound holds, and nothing that is read off counts
-            last, careful = _last_norms(cells, taps, slicing.slices), product(norms, tile.bounds.careful_sum)
-            # If all terms are multiples of a quantum, so are the careful sum's errors, and smaller ones are none.
-            # That decides whole numbers which cancel, or lie on a tie.
-            is_exact = not last and careful < work.quantum - (slicing.slices - 2) * tile.slice_step
-            work.error = 0 if is_exact else total(product(last, tile.bounds.transform), careful)
+        head = new_head(line_on_stack(), part, work.ceiling)
+        tile.correlate(tile, slicing, head, work.data, work.cells, tile.cells, tile.cells_grain, kernel + LINE)
+        _bound_error(tile, work, head, record(Head, kernel), slicing.slices)
 
     return estimate
 

@@ -72,10 +72,7 @@ def remedy_routine(types: Types) -> Remedy:
                 _estimate_quiet(tile, work)
             return _LOWER
         elif step == _FINER:
-            sums = quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL)
-            if record(Slicing, work.slicing).slices < tile.finer.slices and sums * tile.sum_cycles > tile.finer.cycles:
-                work.slicing = address(tile.finer)
-                return _QUIET
+            return _QUIET if _slice_finer(tile, work) else _DIRECT
         else:
             sum_directly(tile, work)
             return _DIRECT
@@ -100,6 +97,15 @@ def _lower_ceiling(tile: Tile, work: Record) -> None:
     work.ceiling = max(min(work.ceiling, norm, _MOST_NORM) - tuning.CEILING_BITS * DOUBLING, 0)
     count_terms(tile, work, LOUD, work.ceiling, work.taps, LOUD, 0)
     tile.settle(tile, work, BLOCK, 0)
+
+
+@helper
+def _slice_finer(tile: Tile, work: Record) -> bool:
+    """If that is possible, and cheaper than quick sums."""
+    cycles = quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles
+    pays = record(Slicing, work.slicing).slices < tile.finer.slices and cycles > tile.finer.cycles
+    work.slicing = address(tile.finer)
+    return pays
 
 
 @helper

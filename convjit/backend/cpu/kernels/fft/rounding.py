@@ -118,7 +118,7 @@ def read_box_routine(types: Types) -> ReadBox:
             lanes = write_vector(correlation, position + x, target + x * size, columns - x)
             with when(~lanes.equals(0)):
                 lanes &= lanes.like(_ALL_LANES) >> maximum(x + LANES - columns, 0)
-                for number, field in enumerate(Doubt(position + x, target + x * size, lanes, lanes)):
+                for number, field in enumerate((position + x, target + x * size, lanes, lanes)):  # a `Doubt`
                     store(doubts + count.value * size_of(Doubt) + number * WORD, field)
                 count.value += 1
         return count.value

@@ -97,7 +97,7 @@ def choose_shape(task: Task) -> Shape:
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
     lengths = LENGTHS[int(np.searchsorted(LENGTHS, least)) :][: tuning.FFT_CHOICES]
-    slices, length, z, y = np.ix_(tuning.FFT_SLICES[task.digits], lengths, *map(_strip_counts, cuts[:2]))
+    slices, length, z, y = np.ix_(np.array(tuning.FFT_SLICES[task.digits]), lengths, *map(_strip_counts, cuts[:2]))
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     extent = np.maximum(pitch - cuts[2].window, 0) // cuts[2].cell_stride + 1

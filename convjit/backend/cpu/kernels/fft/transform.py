@@ -80,7 +80,8 @@ def radices(length: int) -> list[int]:
 
 def plan_transform(length: int, slices: int, tables: Tables) -> int:
     """The address of the top level."""
-    levels, nbytes = [], length * slices * FLOAT64.itemsize
+    levels: list[Level] = []
+    nbytes = length * slices * FLOAT64.itemsize
     *upper, leaves = map(tables.keep, _twiddles(length))
     for radix, twiddles in zip(radices(length), upper, strict=True):
         nbytes //= radix
