@@ -26,6 +26,7 @@ from convjit.backend.cpu.microkernels.product import (
 )
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
+from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import List, Tables, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
@@ -190,6 +191,13 @@ def tile_pixels(
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, least_pixels, bands)
 
 
+def _streams(problem: Problem, staging: Staging) -> tuple[bool, bool]:
+    """Whether the input, and the result, come from so far that a shallow sum would wait for them."""
+    is_distant = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > tuning.DISTANT_BYTES
+    is_pointwise = problem.taps == 1 and staging.reads_in_place(problem) and abs(problem.x.strides[3]) >= LINE
+    return is_distant and is_pointwise, is_distant and problem.y.strides[4] == problem.y.dtype.itemsize
+
+
 def plan_direct(
     problem: Problem,
     staging: Staging,
@@ -211,7 +219,7 @@ def plan_direct(
     has_odd_runs = is_float(tile.dtype) and runs[0].length % tile.dot.bundle > 0
     return Direct(
         multiply=product_routine(tile, staging.marks_zeros, activation, types, has_odd_runs),
-        panels=plan_panels(tile, [(0, runs)], tables),
+        panels=plan_panels(tile, [(0, runs)], tables, fetches=_streams(problem, staging)),
         pixels=PixelList.of(tiling, tile.rows, tables, problem.axes if skips else ()),
         skips=skips,
         input_size=staging.dtype.itemsize,

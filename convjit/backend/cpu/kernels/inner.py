@@ -87,6 +87,11 @@ def _cycles(problem: Problem) -> float:
     tile, staging, merged, packs, blocks, tiling = _design(problem, 0)
     runs, vectors = problem.taps // merged, ceil_div(merged * problem.group_inputs, lanes(problem.sum_dtype))
     per_run = vectors * tile.cycles * tuning.INNER_PRODUCT_CYCLES + tile.pixels * tuning.INNER_RUN_CYCLES
+    loads, run_bytes = tile.pixels + tile.outputs, merged * problem.group_inputs * problem.sum_dtype.itemsize
+    if run_bytes % VECTOR_BYTES:
+        per_run += loads * tuning.INNER_PART_CYCLES
+    if loads * runs * run_bytes > tuning.L1_ROOM:
+        per_run += loads * vectors * tuning.INNER_SPILLED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
     nbytes = _weight_bytes(problem)
     packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES if packs and not problem.reuses_weights else 0

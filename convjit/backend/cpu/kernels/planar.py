@@ -62,6 +62,9 @@ def cost(problem: Problem) -> float:
     sums, terms = shape.rows * shape.outputs, count_terms(problem, shape)
     products = taps * sums * shape.cycles / covered(problem.group_outputs, shape.outputs)
     per_vector = products * (tuning.SIGNAL_PRODUCT_CYCLES if shape.along_row else tuning.SWEEP_PRODUCT_CYCLES)
+    rows = problem.group_inputs * problem.axes[0].kernel * ((shape.rows - 1) * y.cell_stride + y.window)
+    if rows * len(row.segments) * (x.unit + x.window) * problem.sum_dtype.itemsize > tuning.L1_ROOM:
+        per_vector += terms * shape.rows * tuning.SWEEP_SPILLED_CYCLES
     per_narrow = taps * max(sums / tuning.SUMS_TO_HIDE_LATENCY, 1) * tuning.NARROW_TAP_CYCLES
     per_slide = whole * (shape.row_vectors * per_vector + terms * tuning.SWEEP_TERM_CYCLES)
     per_slide += narrow * (per_narrow + terms * sums * tuning.NARROW_TERM_CYCLES)

@@ -17,7 +17,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.epilogue import Ending, EndTypes, end_sums
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import LINE, REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, address, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, size_of
 from convjit.backend.cpu.simd import (
@@ -115,12 +115,21 @@ class Panel(NamedTuple):
     accumulates: bool
     is_last: bool  # of its sum
     in_blocks: bool
+    fetches_inputs: bool  # of a coming tile, under the first span
+    fetches_targets: bool
 
 
 def plan_panels(
-    tile: ProductTile, sums: Iterable[tuple[int, Sequence[InputRun]]], tables: Tables, chain: int = 0
+    tile: ProductTile,
+    sums: Iterable[tuple[int, Sequence[InputRun]]],
+    tables: Tables,
+    chain: int = 0,
+    fetches: tuple[bool, bool] = (False, False),
 ) -> List:
-    """Panels for `sums`: each a target offset, and its runs of inputs. The caller adds `chain` roundings."""
+    """Panels for `sums`: each a target offset, and its runs of inputs. The caller adds `chain` roundings.
+
+    `fetches` says whether to prefetch the inputs, and the targets.
+    """
     size, lane = tile.dot.staged.itemsize, tile.dtype.itemsize
     spans: list[Span] = []
     panels: list[Panel] = []
@@ -134,8 +143,9 @@ def plan_panels(
                 for index, (entry, start, length) in enumerate(block)
             ]
             weight_bytes = sum(round_up(span.nbytes, lane) for span in spans[first:]) * tile.width
+            is_last, prefetches = blocks is cut[-1], (fetches[0], fetches[1] and blocks is cut[-1])
             panels.append(
-                Panel(first, len(spans), weight_bytes, target, number > 0, blocks is cut[-1], len(blocks) > 1)
+                Panel(first, len(spans), weight_bytes, target, number > 0, is_last, len(blocks) > 1, *prefetches)
             )
     base, pitch = tables.list(spans).address, size_of(Span)
     return tables.list([Panel(base + panel[0] * pitch, base + panel[1] * pitch, *panel[2:]) for panel in panels])
@@ -186,7 +196,7 @@ def _unrolled_tile(
         panel: Value, entries: Value, targets: Value, weights: Value, input_offset: Value, target_offset: Value,
         zero: Value, upcoming: Value, ending: Value, partials: Value, origins: Value,
     ) -> None:  # fmt: skip
-        first_span, stop_span, _, _, accumulates, is_last, in_blocks = fields_at(Panel, panel)
+        first_span, stop_span, _, _, accumulates, is_last, in_blocks, *_ = fields_at(Panel, panel)
         starts = [
             load(origins + number * VECTOR_BYTES, dtype, width) if dot.shifts else constant(0, dtype, width)
             for number in range(vectors * dot.parts)
@@ -266,8 +276,9 @@ def product_routine(
         for shape in (tile, tile.tail)
     )
     dtype, width, tail_rows = tile.dtype, lanes(tile.dtype), tile.tail.rows
+    ahead = tuning.TILES_AHEAD * rows
     new_origins, partial_bytes = stack_bytes(vectors * dot.parts * VECTOR_BYTES), tile.width * dot.total.itemsize
-    shifts = dot.shifts
+    shifts, target_bytes = dot.shifts, tile.width * (types.target if types else dot.total).itemsize
 
     @unrolled
     def all_finite(weights: Value, nbytes: Value) -> Value:
@@ -287,6 +298,19 @@ def product_routine(
         for number, total in enumerate(sums):
             store(origins + number * VECTOR_BYTES, zeros - total.value)
 
+    @unrolled
+    def fetch_inputs(span: Value, entries: Value, offset: Value) -> None:
+        entry, start, nbytes, _ = fields_at(Span, span)
+        pixels = [word(word(entries, row) + entry) + start + offset for row in range(rows)]
+        for line in loop(0, nbytes, LINE):
+            for pixel in pixels:
+                prefetch(pixel + line)
+
+    @unrolled
+    def fetch_targets(targets: Value, offset: Value) -> None:
+        for row, line in itertools.product(range(rows), range(0, target_bytes, LINE)):
+            prefetch(word(targets, row) + offset + line, to_write=True)
+
     def multiply(
         panels: List, entries: int, targets: int, pixels: int, weights: int, inputs: int, outputs: int, zero: int,
         ending: Ending, scratch: int,
@@ -301,6 +325,11 @@ def product_routine(
             upcoming, share = weights + panel.weight_bytes, panel.weight_bytes // (2 * vectors)
             first = 0
             while first < pixels:
+                coming = first + ahead
+                if panel.fetches_inputs and coming < pixels:
+                    fetch_inputs(panel.first_span, entries + coming * WORD, inputs)
+                if panel.fetches_targets and coming < pixels:
+                    fetch_targets(targets + coming * WORD, outputs)
                 arguments = (
                     address(panel), entries + first * WORD, targets + first * WORD, weights, inputs,
                     outputs + panel.target, skippable, upcoming, address(ending),

@@ -1,4 +1,4 @@
-"""A job takes its boxes in turn: it lists the stretches of a row, and then for each row the taps that reach it."""
+"""A job takes its boxes in turn: it lists the combs of a row, and then for each row the taps that reach it."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from convjit.backend.cpu.kernels.depthwise_transpose.phases import (
     split_position,
     taps_of_cell,
 )
-from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, Pitches, Stretch, SumRow
+from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, SumRow
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, quotient, stack_bytes
 from convjit.backend.cpu.runtime.records import item, record, size_of
@@ -42,7 +42,7 @@ class Transpose(NamedTuple):
     in_place: bool
     finish_box: FinishBox
     finish: Finish
-    stretches: int  # the rest are scratch
+    combs: int  # the rest are scratch
     kernel_rows: int
     copy: int
     sums: int
@@ -67,7 +67,7 @@ def _stage_box(plan: Transpose, context: Context, box: Box, channels: Block) -> 
 
 
 @helper
-def _list_stretches(plan: Transpose, box: Box, channels: int, stretches: List) -> None:
+def _list_combs(plan: Transpose, box: Box, channels: int, combs: List) -> None:
     x, first, stop, count = plan.x, box.x.first, box.x.first + box.x.length, 0
     first_strides, remainder = split_position(x.reach, first)
     for number in range(x.phases.length):
@@ -76,18 +76,18 @@ def _list_stretches(plan: Transpose, box: Box, channels: int, stretches: List) -
         while cell < stop:
             low, high, cells = max(cell, first), min(cell + phase.cells, stop), 1
             if low < high:
-                stretch, count = item(Stretch, stretches.address, count), count + 1
-                stretch.taps, stretch.source, weights, lasting = meet_taps(x, phase, strides)
+                comb, count = item(Comb, combs.address, count), count + 1
+                comb.taps, comb.source, weights, lasting = meet_taps(x, phase, strides)
                 if high - low == phase.cells:
                     cells = min(lasting, quotient(stop - high, x.reach.stride) + 1)
-                stretch.target, stretch.weights = (low - first) * box.strides.x, weights + (low - cell) * x.weight_pitch
-                stretch.cells, stretch.lanes = cells, high - low if plan.planar else channels
+                comb.target, comb.weights = (low - first) * box.strides.x, weights + (low - cell) * x.weight_pitch
+                comb.cells, comb.lanes = cells, high - low if plan.planar else channels
             strides, cell = strides + cells, cell + cells * x.reach.stride
-    stretches.length = count
+    combs.length = count
 
 
 @helper
-def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, stretches: List, rows: List) -> None:
+def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, combs: List, rows: List) -> None:
     for z in range(box.z.length):
         depth, z_source, z_weights, _ = taps_of_cell(plan.z, box.z.first + z)
         for y in range(box.y.length):
@@ -100,7 +100,7 @@ def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, 
                     row.weights = z_weights + kz * plan.z.weight_step + y_weights + ky * plan.y.weight_step
             for plane in range(planes):
                 plan.sum_row(
-                    stretches, rows, box.target + z * box.strides.z + y * box.strides.y + plane * box.strides.channel,
+                    combs, rows, box.target + z * box.strides.z + y * box.strides.y + plane * box.strides.channel,
                     source + plane * plan.source_strides.channel, weights + plane * plan.channel_weights, plan.pitches,
                 )  # fmt: skip
 
@@ -110,8 +110,8 @@ def job_routine() -> Job:
     new_box, new_list = stack_bytes(size_of(Box)), stack_bytes(size_of(List))
 
     def transpose_job(plan: Transpose, context: Context, job: int) -> None:
-        box, stretches, rows = record(Box, new_box()), record(List, new_list()), record(List, new_list())
-        stretches.address, rows.address = context.scratch + plan.stretches, context.scratch + plan.kernel_rows
+        box, combs, rows = record(Box, new_box()), record(List, new_list()), record(List, new_list())
+        combs.address, rows.address = context.scratch + plan.combs, context.scratch + plan.kernel_rows
         band, listed = quotient(job, plan.stacks), -1
         stack, channels = job - band * plan.stacks, item(Band, plan.bands, band).channels
         weights = context.shared + plan.weights + channels.first_output * plan.channel_weights
@@ -125,9 +125,9 @@ def job_routine() -> Job:
                 box.target, box.strides = context.scratch + plan.sums, plan.finish.sums
             if box.x.first != listed:
                 listed = box.x.first
-                _list_stretches(plan, box, channels.outputs, stretches)
+                _list_combs(plan, box, channels.outputs, combs)
             source, planes = _stage_box(plan, context, box, channels), channels.outputs if plan.planar else 1
-            _sum_box(plan, box, source, weights, planes, stretches, rows)
+            _sum_box(plan, box, source, weights, planes, combs, rows)
             plan.finish_box(plan.finish, context, box, channels.first_output, channels.outputs)
 
     return transpose_job

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.depthwise_transpose.job import Transpose, job_routine
 from convjit.backend.cpu.kernels.depthwise_transpose.phases import list_phases, plan_phases
-from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, Pitches, Stretch, row_routine
+from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, row_routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch
 from convjit.backend.cpu.runtime.memory import Tables
@@ -68,10 +68,10 @@ def _design(problem: Problem, planar: bool) -> _Design:
     taps = kernel_rows * x.kernel * x.outputs / x.size
     # Each phase has cells with fewer taps at both ends of a row, which mostly get a tile each.
     cells = x.size / x.stride
-    tiles = min(cells / tuning.STRETCH_TILE_CELLS + 2 * x.overlap - 1, cells)
-    per_vector = cells * (taps * tuning.STRETCH_TAP_CYCLES + tuning.STRETCH_CELL_CYCLES)
-    per_vector += tiles * (taps + kernel_rows + 1) * tuning.STRETCH_LOOP_CYCLES
-    per_row = vectors * per_vector + len(filled) * tiles * tuning.STRETCH_TILE_CYCLES + tuning.STRETCH_ROW_CYCLES
+    tiles = min(cells / tuning.COMB_TILE_CELLS + 2 * x.overlap - 1, cells)
+    per_vector = cells * (taps * tuning.COMB_TAP_CYCLES + tuning.COMB_CELL_CYCLES)
+    per_vector += tiles * (taps + kernel_rows + 1) * tuning.COMB_LOOP_CYCLES
+    per_row = vectors * per_vector + len(filled) * tiles * tuning.COMB_TILE_CYCLES + tuning.COMB_ROW_CYCLES
     sides = _staged_sides(problem, planar)
     staging = move_cycles(*sides, None, x.outputs, channels) * problem.pixels / x.outputs if sides else 0
     cycles = rows * per_row + staging + finish_cycles(result, planar, 0) + packing_cycles(problem, problem.taps)
@@ -90,7 +90,7 @@ def _tiling(problem: Problem, design: _Design) -> Tiling:
     else:
         band = tuning.BAND_BYTES // size
     bands = ceil_div(channels, band)
-    cell_bytes, unit = ceil_div(channels, bands) * size, problem.axes[2].stride * tuning.STRETCH_TILE_CELLS
+    cell_bytes, unit = ceil_div(channels, bands) * size, problem.axes[2].stride * tuning.COMB_TILE_CELLS
     pixels = tuning.L2_ROOM // 2 / cell_bytes
     units = 1, 1, min(unit, max(int(pixels), 1), problem.axes[2].size)
     cuts = [Cut.whole(UNIT_AXIS.over(axis.size), unit) for axis, unit in zip(problem.axes, units, strict=True)]
@@ -144,9 +144,7 @@ def plan(problem: Problem) -> Pass:
         in_place=in_place,
         finish_box=finish_routine(False),
         finish=finish,
-        stretches=tables.scratch(
-            min(3 * along_x.phases.length + 2 * x.kernel, tiling.cuts.x.extent) * size_of(Stretch)
-        ),
+        combs=tables.scratch(min(3 * along_x.phases.length + 2 * x.kernel, tiling.cuts.x.extent) * size_of(Comb)),
         kernel_rows=tables.scratch(prod(axis.overlap for axis in problem.axes[:2]) * size_of(KernelRow)),
         copy=tables.scratch(copied.image if sides else 0),
         sums=tables.scratch(0 if in_place else finish.sums.image),

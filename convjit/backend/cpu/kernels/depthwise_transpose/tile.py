@@ -25,7 +25,7 @@ from convjit.backend.cpu.simd import (
 )
 
 
-class Stretch(NamedTuple):
+class Comb(NamedTuple):
     """Cells of a row that lie one stride apart and have the same taps along x. Offsets are in bytes."""
 
     target: int
@@ -44,7 +44,7 @@ class KernelRow(NamedTuple):
 
 
 class Pitches(NamedTuple):
-    target: int  # these two are from one cell of a stretch to the next
+    target: int  # these two are from one cell of a comb to the next
     source: int
     source_step: int  # and these from one tap to the next
     weight_step: int
@@ -53,7 +53,7 @@ class Pitches(NamedTuple):
 
 class SumRow(Protocol):
     def __call__(
-        self, stretches: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches
+        self, combs: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches
     ) -> None: ...
 
 
@@ -90,22 +90,22 @@ def _unrolled_tile(dtype: np.dtype, width: int, planar: bool, cells: int) -> Any
 
 @routine
 def row_routine(dtype: np.dtype, width: int, planar: bool) -> SumRow:
-    long, short, stretch_bytes = tuning.STRETCH_TILE_CELLS, tuning.STRETCH_TILE_CELLS // 2, size_of(Stretch)
+    long, short, comb_bytes = tuning.COMB_TILE_CELLS, tuning.COMB_TILE_CELLS // 2, size_of(Comb)
     long_tile, short_tile, lone_tile = (_unrolled_tile(dtype, width, planar, cells) for cells in (long, short, 1))
 
-    def sum_row(stretches: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches) -> None:
-        for stretch_at in range(stretches.address, stretches.address + stretches.length * stretch_bytes, stretch_bytes):
-            stretch, cell = record(Stretch, stretch_at), 0
-            while cell < stretch.cells:
+    def sum_row(combs: List, kernel_rows: List, target: int, source: int, weights: int, pitches: Pitches) -> None:
+        for comb_at in range(combs.address, combs.address + combs.length * comb_bytes, comb_bytes):
+            comb, cell = record(Comb, comb_at), 0
+            while cell < comb.cells:
                 # The last tile steps back rather than overhang.
-                left = stretch.cells - cell
-                cells = long if left > short + 1 and stretch.cells >= long else short
-                cells = 1 if left == 1 or stretch.cells < short else cells
-                cell = min(cell, stretch.cells - cells)
+                left = comb.cells - cell
+                cells = long if left > short + 1 and comb.cells >= long else short
+                cells = 1 if left == 1 or comb.cells < short else cells
+                cell = min(cell, comb.cells - cells)
                 arguments = (
-                    kernel_rows.address, kernel_rows.length, stretch.taps, stretch.lanes,
-                    target + stretch.target + cell * pitches.target, source + stretch.source + cell * pitches.source,
-                    weights + stretch.weights,
+                    kernel_rows.address, kernel_rows.length, comb.taps, comb.lanes,
+                    target + comb.target + cell * pitches.target, source + comb.source + cell * pitches.source,
+                    weights + comb.weights,
                     pitches.target, pitches.source, pitches.source_step, pitches.weight_step, pitches.ahead,
                 )  # fmt: skip
                 if cells == long:

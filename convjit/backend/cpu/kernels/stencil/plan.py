@@ -161,6 +161,7 @@ def plan(problem: Problem) -> Pass:
 
     fill = np.append(_fill_rows(problem), problem.fill[~ZERO])[:1]
     pads_rows = any((border_table(axis)[1] < 0).any() for axis in (z, y))
+    cached_bytes = tuning.STENCIL_CACHED_BYTES if z.span > 1 else tuning.DISTANT_BYTES // 2
     data = Stencil(
         cuts=tiling.cuts,
         boxes=tiling.boxes,
@@ -181,7 +182,7 @@ def plan(problem: Problem) -> Pass:
         terms=terms,
         all_terms=lists[-1][0] * screens,
         row_cells=x.size * row.channels,
-        prefetches=z.span > 1 and prod(problem.x.shape) * tile.x_dtype.itemsize > tuning.STENCIL_CACHED_BYTES,
+        prefetches=prod(problem.x.shape) * tile.x_dtype.itemsize > cached_bytes and y.size > 1,
         box=tables.scratch(size_of(Box)),
         rows=tables.scratch(z_cut.halo * y_cut.halo * WORD),
     )

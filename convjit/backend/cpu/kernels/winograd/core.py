@@ -160,6 +160,9 @@ def cost(size: int, problem: Problem) -> float:
     streamed = (
         0 if _is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
     )
+    patch_bytes = slots * inputs * tile.dot.staged.itemsize
+    batch_bytes = patch_bytes * min(patches, tile.rows * (1 if _is_resident(problem, nbytes) else _STREAMED))
+    transforms += patch_bytes * max(1 - L2_ROOM / batch_bytes, 0) * tuning.SPILLED_PATCH_CYCLES
     return (
         patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
         + streamed
