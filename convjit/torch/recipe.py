@@ -37,9 +37,9 @@ class Recipe:
 
     @lru_cache(maxsize=512)  # noqa: B019
     def shared_with(self, name: str, rank: int, **options: Any) -> "Recipe":
-        """The operation `name`, with those of these options that it takes too."""
-        shared = {option: value for option, value in self.options.items() if option in OPERATIONS[name].defaults}
-        return decode(encode(name, shared | options, rank))
+        """The operation `name`, with those of the recipe's options and of these that it takes."""
+        given = {**self.options, **options}
+        return decode(encode(name, {key: given[key] for key in OPERATIONS[name].defaults if key in given}, rank))
 
 
 def encode(name: str, options: Mapping[str, Any], rank: int | None = None, folded: Any = None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convjit.geometry import Axis
+from convjit.geometry import Axis, copies_input, period
 from convjit.problem import FIRST, SECOND
 from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
@@ -20,14 +20,19 @@ _LEAST_PLANES = 3
 
 
 def _backward(unpool: Callable[..., Tensor], call: TensorCall, grad: Tensor, x: Any, *_: Any) -> tuple[Any, ...]:
-    """`unpool(call, grad, x)` gives the gradient of the padded planes."""
+    """`unpool(call, grad, x)` gives the gradient of the planes."""
     shape, spatial_axes = call.operands[0].shape, call.sliding.spatial_axes
     if not grad.numel():
         return grad.new_zeros(shape), None, None
-    grad = unpool(call, to_planes(grad, spatial_axes), x)
-    if border := _border(call):
-        grad = spread(call, grad, grad.new_ones(()), border)
-    return from_planes(grad, spatial_axes, shape), None, None
+    return from_planes(unpool(call, to_planes(grad, spatial_axes), x), spatial_axes, shape), None, None
+
+
+def _unpad(call: TensorCall, grad: Tensor, _x: None = None) -> Tensor:
+    """A border that copies nothing is cropped."""
+    border = _border(call)
+    if any(map(copies_input, border)):
+        return spread(call, grad, grad.new_ones(()), border)
+    return _pad(call, grad, [_one_tap(axis.outputs, -axis.before, -axis.after, "zeros") for axis in border], 0)
 
 
 def _linear_tangent(call: TensorCall, _x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
@@ -49,18 +54,25 @@ def _split(axis: Axis) -> tuple[Axis, Axis]:
     before, after, mode = (0, 0, "zeros") if axis.mode == "ignore" else (axis.before, axis.after, axis.mode)
     if axis.mode == "ignore" and axis.after < 0 < axis.size + axis.after:  # the overhang must not reach cropped cells
         after = axis.after
-    padded = axis.size + before + after
-    rest = axis._replace(size=padded, before=axis.before - before, after=axis.after - after, mode="ignore")
-    return Axis(axis.size, 1, 1, 1, before, after, mode, padded), rest
+    border = _one_tap(axis.size, before, after, mode)
+    return border, axis._replace(
+        size=border.outputs, before=axis.before - before, after=axis.after - after, mode="ignore"
+    )
+
+
+def _one_tap(size: int, before: int, after: int, mode: str) -> Axis:
+    return Axis(size, 1, 1, 1, before, after, mode, size + before + after)
 
 
 def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
-    window = _window(call)
-    if any(axis.is_padded for axis in window):
-        shares = (grad / _counts(window, grad).clamp(min=1)).to(grad.dtype)  # an empty window's share reaches no cell
-    else:
-        shares = grad / prod(axis.kernel for axis in window)
-    return spread(call, shares, grad.new_ones(()), window)
+    axes, window = call.sliding.axes, _window(call)
+    if grad.itemsize >= 4 and not any(axis.is_padded for axis in window):
+        weight = grad.new_full((), 1 / prod(axis.kernel for axis in axes))
+    else:  # an empty window's share reaches no cell
+        grad, weight = (grad / _counts(window, grad).clamp(min=1)).to(grad.dtype), grad.new_ones(())
+    if any(axis.end > axis.size + axis.after and (period(axis) or axis.after < 0) for axis in axes):
+        return _unpad(call, spread(call, grad, weight, window))  # since the overhang would reach cells
+    return spread(call, grad, weight, axes)
 
 
 def _average_tangent(call: TensorCall, *arguments: Any) -> list[Tensor]:
@@ -84,11 +96,14 @@ def _pool_recipe(call: TensorCall, name: str, axes: Sequence[Axis], **options: A
     return on_planes(call, name, axes, window=tuple(int(axis.kernel) for axis in axes), ceil_mode=False, **options)
 
 
-def _padded(call: TensorCall, x: Tensor, value: Any) -> Tensor:
-    planes, border = to_planes(x, call.sliding.spatial_axes), _border(call)
+def _pad(call: TensorCall, planes: Tensor, border: Sequence[Axis], value: Any) -> Tensor:
     if not border:
         return planes
-    return step((planes, None, None, None), _pool_recipe(call, f"max_pool{len(border)}d", border, padding_value=value))
+    return step((planes, None, None, None), on_planes(call, "pad", border, padding_value=value))
+
+
+def _padded(call: TensorCall, x: Tensor, value: Any) -> Tensor:
+    return _pad(call, to_planes(x, call.sliding.spatial_axes), _border(call), value)
 
 
 def _stages(call: TensorCall, x: Tensor) -> list[tuple[Sequence[Axis], Tensor]]:
@@ -122,7 +137,7 @@ def _select(name: str, call: TensorCall, values: Tensor, stages: Sequence[tuple[
 
 
 def _to_extremes(call: TensorCall, grad: Tensor, x: Tensor) -> Tensor:
-    return _select("to_extremes", call, grad, _stages(call, x)[::-1])
+    return _unpad(call, _select("to_extremes", call, grad, _stages(call, x)[::-1]))
 
 
 def _from_extremes(call: TensorCall, x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
@@ -144,12 +159,10 @@ def _selection(adjoint: str) -> Rule:
     return Rule(lambda _call, _values, keys, _needs: (None, keys), backward, tangent, batched=(FIRST, SECOND))
 
 
-def _linear(unpool: Callable[..., Tensor], tangent: Callable[..., list[Tensor]]) -> Rule:
-    return Rule(lambda *_: (None, None), partial(_backward, unpool), tangent)
-
-
-register(_linear(lambda _call, grad, _x: grad, _linear_tangent), "pad")
-register(_linear(_unaverage, _average_tangent), "avg_poolNd", "uniform_filter")
+register(Rule(lambda *_: (None, None), partial(_backward, _unpad), _linear_tangent), "pad")
+register(
+    Rule(lambda *_: (None, None), partial(_backward, _unaverage), _average_tangent), "avg_poolNd", "uniform_filter"
+)
 register(
     Rule(lambda _call, x, *_: (x, None), partial(_backward, _to_extremes), _from_extremes),
     *("max_poolNd", "maximum_filter", "min_poolNd", "minimum_filter"),
