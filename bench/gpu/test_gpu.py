@@ -9,7 +9,7 @@ import pytest
 
 from bench.gpu import timing
 from bench.gpu.rows import AVAILABLE, FASTEST, VARIANTS, download, enlarged, race_default, race_variant, upload
-from bench.harness import pooling, training
+from bench.harness import pooling, steps, training
 from bench.harness.entrants import TOLERANCES, calls
 from bench.harness.race import Contender, duel, wall_clock
 from bench.harness.results import Figure
@@ -94,4 +94,8 @@ def test_backward(record, row):
 
 @pytest.mark.parametrize(("model", "batch"), [("resnet18", 64), ("style", 8)])
 def test_step(record, model, batch):
-    record(partial(training.race_step, model, timing.DEVICE, timing.waiting_clock, batch), model, backend=FASTEST)
+    record(
+        partial(steps.race_step, steps.MODELS[model], timing.DEVICE, timing.waiting_clock, batch),
+        model,
+        backend=FASTEST,
+    )

@@ -64,7 +64,7 @@ _WHOLE_JOBS = [
     Job("Networks, `convert`", "PyTorch", ["convert torch"], _FREEZE),
     Job("Networks in bfloat16, `freeze`", "PyTorch", ["freeze bfloat16"], KEEP),
     Job("Networks in bfloat16, `convert`", "PyTorch", ["convert bfloat16"], _FREEZE),
-    Job("A training step, `convert`", "PyTorch", ["cpu step"], _TRAIN),
+    Job("Networks' training steps, `convert`", "PyTorch", ["cpu step"], _TRAIN),
     Job("`ndimage` filters", "SciPy", ["ndimage"], KEEP, in_readme=True),
     Job("`signal` convolutions and resampling", "SciPy", ["signal"], KEEP, in_readme=True),
     Job("`ndimage` and `signal` on tiny arrays", "SciPy", ["scipy small"], KEEP),
@@ -100,6 +100,7 @@ _OTHER_JOBS = [
     Job("A 3-D star of 25 taps, `prepare`", "our own 5x5 kernel", ["zero taps"], _STAR),
     Job("A tiny PyTorch layer", "PyTorch", ["small layer"], _FREEZE),
     Job("A layer, forward and backward", "PyTorch", ["cpu backward"], _TRAIN),
+    Job("A pool or `pad`, forward and backward", "PyTorch", ["pool backward"], _TRAIN),
     Job("Transposed convolutions", "PyTorch", ["transpose", "odd transpose"], KEEP),
     Job("Large kernels and long filters", "the FFTs of OpenCV and SciPy", ["large kernel"], KEEP),
     Job("Filters of 8- and 16-bit images", "OpenCV", ["integer filter"], KEEP),
@@ -109,9 +110,9 @@ _OTHER_JOBS = [
 ]
 _SECTIONS = {
     "Whole jobs": (
-        "The [ten networks](../bench/networks/__init__.py) run at batches of 1 and 8. SciPy's functions run on about a "
-        "million cells of float32, float64 and uint16, and SciPy uses one thread. The time loops are heat steps in 2-D "
-        "and 3-D, inside `@njit`.",
+        "The [ten networks](../bench/networks/__init__.py) run at batches of 1 and 8, and train at 8. SciPy's "
+        "functions run on about a million cells of float32, float64 and uint16, and SciPy uses one thread. The time "
+        "loops are heat steps in 2-D and 3-D, inside `@njit`.",
         _WHOLE_JOBS,
     ),
     "Single calls, on shapes that were not tuned to": (

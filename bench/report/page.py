@@ -17,7 +17,7 @@ PICTURE = "performance-headline.png"
 _RATIO = "A figure is the fastest peer's time over ours, so above 1 convjit is faster. Means are geometric."
 _FIGURES = {  # headings, and the benchmarks whose figures stand under each
     "Waiting": ("test_startup", "test_overhead"),
-    "Networks": ("test_networks", "test_training"),
+    "Networks": ("test_networks", "test_steps"),
     "Memory and scale": ("test_memory", "test_dask"),
     "Beside other programs": ("test_sharing",),
     "The host's share of a GPU call": ("test_gpu_host", "test_gpu"),
