@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.epilogue import left_to_finish
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
@@ -52,7 +53,8 @@ class _Forward(NamedTuple):
 def forward_cycles(problem: Problem, staging: Staging, tiling: Tiling, spare_outputs: int, finishes: bool) -> float:
     """For all but the core, which may finish its sums itself."""
     bands, staging = len(tiling.bands), staging._replace(leaves_gaps=True)
-    finish = 0 if finishes else finish_cycles(problem, staging.planar, spare_outputs, tiling.cuts.x, bands)
+    left, spare_outputs = (left_to_finish(problem), 0) if finishes else (problem, spare_outputs)
+    finish = finish_cycles(left, staging.planar, spare_outputs, tiling.cuts.x, bands)
     return tiling.boxes * bands * tuning.BOX_CYCLES + stage_cycles(problem, staging, tiling.cuts, bands) + finish
 
 

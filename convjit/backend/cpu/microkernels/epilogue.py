@@ -146,12 +146,14 @@ def end_sums(
 
 
 def can_finish(problem: Problem, converts: bool = False) -> bool:
-    """Whether a tile can write the result itself, and finds any residual at a fixed distance from it.
+    """Whether a tile can apply the epilogue, and finds any residual at a fixed distance from its target.
 
-    Unless the tile `converts`, it writes only the sum's type.
+    A tile that `converts` writes the result's type, even where finish must then move it. Others write only the result.
     """
     y, residual = problem.y, problem.residual
-    if (y.dtype != problem.sum_dtype and not converts) or y.strides[4] != y.dtype.itemsize:
+    if y.dtype != problem.sum_dtype and not converts:
+        return False
+    if y.strides[4] != y.dtype.itemsize and (residual is not None or not converts):
         return False
     if problem.reduction is Reduction.AVERAGE or problem.skip_padding:  # their sums have more to go through first
         return False

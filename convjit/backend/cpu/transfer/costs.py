@@ -58,8 +58,8 @@ def move_cycles(target: Side, source: Side, last_count: int | None, columns: int
     """For one row of pixels."""
     if not columns:
         return 0
-    name, lane_axis, ways, spread = find_pattern(target, source, last_count)
-    width = VECTOR_BYTES // max(target.dtype.itemsize, source.dtype.itemsize)
+    name, lane_axis, ways, spread = pattern = find_pattern(target, source, last_count)
+    width = pattern.width(target.dtype, source.dtype)
     lanes, lines = (channels, columns) if lane_axis else (columns, channels)
     if lane_axis and target.ways(0) == source.ways(0) == channels:
         lanes, lines = lanes * lines, 1

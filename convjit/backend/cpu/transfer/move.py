@@ -4,6 +4,7 @@ A mover's `Pattern` says what it may assume about the last two axes: one of them
 is called "rows".
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple, Protocol
 
@@ -28,6 +29,8 @@ from convjit.backend.cpu.simd import (
 )
 from convjit.backend.cpu.tuning import MOST_WAYS
 from convjit.problem.dtypes import INT32
+
+_SHUFFLE_BYTES = 16
 
 
 class Mover(Protocol):
@@ -56,6 +59,10 @@ class Pattern(NamedTuple):
     lane_axis: int = 1
     ways: int = 1
     spread: int = 1
+
+    def width(self, *types: np.dtype) -> int:
+        """In lanes. A whole vector of a narrow type would make a square that outgrows the registers."""
+        return VECTOR_BYTES // max(*(dtype.itemsize for dtype in types), INT32.itemsize * (self.name == "across"))
 
 
 class Side(NamedTuple):
@@ -103,7 +110,7 @@ def mover(target: Side, source: Side, last_count: int | None = None, via: np.dty
 @routine
 def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
     source_size, target_size = types[0].itemsize, types[-1].itemsize
-    width, ways = VECTOR_BYTES // max(dtype.itemsize for dtype in types), pattern.ways
+    width, ways = pattern.width(*types), pattern.ways
     spread, lanes_first = pattern.spread, pattern.lane_axis == 0
     contiguous = pattern.name == "along" and ways == 1
     merges_rows = contiguous and not lanes_first
@@ -250,11 +257,24 @@ class _Plane(NamedTuple):
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """Swap the off-diagonal quarters of the square, then of each quarter, and so on."""
-    width = half = len(vectors)
-    while half := half // 2:
-        for upper in (row for row in range(width) if not row & half):
-            pair = vectors[upper], vectors[upper + half]
-            picks = [lane - half + width if lane & half else lane for lane in range(width)]
-            vectors[upper], vectors[upper + half] = shuffle(pair, picks), shuffle(pair, [pick + half for pick in picks])
-    return vectors
+    """First the small squares that lie within 16 bytes, where shuffles are cheapest. Then those change places."""
+    width = len(vectors)
+    side = min(_SHUFFLE_BYTES // vectors[0].dtype.itemsize, width)
+    squares = width // side
+    zipped = [lane - lane % side + lane % side // 2 + lane % 2 * width for lane in range(width)]
+    evens = [lane + lane // side * side for lane in range(width)]
+
+    def within(rows: list[Value]) -> list[Value]:
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+            rows = [shuffle(pair, [pick + half for pick in zipped]) for pair in pairs for half in (0, side // 2)]
+        return rows
+
+    def between(rows: Sequence[Value]) -> Sequence[Value]:
+        for _ in range(squares.bit_length() - 1):
+            pairs = [*zip(rows[::2], rows[1::2], strict=True)]
+            rows = [shuffle(pair, [pick + odd for pick in evens]) for odd in (0, side) for pair in pairs]
+        return rows
+
+    groups = [within(vectors[first : first + side]) for first in range(0, width, side)]
+    return [row for rows in zip(*map(between, zip(*groups, strict=True)), strict=True) for row in rows]
