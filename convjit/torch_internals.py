@@ -33,7 +33,7 @@ PLAIN_TYPES = Tensor, nn.Parameter
 
 # Looked up once, since every call of a layer asks them all.
 _thread_keys, _has_transform = _C._dispatch_tls_local_include_set, _C._are_functorch_transforms_active
-_has_autocast, _has_function_mode = _C._is_any_autocast_enabled, _C._is_torch_function_mode_enabled
+has_autocast, has_function_mode = _C._is_any_autocast_enabled, _C._is_torch_function_mode_enabled
 _has_profiler, _has_onednn = _C._autograd._profiler_enabled, _C._get_mkldnn_enabled
 
 
@@ -63,8 +63,8 @@ def is_intercepted() -> bool:
 
 
 def is_observed() -> bool:
-    """Whether autocast, the profiler or a function mode is on. They do no harm to a call that they miss."""
-    return _has_autocast() or _has_function_mode() or _has_profiler()
+    """Whether the profiler or a function mode is on. They do no harm to a call that they miss."""
+    return has_function_mode() or _has_profiler()
 
 
 def has_tangents() -> bool:

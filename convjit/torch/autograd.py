@@ -1,7 +1,7 @@
 """Public calls on tensors: which of them PyTorch has to see, and the operator that shows them to it."""
 
 import marshal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from convjit.problem.options import parse_layout
 from convjit.shortcut import VALUES_ONLY, is_plain_value
 from convjit.torch import activations, rules, shortcut, standard
 from convjit.torch.calls import Operands, TensorCall, parse
-from convjit.torch.composite import call, call_with, write
+from convjit.torch.composite import autocast, call, call_with, write
 from convjit.torch.recipe import as_size, decode, encode, holds_array, with_blanks
 
 
@@ -40,7 +40,7 @@ def is_needed(operands: Sequence[Any]) -> bool:
     if hides_values(operands) or _needs_gradient(operands):
         return True
     x = operands[FIRST]
-    is_watched = torch_internals.is_observed() or not torch_internals.is_plain(x)
+    is_watched = torch_internals.is_observed() or torch_internals.has_autocast() or not torch_internals.is_plain(x)
     return operands[OUT] is None and isinstance(x, Tensor) and is_watched
 
 
@@ -97,7 +97,9 @@ def invoke(operation: Operation, operands: Operands, options: Mapping[str, Any],
     if operation.size_option and (size := as_size(options.get(operation.size_option))) is not None:
         options = {**options, operation.size_option: None}
     text = encode(operation.name, options, None, folded)
-    return rules.step(operands, decode(text), size) if shortcut.is_direct(operands) else call(*operands, text, size)
+    if shortcut.is_direct(operands):
+        return rules.step(autocast(operation.name, operands), decode(text), size)
+    return call(*operands, text, size)
 
 
 def _attempt(operation: Operation, operands: Operands, options: Any, folded: Any = None) -> Tensor | None:
@@ -114,7 +116,16 @@ def _attempt(operation: Operation, operands: Operands, options: Any, folded: Any
             return None
         return parse(operands, decode(encode(operation.name, options, None, folded)))
 
-    call = shortcut.direct_call((operation, spelling), operands, parse_plain)
+    return run_directly(operation.name, (operation, spelling), operands, parse_plain)
+
+
+def run_directly(name: str, settings: Hashable, operands: Operands, parse: Callable[..., Any]) -> Tensor | None:
+    """The result of operation `name` if `shortcut.direct_call` takes it."""
+    if torch_internals.has_autocast():
+        if not shortcut.is_direct(operands):
+            return None
+        operands = autocast(name, operands)
+    call = shortcut.direct_call(settings, operands, parse)
     return call and rules.run(operands, call, call.compute)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from convjit import torch_internals
 from convjit.problem.layout import result_spec
 from convjit.torch import rules, standard
-from convjit.torch.calls import array_spec, parse
+from convjit.torch.calls import Operands, array_spec, parse
 from convjit.torch.kernel import LIBRARY, OPERANDS
 from convjit.torch.memory import format_strides
 from convjit.torch.recipe import decode, filled
@@ -17,10 +17,12 @@ from convjit.torch.recipe import decode, filled
 _AUTOCAST = ("conv1d", "conv2d", "conv3d", "Conv", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
-def _autocast_type(x: Tensor) -> torch.dtype | None:
+def autocast(name: str, operands: Operands) -> Operands:
+    """Kernels round the other operands to x's type as they read them, so only x needs the cast."""
+    x, *others = operands
     device = "cuda" if x.is_cuda else "cpu"
     casts = torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if casts else None
+    return (x.to(torch.get_autocast_dtype(device)), *others) if casts and name in _AUTOCAST else operands
 
 
 def _call(
@@ -34,10 +36,7 @@ def _call(
 ) -> Tensor:
     """With `channels_last`, the caller chooses the memory format of the result."""
     recipe = decode(text)
-    # Kernels round the other operands to x's type as they read them, so only x needs the cast.
-    if (dtype := _autocast_type(first)) is not None and recipe.operation.name in _AUTOCAST:
-        first = first.to(dtype)
-    operands, strides = (first, second, bias, residual), None
+    operands, strides = autocast(recipe.operation.name, (first, second, bias, residual)), None
     if torch_internals.is_exporting_to_onnx():
         return standard.compute(recipe.operation, operands, recipe.sized(size))
     if channels_last is not None:

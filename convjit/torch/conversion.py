@@ -1,4 +1,4 @@
-"""`convert`: a model's `torch.nn` convolutions as ours."""
+"""`convert`: a model's `torch.nn` convolutions, pools and linear layers as ours."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -13,7 +13,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from convjit.problem.window import parse_padding
-from convjit.torch import layers, subclasses
+from convjit.torch import layers, stand_ins, subclasses
+from convjit.torch.stand_ins import STAND_INS, Border, sides_of
 from convjit.torch.subclasses import NAMES, TWINS
 from convjit.torch_internals import COMPUTING_METHODS, PLAIN_TYPES, border_padding, children, has_hooks
 
@@ -29,10 +30,11 @@ _PADS = {getattr(nn, f"{stem}Pad{rank}d"): mode for stem, mode in _MODES.items()
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """A copy of `model` that runs our convolutions. It shares the parameters and buffers, and has the same keys.
+    """A copy of `model` that runs our kernels. It shares the parameters and buffers, and has the same keys.
 
-    Subclasses and parametrised layers are converted too. In a `Sequential`, a padding layer is folded into the
-    convolution that follows, and an `Identity` takes its place. One warning names the convolutions that are left.
+    Convolutions are converted, with their subclasses and parametrised forms; one warning names any that are left. Pools
+    and linear layers run our kernels on large CPU tensors. In a `Sequential`, a padding layer is folded into the
+    convolution or pool that follows, and an `Identity` takes its place.
 
     Parameters
     ----------
@@ -47,8 +49,12 @@ def convert(model: nn.Module) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     model = deepcopy(model, {id(part): part for module in model.modules() for part in _shared_parts(module)})
     uses = Counter(id(child) for module in model.modules() for child in children(module).values())
-    left, foldable = defaultdict(list), set()
+    left, folds = defaultdict(list), {}
     for name, layer in [*model.named_modules()]:
+        if type(layer) in STAND_INS and "forward" not in vars(layer) and stand_ins.has_plain_result(layer):
+            layer.__class__ = STAND_INS[type(layer)]
+            if uses[id(layer)] == 1 and stand_ins.takes_border(layer):
+                folds[id(layer)] = _fold_into_pool
         if not _is_pytorchs_convolution(layer):
             continue
         if obstacle := _obstacle(layer):
@@ -56,14 +62,14 @@ def convert(model: nn.Module) -> nn.Module:
             continue
         if not subclasses.has_own_forward(type(layer)):
             if layer.padding_mode != "zeros":  # then `torch.nn` goes by this list, even if `padding` has been changed
-                layer.padding = layers.padding_attribute(_sides(border_padding(layer)), len(layer.kernel_size))
+                layer.padding = layers.padding_attribute(sides_of(border_padding(layer)), len(layer.kernel_size))
             if uses[id(layer)] == 1 and not layer.transposed:
-                foldable.add(id(layer))
+                folds[id(layer)] = _fold_into_convolution
         layer.__class__ = subclasses.converted_class(layer)
     for module in model.modules():
         if isinstance(module, nn.Sequential) and getattr(module.forward, "__func__", None) is nn.Sequential.forward:
             for (name, pad), (_, layer) in pairwise([*children(module).items()]):
-                if id(layer) in foldable and _fold(pad, layer):
+                if id(layer) in folds and _may_move(pad, layer) and folds[id(layer)](pad, layer):
                     children(module)[name] = nn.Identity().train(pad.training)
     if left:
         listed = "; ".join(f"{', '.join(names)} ({obstacle})" for obstacle, names in left.items())
@@ -108,26 +114,31 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _fold(pad: nn.Module, layer: nn.Module) -> bool:
-    """Give `layer` the padding of `pad`, if the result is the same and no hook would see a difference."""
-    mode, rank = _PADS.get(type(pad)), len(layer.kernel_size)
-    if mode is None or "forward" in vars(pad) or has_hooks(pad) or has_hooks(layer):
+def _may_move(pad: nn.Module, layer: nn.Module) -> bool:
+    """Whether `pad` only pads the layer's spatial axes, and no hook would see a difference."""
+    if type(pad) not in _PADS or "forward" in vars(pad) or has_hooks(pad) or has_hooks(layer):
         return False
-    if len(pad.padding) != 2 * rank or min(pad.padding) < 0 or layer.padding == "same":
-        return False
-    if layer.padding_mode == "circular" != mode:  # which makes its input contiguous, even where it pads nothing
+    return len(pad.padding) == 2 * layer._rank and min(pad.padding) >= 0
+
+
+def _fold_into_pool(pad: nn.Module, layer: nn.Module) -> bool:
+    mode = _PADS[type(pad)]
+    layer._border = Border((*pad.padding,), "constant" if mode == "zeros" else mode, getattr(pad, "value", None))
+    return True
+
+
+def _fold_into_convolution(pad: nn.Module, layer: nn.Module) -> bool:
+    """Give `layer` the padding of `pad`, if the result is the same."""
+    mode, rank = _PADS[type(pad)], layer._rank
+    # A circular layer makes its input contiguous, even where it pads nothing.
+    if layer.padding == "same" or layer.padding_mode == "circular" != mode:
         return False
     own: Any = parse_padding(0 if layer.padding == "valid" else layer.padding, rank, None)
     value = getattr(pad, "value", 0)
     mode = "zeros" if mode == "constant" and value == 0 else mode
     if any(chain(*own)) and not mode == layer.padding_mode == "zeros":
         return False
-    sides = [(a + before, b + after) for (a, b), (before, after) in zip(own, _sides(pad.padding), strict=True)]
+    sides = [(a + before, b + after) for (a, b), (before, after) in zip(own, sides_of(pad.padding), strict=True)]
     layer.padding, layer.padding_mode, layer.padding_value = layers.padding_attribute(sides, rank), mode, value
-    layer._folded = (*_sides(pad.padding),)
+    layer._folded = (*sides_of(pad.padding),)
     return True
-
-
-def _sides(flat: Any) -> list[tuple[int, int]]:
-    """(before, after) for each axis, from PyTorch's flat list, which starts at the last axis."""
-    return list(zip(flat[::2], flat[1::2], strict=True))[::-1]

@@ -23,13 +23,13 @@ def like_nn(
     axes, rank = sliding.axes, len(sliding.axes)
     sides = [(0, 0)] * rank if transposed else folded or [*map(_separate_padding, axes)]
     copying = set() if transposed else {axis.mode for axis in axes} - {"zeros", "constant"}
-    x_last = "circular" not in copying and _looks_channels_last(x)  # the format that the padding step works in
+    x_last = "circular" not in copying and looks_channels_last(x)  # the format that the padding step works in
     padded = x
     if copying or any(map(any, sides)):
         size = (*x.shape[:-rank], *(extent + sum(pair) for extent, pair in zip(x.shape[-rank:], sides, strict=True)))
         padded = TensorSpec(size, format_strides(size, x_last), x.dtype)
     image, weights = _as_image(padded, rank), _unsqueezed(w, 2) if rank == 1 else w
-    last = _looks_channels_last(image) or _looks_channels_last(weights)
+    last = looks_channels_last(image) or looks_channels_last(weights)
     last = last and _kernel_follows(image, weights, sliding, transposed, on_gpu)
     x_strides = format_strides(x.shape, x_last) if copying else _strides(x.shape, rank, last)
     return _strides(shape, rank, last), x_strides, preferring(w.strides, w.shape, _strides(w.shape, rank, last))
@@ -62,7 +62,7 @@ def _strides(shape: Sequence[int], rank: int, channels_last: bool) -> Strides:
     return format_strides((*[1] * missing, *shape), channels_last)[missing:]
 
 
-def _looks_channels_last(tensor: TensorSpec) -> bool:
+def looks_channels_last(tensor: TensorSpec) -> bool:
     """`suggest_memory_format`. Unlike `is_contiguous` it holds for a crop, and decides where both formats fit."""
     shape, strides, reach = tensor.shape, tensor.strides, 0
     if len(shape) < 4 or strides[1] == 0:

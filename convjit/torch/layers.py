@@ -15,11 +15,11 @@ from convjit.problem.convolution import check_layer
 from convjit.problem.dtypes import FLOAT32
 from convjit.problem.options import check_option_names, is_sequence, parse_int, parse_per_axis, parse_shape, plain
 from convjit.problem.window import parse_padding
-from convjit.torch import rules, shortcut
-from convjit.torch.autograd import invoke
+from convjit.torch.autograd import invoke, run_directly
 from convjit.torch.calls import Operands, TensorCall, parse
 from convjit.torch.recipe import decode, encode
 
+SCRIPTING_ERROR = "torch.jit.script does not take convjit's layers; use torch.export or torch.jit.trace."
 EXTRA_OPTIONS = ("padding_value", "activation", "precision", "backend")
 _OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode", *EXTRA_OPTIONS)
 # All that a call's recipe depends on, and what tells apart the layers of a model that are likely to share a recipe.
@@ -64,9 +64,9 @@ class _Layer(nn.Module):
 
     def _convolve(self, operands: Operands, size: Any = None) -> Tensor:
         if size is None and self.activation != "prelu" and not torch.compiler.is_dynamo_compiling():
-            call = shortcut.direct_call(_settings(self), operands, self._parse)
-            if call:
-                return rules.run(operands, call, call.compute)
+            result = run_directly(self._operation, _settings(self), operands, self._parse)
+            if result is not None:
+                return result
         return _run(self._operation, *operands, self._call_options(size), size, self._folded)
 
     def _call_options(self, size: Any) -> dict[str, Any]:
@@ -76,9 +76,7 @@ class _Layer(nn.Module):
         return parse(operands, decode(encode(self._operation, self._call_options(None), None, self._folded)))
 
     def __prepare_scriptable__(self) -> None:
-        raise NotImplementedError(
-            "torch.jit.script does not take convjit's layers; use torch.export or torch.jit.trace."
-        )
+        raise NotImplementedError(SCRIPTING_ERROR)
 
     def extra_repr(self) -> str:
         changed = [name for name in EXTRA_OPTIONS if getattr(self, name) != getattr(_Layer, name)]

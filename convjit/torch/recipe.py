@@ -64,6 +64,12 @@ def as_size(value: Any) -> list[int] | None:
     return None
 
 
+def per_axis(value: Any, rank: Any) -> tuple[Any, ...]:
+    """An option of PyTorch's, where one number stands for every axis."""
+    entries = (*value,) if isinstance(value, list | tuple) else (value,)
+    return entries * rank if len(entries) == 1 else entries
+
+
 def holds_array(value: Any) -> bool:
     """Whether an option's value could change while the object stays the same, which a compiler would miss."""
     if isinstance(value, list | tuple):

@@ -17,6 +17,7 @@ from convjit import torch_internals
 from convjit.problem import OPERATIONS
 from convjit.torch import layers
 from convjit.torch.autograd import invoke
+from convjit.torch.recipe import per_axis
 
 NAMES = [f"{stem}{rank}d" for stem in ("Conv", "ConvTranspose") for rank in (1, 2, 3)]
 TWINS = {getattr(nn, name): getattr(layers, name) for name in NAMES}
@@ -107,14 +108,7 @@ class _Rerouting(TorchFunctionMode):
             return function(*arguments, **keywords)
         operation, padding = OPERATIONS[name], given["padding"]
         if not isinstance(padding, str):
-            extra = _per_axis(given.pop("output_padding", 0), operation.rank)
-            padding = [
-                (side, side - more) for side, more in zip(_per_axis(padding, operation.rank), extra, strict=True)
-            ]
+            extra = per_axis(given.pop("output_padding", 0), operation.rank)
+            padding = [(side, side - more) for side, more in zip(per_axis(padding, operation.rank), extra, strict=True)]
         options = {**given, **self.options, "padding": padding, "layout": "channels_first"}
         return invoke(operation, (x, w, bias, None), options, folded=())
-
-
-def _per_axis(value: Any, rank: Any) -> list[Any]:
-    entries = [*value] if isinstance(value, list | tuple) else [value]
-    return entries * rank if len(entries) == 1 else entries
