@@ -7,6 +7,7 @@ shallow enough to keep the error bound; only in a very long sum are they deeper,
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import reduce
 from operator import and_
 from typing import NamedTuple, Protocol
@@ -191,6 +192,15 @@ def _unrolled_tile(
     dot, rows, vectors = tile
     dtype, width = tile.dtype, lanes(tile.dtype)
 
+    def end_rows(totals: list[list[Value]], targets: list[Value], ending: Ending) -> None:
+        if types.sum.itemsize == dtype.itemsize:
+            return end_sums(totals, targets, ending, dot, types, activation)
+        # Widened together, the sums would not fit the registers. A pixel that only fills the tile is left out.
+        for row, target in enumerate(targets):
+            with when(~target.equals(targets[row - 1])) if row else nullcontext():
+                end_sums([totals[row]], [target], ending, dot, types, activation)
+        return None
+
     @unrolled
     def multiply_tile(
         panel: Value, entries: Value, targets: Value, weights: Value, input_offset: Value, target_offset: Value,
@@ -253,7 +263,7 @@ def _unrolled_tile(
             with then:
                 addresses = [word(targets, row) + target_offset for row in range(rows)]
                 values = [[total.value for total in row] for row in totals]
-                end_sums(values, addresses, fields_at(Ending, ending), dot, types, activation)
+                end_rows(values, addresses, fields_at(Ending, ending))
             with otherwise:
                 for partial, total in places:
                     store(partial, total.value)
