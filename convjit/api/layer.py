@@ -39,7 +39,7 @@ class Conv:
         self._w = device.as_host_input(xarray.unlabel(w, "w"), "w").copy()
         self._labelled_w = w.copy(data=self._w) if xarray.is_labelled(w) else None
         self._bias = None if bias is None else device.as_host_input(bias, "bias").copy()
-        specs = [None if a is None else Spec(a.shape, a.strides, a.dtype) for a in (self._w, self._bias)]
+        specs = [None if a is None else Spec.of(a) for a in (self._w, self._bias)]
         check_layer(specs[0], specs[1], _OPERATION.complete(options))
         dispatch.backend_name(options.get("backend", "auto"))
         self._options = deepcopy(options)

@@ -1,5 +1,6 @@
 """Remembers what `ndimage` and `signal` work out from arguments such as sizes and modes."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from types import FunctionType, NoneType
@@ -22,7 +23,12 @@ def remembered(derive: Callable[..., Result]) -> Callable[..., Result]:
 
     Arguments that can be hashed as they are take the quick way, and all others are frozen first.
     """
-    for_frozen = lru_cache(_KEPT, typed=True)(derive)
+
+    @lru_cache(_KEPT, typed=True)
+    def for_frozen(*arguments: Any) -> Result:
+        # torch.compile leaves a frame without arrays to Python, but would take up the NumPy code that it calls.
+        is_loaded = "torch._dynamo" in sys.modules
+        return (sys.modules["torch"].compiler.disable(derive) if is_loaded else derive)(*arguments)
 
     @lru_cache(_KEPT, typed=True)
     def for_constants(*arguments: Any) -> Result:

@@ -60,7 +60,7 @@ def prepare(function: Callable[..., Array], x: Array, *arguments: Any, **options
             return FIRST if operands[slot] is x else OUT
         return device.as_host_input(operands[slot], operation.operand_names[slot]).copy()
 
-    first = Spec(arrays[FIRST].shape, arrays[FIRST].strides, arrays[FIRST].dtype)
+    first = Spec.of(arrays[FIRST])
     on_host = not isinstance(arrays[FIRST], DeviceArray)
     copies = [*map(held, (SECOND, BIAS, RESIDUAL))]
     return Prepared(operation, copies, deepcopy(parsed), first, call.result, on_host, dims)

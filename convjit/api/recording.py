@@ -35,7 +35,7 @@ def requests_of(taker: str, function: Callable[..., Any], *arguments: Any, **opt
 
 def note(requests: list[Request], operation: Operation, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
     arrays = dispatch.adopt(operation, operands)
-    call = operation.describe([None if a is None else Spec(a.shape, a.strides, a.dtype) for a in arrays], options)
+    call = operation.describe([None if a is None else Spec.of(a) for a in arrays], options)
     result = results.empty(call.result, call.result.nbytes) if operands[OUT] is None else operands[OUT]
     requests.append(Request(operation, operands, arrays, options, call, result))
     return result

@@ -12,6 +12,7 @@ from convjit.arrays import driver, graphs, host, libraries, pool
 from convjit.arrays.libraries import DeviceArray, Stream
 from convjit.problem import Spec
 from convjit.problem.bare import check_bare
+from convjit.problem.model import outermost_first
 
 
 class _Addresses(np.ndarray):
@@ -67,8 +68,7 @@ def check_overlap(arrays: Sequence[Any], names: Sequence[str]) -> None:
 
 def compact(array: np.ndarray) -> np.ndarray:
     """`array` itself if it is one gapless, forward run of memory, and otherwise such a copy in the same order."""
-    outermost_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    return array if array.transpose(outermost_first).flags.c_contiguous else array.copy("K")
+    return array if array.transpose(outermost_first(array.strides)).flags.c_contiguous else array.copy("K")
 
 
 def upload(array: np.ndarray, stream: Stream) -> DeviceArray:
@@ -81,7 +81,7 @@ def upload(array: np.ndarray, stream: Stream) -> DeviceArray:
 def upload_as_own(array: np.ndarray, stream: Stream) -> Any:
     """`upload`, as an array of the stream's library."""
     array = array.copy()
-    made = stream.library.empty(Spec(array.shape, array.strides, array.dtype), array.nbytes, stream)
+    made = stream.library.empty(Spec.of(array), array.nbytes, stream)
     return _copy_in(array, stream, *made).owner
 
 

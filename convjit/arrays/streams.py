@@ -58,7 +58,7 @@ def visit_gpu(find_plan: Planner, names: Sequence[str], arrays: Sequence[Any], p
     stream, landing = Stream(libraries.DRIVER, driver.current_device(), 0), device.compact(arrays[OUT])
 
     def there_and_back() -> None:
-        result = stream.empty(Spec(landing.shape, landing.strides, landing.dtype), landing.nbytes)
+        result = stream.empty(Spec.of(landing), landing.nbytes)
         run_on_gpu(find_plan, names, [device.upload(arrays[FIRST], stream), *arrays[SECOND:OUT], result], packs)
         driver.copy_to_host(landing.ctypes.data, result.pointer, landing.nbytes, stream.handle)
 

@@ -20,6 +20,7 @@ from convjit import torch_internals
 from convjit.problem import Spec
 from convjit.problem.dtypes import named
 from convjit.problem.layout import LARGEST_RESULT
+from convjit.problem.model import outermost_first
 from convjit.torch_internals import current_stream as current_stream
 
 _HUGE_FROM = 4 << 20  # bytes
@@ -105,7 +106,6 @@ def _on_huge_pages(*form: Any) -> Tensor:
 
 def copy(array: np.ndarray) -> Tensor:
     """A tensor with the array's values, and its axes in the same order in memory."""
-    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    tensor = empty(Spec.dense(array.shape, array.dtype, order))
+    tensor = empty(Spec.dense(array.shape, array.dtype, outermost_first(array.strides)))
     np.copyto(view(tensor), array)
     return tensor

@@ -36,6 +36,7 @@ from convjit.problem.model import (
     Sliding,
     Spec,
     View,
+    outermost_first,
 )
 from convjit.problem.options import PRECISIONS, is_sequence, parse_flag, parse_int, parse_name, plain
 from convjit.problem.window import Window, parse_padding_value
@@ -115,8 +116,7 @@ def derivative(rank: None, operands: Sequence[Any], options: Mapping[str, Any]) 
     problems = []
     for problem in call.problems:
         y = problem.y
-        order = sorted(range(5), key=lambda number: -abs(y.strides[number]))
-        squares = View.of(-1, Spec.dense(y.shape, problem.sum_dtype, order), range(5))
+        squares = View.of(-1, Spec.dense(y.shape, problem.sum_dtype, outermost_first(y.strides)), range(5))
         cells = tuple(UNIT_AXIS.over(axis.outputs) for axis in problem.axes)
         total = Problem(
             squares, y, cells, problem.groups, problem.sum_dtype, problem.sum_dtype, reduction=Reduction.MAXIMUM
@@ -129,8 +129,7 @@ def derivative(rank: None, operands: Sequence[Any], options: Mapping[str, Any]) 
 def result_like(x: Spec, sizes: Mapping[int, int], dtype: np.dtype, out: Spec | None) -> Spec:
     """A result with other `sizes` along some of x's axes, and in x's order in memory."""
     shape = tuple(sizes.get(number, extent) for number, extent in enumerate(x.shape))
-    order = sorted(range(len(shape)), key=lambda number: -abs(x.strides[number]))
-    return result_spec(shape, dtype, None if 0 in x.strides else order, out)
+    return result_spec(shape, dtype, None if 0 in x.strides else outermost_first(x.strides), out)
 
 
 def _types(

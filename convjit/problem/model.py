@@ -18,6 +18,11 @@ FIRST, SECOND, BIAS, RESIDUAL, OUT = range(5)
 MASK = BIAS  # filters and pools have no bias, and the mask of a masked array takes its slot
 
 
+def outermost_first(strides: Sequence[int]) -> list[int]:
+    """The axes in the order in which they lie in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
 class Spec(NamedTuple):
     """All that a plan may know about an array. Strides are in bytes."""
 
@@ -28,11 +33,15 @@ class Spec(NamedTuple):
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: np.dtype, order: Iterable[int] | None = None) -> "Spec":
         """An array without gaps, whose axes lie in memory in `order`, outermost first."""
-        strides, step = [0] * len(shape), dtype.itemsize
+        strides, pitch = [0] * len(shape), dtype.itemsize
         for axis in reversed(list(range(len(shape)) if order is None else order)):
-            strides[axis] = step
-            step *= max(shape[axis], 1)
+            strides[axis] = pitch
+            pitch *= max(shape[axis], 1)
         return cls(tuple(shape), tuple(strides), dtype)
+
+    @classmethod
+    def of(cls, array: Any) -> "Spec":
+        return cls(array.shape, array.strides, array.dtype)
 
     @property
     def nbytes(self) -> int:

@@ -294,6 +294,7 @@ def test_an_empty_block_of_a_stream():
     np.testing.assert_array_equal(signal.upfirdn([1, 2, 3], [], 2), scipy.signal.upfirdn([1, 2, 3], [], 2), strict=True)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_inside_torch_compile():
     def smooth(x):
         return signal.convolve(ndimage.gaussian_filter(x + 1, 1.0), x[:2, :2], "same")

@@ -24,18 +24,18 @@ def _merge(problem: Problem, outer: int) -> Problem:
     first, second = problem.axes[outer : outer + 2]
     views = {name: view for name in ("x", "y", "residual") if (view := getattr(problem, name))}
     if second.is_plain and second.size == 1:
-        merged, step_from = first, outer
+        merged, pitch_from = first, outer
     elif first.is_plain and second.is_plain:
         if any(view.strides[outer + 1] != view.strides[outer + 2] * second.size for view in views.values()):
             return problem
         size = first.size * second.size
-        merged, step_from = UNIT_AXIS.over(size), outer + 1
+        merged, pitch_from = UNIT_AXIS.over(size), outer + 1
     else:
         return problem
 
     def folded(view: View, offset: int) -> View:
         shape, strides, at = list(view.shape), list(view.strides), outer + offset
-        shape[at : at + 2], strides[at : at + 2] = (1, shape[at] * shape[at + 1]), (0, strides[step_from + offset])
+        shape[at : at + 2], strides[at : at + 2] = (1, shape[at] * shape[at + 1]), (0, strides[pitch_from + offset])
         return view._replace(shape=(*shape,), strides=(*strides,))
 
     axes = (*problem.axes[:outer], UNIT_AXIS, merged, *problem.axes[outer + 2 :])
