@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from convjit.api.route import route
-from convjit.api.types import Array, Modes, PerAxis, PoolOptions
+from convjit.api.types import Array, PadOptions, PerAxis, PoolOptions
 from convjit.problem import OPERATIONS
 
 
@@ -168,15 +168,7 @@ def avg_pool3d(x: Array, window: PerAxis, *, out: Array = None, **options: Unpac
     return _pool("avg_pool3d", x, window, out, options)
 
 
-def pad(
-    x: Array,
-    padding: int | Sequence[int | Sequence[int]],
-    *,
-    padding_mode: Modes = "zeros",
-    padding_value: float | Sequence[float] = 0,
-    layout: str = "channels_last",
-    backend: str = "auto",
-) -> Array:
+def pad(x: Array, padding: int | Sequence[int | Sequence[int]], **options: Unpack[PadOptions]) -> Array:
     """A padded copy of x, at any width.
 
     Parameters
@@ -197,14 +189,7 @@ def pad(
     >>> pad([1, 2, 3], [(2, 1)], padding_mode="reflect")
     array([3, 2, 1, 2, 3, 2])
     """
-    options = {
-        "padding": padding,
-        "padding_mode": padding_mode,
-        "padding_value": padding_value,
-        "layout": layout,
-        "backend": backend,
-    }
-    return route(OPERATIONS["pad"], (x, None, None, None, None), options)
+    return route(OPERATIONS["pad"], (x, None, None, None, None), {**options, "padding": padding})
 
 
 def _pool(name: str, x: Array, window: PerAxis, out: Array, options: Any) -> Array:

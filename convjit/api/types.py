@@ -41,6 +41,13 @@ class PoolOptions(TypedDict, total=False):
     backend: str
 
 
+class PadOptions(TypedDict, total=False):
+    padding_mode: Modes
+    padding_value: complex | Sequence[complex]
+    layout: str
+    backend: str
+
+
 class FilterOptions(WindowOptions, total=False):
     axes: PerAxis | None
     flip: bool
