@@ -33,7 +33,7 @@ def unlabel(array: Any, name: str, x: Any = None) -> Any:
     """The data of a labelled array, and any other array itself. Dimensions that x has too are put in x's order."""
     if not is_labelled(array):
         return array
-    if hasattr(type(array), "data_vars"):
+    if not _has_named_axes(array):
         raise TypeError(f"{name} is a Dataset; pass one of its variables, or use Dataset.map.")
     if is_labelled(x) and set(array.dims) == set(x.dims):
         return array.transpose(*x.dims).data
@@ -46,7 +46,7 @@ def number_axes(axes: Any, x: Any) -> Any:
     """`axes` with the names of x's dimensions as their numbers."""
     if is_sequence(axes):
         return tuple(number_axes(axis, x) for axis in axes)
-    return x.get_axis_num(axes) if isinstance(axes, str) and hasattr(type(x), "get_axis_num") else axes
+    return x.get_axis_num(axes) if isinstance(axes, str) and _has_named_axes(x) else axes
 
 
 def named_axes(axes: Any, x: Any) -> tuple[int, ...]:
@@ -99,9 +99,14 @@ def label(result: Any, x: Any) -> Any:
     return labelled
 
 
+def _has_named_axes(array: Any) -> bool:
+    """A `Dataset` is labelled too, but has no axes. `unlabel` refuses it."""
+    return is_labelled(array) and not hasattr(type(array), "data_vars")
+
+
 def _shared_names(array: Any, x: Any) -> list[str | None]:
     """For each axis of a labelled array, its name if x has that too. xarray's default names say nothing."""
-    if not (is_labelled(array) and is_labelled(x)):
+    if not (_has_named_axes(array) and _has_named_axes(x)):
         return []
     return [dim if dim in x.dims and dim != f"dim_{axis}" else None for axis, dim in enumerate(array.dims)]
 
@@ -110,7 +115,7 @@ def _lay(names: Sequence[str | None], name: str, x: Any, axes: Any) -> tuple[lis
     """The order to take a kernel's axes in, and the dimensions of x that they then lie along."""
     if axes is None and all(names):
         axes = [dim for dim in x.dims if dim in names]
-    along = tuple(x.dims[axis] for axis in parse_axes(number_axes(axes, x), len(names), unlabel(x, "x").shape))
+    along = tuple(x.dims[axis] for axis in parse_axes(number_axes(axes, x), len(names), x.shape))
     order = _order(names, along)
     _check_lies_along([names[axis] for axis in order], name, along)
     return order, along
@@ -121,9 +126,10 @@ def _weights_by_name(operation: Operation, x: Any, w: Any, options: Mapping[str,
     w = w.transpose(*(w.dims[axis] for axis in _order(_shared_names(w, x), x.dims)))
     specs = [Spec.dense(array.shape, array.dtype.newbyteorder("=")) for array in (x, w)]
     sliding = operation.describe([*specs, None, None, None], options).sliding
-    along, names = tuple(x.dims[axis] for axis in sliding.spatial_axes), _shared_names(w, x)
+    spatial, channels = sliding.spatial_axes, () if sliding.channel_axis is None else (sliding.channel_axis,) * 2
     outputs_first = (0, sliding.channel_axis) in sliding.weight_axes
-    _check_lies_along(names[2:] if outputs_first else names[: len(along)], operation.inputs[SECOND], along)
+    along = tuple(x.dims[axis] for axis in (channels + spatial if outputs_first else spatial + channels))
+    _check_lies_along(_shared_names(w, x), operation.inputs[SECOND], along)
     return w
 
 

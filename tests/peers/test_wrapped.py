@@ -192,6 +192,12 @@ def test_named_weights_and_gradients(layout):
     [
         (lambda x: convjit.filter1d(x, [1], axes="height"), ValueError, "height"),
         (lambda x: convjit.conv2d(x[0], [[1]], residual=x[0].rename(lat="lon", lon="y")), ValueError, "along 'lat'"),
+        (lambda x: convjit.filter2d(x, x[0].to_dataset()), TypeError, "kernel is a Dataset"),
+        (
+            lambda x: convjit.conv1d(x[0], x[0].T.rename(lon="i").expand_dims("k")),
+            ValueError,
+            "'lat' of w would lie along 'lon'",
+        ),
         (lambda x: convjit.filter1d(x.to_dataset(), [1], axes="lon"), TypeError, "Dataset.map"),
         (lambda x: convjit.filter1d([x, x], [1]), TypeError, "computed whole"),
         (lambda x: convjit.filter1d([x.data, x.data], [1]), TypeError, "computed whole"),
