@@ -31,6 +31,7 @@ _CPU = {
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 5e-7),
     "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7, adds_residual=False),
     "separable": Expected((*FILTERS, "max_pool", "min_pool", "avg_pool"), 4e-7),
+    "lengthwise": Expected(("conv", "filter"), 5e-7, adds_residual=False),
     "fft": Expected((*CONVOLUTIONS, "filter"), 1e-7, precisions=("high", "fast")),
     "omit": Expected((), 1e-6),  # test_missing.py has its cases
     "whole-fft": Expected(("filter",), 1e-7, precisions=("fast",)),

@@ -244,3 +244,27 @@ def test_a_repeated_separable_filter_sees_every_change():
         convjit.separable_filter(x, [row, row], padding=padding, out=x)
     with pytest.raises(ValueError, match="1-D"):
         convjit.separable_filter(x, [row, row.reshape(2, 2)], padding=padding)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+def test_lengthwise_sums_of_long_windows(dtype):
+    """Several segments, shares and strips, with windows in and out of the padding."""
+    rng = np.random.default_rng(0)
+    for size, taps, stride, padding, flip in (
+        ((40_006,), (40_000,), 1, 0, True),
+        ((300_000,), (17_001,), 997, 9000, False),
+        ((2, 30_000), (1, 31), 50, 40, True),
+        ((12, 3100), (9, 3000), 2, [(1, 2), (30, 0)], False),
+    ):
+        x, w = (rng.integers(-9, 10, shape).astype(dtype) for shape in (size, taps))
+        function, options = getattr(convjit, f"filter{w.ndim}d"), {"stride": stride, "padding": padding, "flip": flip}
+        expected = Target("cpu", "planar").run(function, x, w, **options)
+        assert_same(Target("cpu", "lengthwise").run(function, x, w, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "stride"), [(100_008, 100_000, 1), (2_000_000, 2_000_000, 1), (10**6, 31, 50)]
+)
+def test_few_or_distant_windows_are_summed_lengthwise(size, taps, stride):
+    x, w = np.zeros(size, np.float32), np.ones(taps, np.float32)
+    assert Target("cpu").planned(convjit.filter1d, x, w, stride=stride, padding="VALID")[-1:] == ["lengthwise"]

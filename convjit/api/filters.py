@@ -19,6 +19,8 @@ from convjit.problem.factors import factors_of, gain_of, join_factors, split_fac
 from convjit.problem.missing import check_kernel_sum, omits_nan
 from convjit.shortcut.separable import attempt as attempt_separable
 
+_MANY_TAPS = 2000  # NumPy counts this many quicker as bools
+
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
     """Apply one kernel along two axes, to each other position on its own. The defaults match ``cv2.filter2D``.
@@ -162,7 +164,8 @@ def _filter(name: str, x: Array, kernel: Array, out: Array, options: Any) -> Arr
         kernel = host.as_input(kernel, "kernel")
     options["skip_zeros"], options["gain"] = True, None
     if type(kernel) is ndarray:
-        options["zero_taps"] = zero_taps = kernel.size - int(np.count_nonzero(kernel))
+        size = kernel.size
+        options["zero_taps"] = zero_taps = size - int(np.count_nonzero(kernel if size < _MANY_TAPS else kernel != 0))
         options["skip_zeros"] = zero_taps > 0
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
             options["gain"] = gain_of([kernel])

@@ -124,6 +124,7 @@ TOTALS_PREFETCH_BYTES = 4096
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves
 STRIP_BYTES = 8 << 10  # of a row, unless its window needs more
 WINDOWS_PER_STRIP = 4
+LEAST_STRIP_BYTES = 16 * VECTOR_BYTES  # of outputs; fewer would all be left to narrow tiles
 ROW_GROUP_BYTES = 8 << 10  # of the rows that go through all their folds together
 MOST_SLIDING_ROWS = 32  # of a box; its cells then come from the first-level cache for all but its first outputs
 WINDOWS_PER_DEEP_BOX = 2
@@ -143,6 +144,7 @@ STAGED_VECTOR_CYCLES = 8
 TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
+FOLD_WEIGHT_CYCLES = 2  # to pack one, and to hold the cells under it
 FOLDED_BYTES_PER_CYCLE = 36  # fitted to the times of random pools and filters
 SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 
@@ -159,6 +161,22 @@ MATVEC_CYCLES = 2.8  # for a vector of weights that is read again
 MATVEC_BYTE_CYCLES = 1 / 16  # to read a weight for the first time
 MATVEC_END_CYCLES = 4  # to carry a vector of sums, or to store it
 MATVEC_ROWS_AHEAD = 8
+
+# The lengthwise kernel
+FEWEST_LENGTHWISE_TAPS = 8  # along a row
+LENGTHWISE_TILES = 4, 2, 1  # outputs that share each load of the weights
+LENGTHWISE_STRIP_OUTPUTS = 256
+LENGTHWISE_SEGMENT_VECTORS = 96  # with the lanes, they must stay within float32's longest chain
+LONGEST_LENGTHWISE_CHAIN = 960  # of segments, and of shares; together they must stay within float64's
+LENGTHWISE_SHARE_TAPS = 8192
+MOST_LENGTHWISE_PARTIALS = 64 << 10
+LENGTHWISE_JOB_CYCLES = 20_000
+LENGTHWISE_VECTOR_CYCLES = 1.15
+LENGTHWISE_WEIGHT_CYCLES = 4  # for a vector, once for each strip
+LENGTHWISE_SUM_CYCLES = 4
+LENGTHWISE_SEGMENT_CYCLES = 60
+LENGTHWISE_GATHERED_CELL_CYCLES = 2
+LINED_UP_CELL_CYCLES = 0.3
 
 # The FFT kernel
 FEWEST_FFT_TAPS = 64  # with fewer it never wins, so no tile is looked for

@@ -35,7 +35,10 @@ def takes_whole(problem: Problem) -> bool:
 
 
 def cost(problem: Problem) -> float:
-    return design(problem).cycles
+    chosen = design(problem)
+    weights = sum(dimension.axis.kernel for dimension in chosen.grid if dimension.factor)
+    idle = max(chosen.cycles - tuning.CYCLES_PER_THREAD, 0) if chosen.boxes == 1 else 0  # a second thread's
+    return chosen.cycles + idle + weights * tuning.FOLD_WEIGHT_CYCLES
 
 
 def plan(problem: Problem) -> Pass:

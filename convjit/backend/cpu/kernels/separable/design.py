@@ -148,6 +148,7 @@ def _strip_pixels(least: Design) -> int:
     windows_that_fit = tuning.MOST_FOLD_BOX_BYTES / (2 * least.rows_held * least.pixel_bytes * axis.span) - 1
     windows = min(tuning.WINDOWS_PER_STRIP * halo_share, max(windows_that_fit, 1))
     pixels = max((cells - axis.span) / axis.stride + 1, windows * (axis.span - axis.stride) / axis.stride)
+    pixels = max(pixels, min(tuning.LEAST_STRIP_BYTES / least.pixel_bytes, axis.span / axis.stride - 1))
     column_cycles = (down * axis.stride + across) * least.y.cut.extent * least.z.cut.extent
     strips = max(round(axis.outputs / max(min(pixels, tuning.MOST_CYCLES_PER_JOB / column_cycles), 1)), 1)
     vector = ceil_div(lanes(least.types.total), least.grid.channels.axis.size * axis.stride)
