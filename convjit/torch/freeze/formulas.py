@@ -111,6 +111,11 @@ def _binary(name: str) -> Callable[[Arguments], Expression | None]:
     return reader
 
 
+def _addcmul(arguments: Arguments) -> Expression:
+    product, factor = ("multiply", arguments["tensor1"], arguments["tensor2"]), arguments["value"]
+    return "add", arguments["self"], product if factor == 1 else ("multiply", product, factor)
+
+
 def _cast(arguments: Arguments) -> Expression | None:
     return None if isinstance(arguments.get("other"), Node) else ("copy", arguments["self"])
 
@@ -173,11 +178,14 @@ _READERS: dict[Any, Callable[[Arguments], Expression | None]] = {
     aten.rsub: lambda a: ("subtract", a["other"], a["self"]) if a["alpha"] == 1 else None,
     aten.to: _cast,
     aten._to_copy: _cast,
+    aten.addcmul: _addcmul,
     aten.neg: _unary("negative"),
     aten.abs: lambda a: ("maximum", a["self"], ("negative", a["self"])),
     aten.reciprocal: lambda a: ("divide", 1, a["self"]),
     aten.rsqrt: lambda a: ("divide", 1, ("sqrt", a["self"])),
     aten.clamp: lambda a: _clamp(a["self"], a["min"], a["max"]),
+    aten.clamp_min: lambda a: _clamp(a["self"], a["min"], None),
+    aten.clamp_max: lambda a: _clamp(a["self"], None, a["max"]),
     aten.hardtanh: lambda a: _clamp(a["self"], a["min_val"], a["max_val"]),
     aten.leaky_relu: lambda a: ("leaky_relu", a["self"], a["negative_slope"]),
     aten.batch_norm: _batch_norm,

@@ -1,6 +1,7 @@
-"""Reads means as moments, and the norms that take their statistics from the input as moments and a formula."""
+"""Reads means and sums as moments, and the norms that take their statistics from the input as moments and a formula."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.fx import Node
 
 from convjit.torch.freeze import formulas
 from convjit.torch.freeze.graph import (
+    FORMULA,
     MOMENTS,
     aten,
     form,
@@ -30,8 +32,8 @@ def recognize(node: Node) -> None:
         return
     shape = shape_of(x)
     axes = range(len(shape))
-    if target is aten.mean.dim:
-        _mean(node, x, sorted(axis % len(shape) for axis in arguments["dim"] or axes))
+    if target in _REDUCTIONS:
+        _REDUCTIONS[target](node, x, sorted(axis % len(shape) for axis in arguments["dim"] or axes))
     elif target in _GLOBAL_POOLS and all(size == 1 for size in shape_of(node)[-_GLOBAL_POOLS[target] :]):
         _mean(node, x, axes[-_GLOBAL_POOLS[target] :])
     elif target is aten.layer_norm.default:
@@ -52,6 +54,27 @@ def _moments(node: Node, x: Node, axes: Sequence[int], epsilon: float | None) ->
 
 def _mean(node: Node, x: Node, axes: Sequence[int]) -> None:
     replace(node, reshaped(_moments(node, x, axes, None), shape_of(node), node))
+
+
+def _total(node: Node, x: Node, axes: Sequence[int]) -> formulas.Expression:
+    mean = _moments(node, x, axes, None)
+    mean.meta["form"] = form(mean)._replace(dtype=formulas.working_type(node))
+    flat = insert(node, aten.reshape.default, shape_of(node), self=mean, shape=[*shape_of(node)])
+    return "multiply", flat, prod(shape_of(x)[axis] for axis in axes)
+
+
+def _sum(node: Node, x: Node, axes: Sequence[int]) -> None:
+    formulas.substitute(node, _total(node, x, axes))
+
+
+def _length(node: Node, x: Node, axes: Sequence[int]) -> None:
+    if node.kwargs["ord"] == 2:
+        squares = insert(node, FORMULA, expression=("square", x))
+        squares.meta.update(form=form(x)._replace(dtype=formulas.working_type(node)), names=["square"])
+        formulas.substitute(node, ("sqrt", _total(node, squares, axes)))
+
+
+_REDUCTIONS = {aten.mean.dim: _mean, aten.sum.dim_IntList: _sum, aten.linalg_vector_norm.default: _length}
 
 
 def _statistics(node: Node, x: Node, axes: Sequence[int]) -> Node:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Formula, Moments, Pass, with_views
+from convjit.problem.host_passes import Formula, Moments, Pass, Resample, with_views
 
 
 class Cut(NamedTuple):
@@ -38,7 +38,7 @@ def _cut(one_pass: Pass, count: int) -> Cut | None:
         return None
     firsts = {view: view.take(axis, 0, view.shape[axis] // count) for view, axis in axes.items()}
     first = with_views(one_pass, lambda view: firsts.get(view, view))
-    if isinstance(first, Problem) and (number := axes[one_pass.y] - 1) >= 0:
+    if isinstance(first, Problem) and (number := max(axes.values()) - 1) >= 0:
         shortened = first.axes[number].over(first.y.shape[1 + number])
         first = replace(first, axes=(*first.axes[:number], shortened, *first.axes[number + 1 :]))
     pitches = {firsts[view]: firsts[view].shape[axis] * view.strides[axis] for view, axis in axes.items()}
@@ -47,6 +47,7 @@ def _cut(one_pass: Pass, count: int) -> Cut | None:
 
 def _independent_axes(one_pass: Pass) -> dict[View, int]:
     """The outermost axis of each view that follows the batch, if the pass does not mix cells along it."""
+    assert isinstance(one_pass, Problem | Formula | Moments | Resample)
     outermost = next((axis for axis, extent in enumerate(one_pass.y.shape) if extent > 1), 0)
     if isinstance(one_pass, Problem):
         if outermost == 4 or (outermost and not one_pass.axes[outermost - 1].is_plain):

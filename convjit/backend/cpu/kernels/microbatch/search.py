@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.chain import find_chains
 from convjit.backend.cpu.kernels.microbatch.cuts import Cut, cut_all
 from convjit.problem import Problem, View
 from convjit.problem.host_passes import Aim, Pass, Repeat, with_views
@@ -19,13 +18,13 @@ _BYTE = np.dtype("uint8")
 
 def find_repeats(passes: Sequence[Pass], inputs: range, spare_slots: Container[int], first_cursor: int) -> list[Pass]:
     """`passes`, with some runs of them as repeats. Nothing else reads the buffers in `spare_slots`."""
+    # Unlike a chain, this may change which kernel a layer takes, so it must not depend on the thread count.
     batch = max((each.batch for each in passes if isinstance(each, Problem)), default=1)
     if batch == 1 or all(_nbytes(each.views) <= tuning.MICROBATCH_BYTES for each in passes):
         return [*passes]
     cuts = {count: cut_all(passes, count, inputs) for count in range(2, batch + 1) if batch % count == 0}
-    in_memory = {view.slot for each in find_chains(passes, spare_slots) for view in each.views}
     uses, found = Counter(view.slot for each in passes for view in each.views), []
-    for count, numbered in groupby(enumerate(_cheapest_counts(passes, cuts, in_memory)), key=lambda pair: pair[1]):
+    for count, numbered in groupby(enumerate(_cheapest_counts(passes, cuts)), key=lambda pair: pair[1]):
         numbers = [number for number, _ in numbered]
         if count == 1:
             found += [passes[number] for number in numbers]
@@ -40,13 +39,11 @@ def _nbytes(views: Sequence[View]) -> int:
     return sum(prod(n for n, step in zip(v.shape, v.strides, strict=True) if step) * v.dtype.itemsize for v in views)
 
 
-def _cheapest_counts(
-    passes: Sequence[Pass], cuts: Mapping[int, Sequence[Cut | None]], in_memory: Container[int]
-) -> list[int]:
+def _cheapest_counts(passes: Sequence[Pass], cuts: Mapping[int, Sequence[Cut | None]]) -> list[int]:
     best: dict[int, tuple[float, list[int]]] = {1: (0, [])}  # by the last pass's count: the cycles so far, and how
     for number, each in enumerate(passes):
         weight_bytes = _nbytes([each.w] if isinstance(each, Problem) and each.w else [])
-        tensor_bytes = _nbytes([view for view in each.views if view.slot in in_memory]) - weight_bytes
+        tensor_bytes = _nbytes(each.views) - weight_bytes
         # Where the count changes, the tensor in between is written and read whole.
         change, earlier, best = _spill_cycles(tensor_bytes) / 2, best, {}
         for count in 1, *(count for count in cuts if cuts[count][number]):
@@ -69,12 +66,10 @@ def _repeat(cuts: Sequence[Any], count: int, inside: Container[int], first_curso
         if pitch and view.slot not in inside:
             ends[view.slot, pitch] = max(ends.get((view.slot, pitch), 0), view.end)
     slots = {key: slot for slot, key in enumerate(ends, first_cursor)}
-    passes = (
-        with_views(
-            first, lambda view, pitches=pitches: view._replace(slot=slots.get((view.slot, pitches[view]), view.slot))
-        )
-        for first, pitches in cuts
-    )
+
+    def through_cursors(first: Pass, pitches: Mapping[View, int]) -> Pass:
+        return with_views(first, lambda view: view._replace(slot=slots.get((view.slot, pitches[view]), view.slot)))
+
     cursors = (View(slots[key], 0, (end,), (1,), _BYTE) for key, end in ends.items())
     targets = (View(slot, 0, (count, end), (pitch, 1), _BYTE) for (slot, pitch), end in ends.items())
-    return Repeat((*passes,), Aim((*cursors,), (*targets,)), count)
+    return Repeat((*starmap(through_cursors, cuts),), Aim((*cursors,), (*targets,)), count)
