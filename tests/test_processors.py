@@ -2,15 +2,20 @@
 
 import platform
 import re
+from contextlib import contextmanager
+from itertools import cycle, product
 from unittest.mock import patch
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import convjit
 from tests.processes import run
 
+ARM = "aarch64-unknown-linux-gnu"
+BYTE_PAIRS = list(product(("uint8", "int8"), repeat=2))
 LAYERS = [  # inputs, outputs, groups, kernel, precision
     (64, 64, 1, 3, "high"),
     (32, 24, 1, 5, "highest"),
@@ -25,6 +30,19 @@ LAYERS = [  # inputs, outputs, groups, kernel, precision
 
 def test_kernels_compile_for_aarch64_without_spills_in_their_inner_loops(tmp_path):
     run(run_and_compile_as_neon, CONVJIT_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("processor", "instructions"), [("neoverse-n1", "sdot udot"), ("neoverse-v1", "sdot udot usdot bfdot")]
+)
+def test_arm_s_dot_products_are_exact_and_compile_without_spills(processor, instructions, tmp_path):
+    run(run_and_compile_neon_dots, processor, instructions.split(), CONVJIT_CACHE_DIR=tmp_path)
+
+
+def test_avx_vnni_alone_is_exact_and_compiles_without_spills(tmp_path):
+    if not llvm.get_host_cpu_features().get("avxvnni"):
+        pytest.skip("needs a CPU with AVX-VNNI")
+    run(run_and_compile_vnni, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avxvnni", CONVJIT_CACHE_DIR=tmp_path)
 
 
 @pytest.mark.parametrize("processor", [None, "generic", "nehalem", "sandybridge"])
@@ -58,20 +76,38 @@ def run_layers():
             assert np.linalg.norm(got - expected) < 2e-6 * np.linalg.norm(expected)
 
 
-def multiplying_loops(source):
-    """The AArch64 loops that hold multiply-adds and no other loop."""
-    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
+def target_machine(triple, processor, features=""):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(processor, features, opt=3)
     machine.set_asm_verbosity(True)
+    return machine
+
+
+def assembly_for(machine, source):
     module = llvm.parse_assembly(re.sub(r"(?m)^target .*", "", source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    blocks = re.split(r"(?m)^(?=\.LBB|// %bb)", machine.emit_assembly(module))
-    return [block for block in blocks if "This Inner Loop Header" in block and "fmla" in block]
+    return machine.emit_assembly(module)
 
 
-def run_and_compile_as_neon():
-    with patch("platform.machine", return_value="aarch64"):
-        from convjit.backend.cpu.runtime import compiler, machine
-    assert machine.ISA == "NEON"
+def multiplications_without_spills(machine, modules, instruction):
+    """The mnemonics that match `instruction` in the innermost loops, which must keep their vectors in registers."""
+    found = set()
+    for name, source in modules.items():
+        blocks = re.split(r"(?m)^(?=\.LBB|(?://|#) %bb)", assembly_for(machine, source))
+        loops = [block for block in blocks if "This Inner Loop Header" in block and re.search(instruction, block)]
+        assert loops or not re.match("(product|slide|tile)_routine", name), name
+        for loop in loops:
+            assert not re.search(r"\b(q|ymm)\d+.*(Spill|Reload)", loop), f"{name}\n{loop}"
+            found.update(re.findall(instruction, loop))
+    return found
+
+
+@contextmanager
+def keeping_modules():
+    """Gives the LLVM code of each routine that is compiled meanwhile."""
+    from convjit.backend.cpu.runtime import compiler
+
     modules, translate = {}, compiler.translate
 
     def keep(function, parameters, symbol, *rest):
@@ -79,11 +115,80 @@ def run_and_compile_as_neon():
         return module
 
     with patch.object(compiler, "translate", keep):
+        yield modules
+
+
+def load_as_neon():
+    with patch("platform.machine", return_value="aarch64"):
+        from convjit.backend.cpu.runtime import compiler, machine
+    assert machine.ISA == "NEON"
+    return compiler
+
+
+def run_and_compile_as_neon():
+    load_as_neon()
+    with keeping_modules() as modules:
         run_layers()
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    for name, source in modules.items():
-        loops = multiplying_loops(source)
-        assert loops or not re.match("(product|slide|tile)_routine", name), name
-        for loop in loops:
-            assert not re.search(r"\bq\d+.*(Spill|Reload)", loop), f"{name}\n{loop}"
+    assert multiplications_without_spills(target_machine(ARM, "neoverse-n1"), modules, "fmla")
+
+
+def only(name):
+    from convjit.backend import cpu
+
+    return patch.object(cpu, "KERNELS", [kernel for kernel in cpu.KERNELS if kernel.name == name])
+
+
+def run_integer_layers(pairs):
+    """On tiles of several widths."""
+    random = np.random.default_rng(0)
+    for types, (inputs, outputs) in zip(pairs, cycle([(64, 48), (3, 16), (67, 4)])):
+        x, w = (
+            random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+            for dtype, shape in zip(types, [(5, 7, inputs), (3, 3, inputs, outputs)], strict=True)
+        )
+        with only("direct"):
+            got, expected = (convjit.conv2d(x, w, padding="SAME", backend=name) for name in ("cpu", "numpy"))
+        np.testing.assert_array_equal(got, expected)
+
+
+def run_and_compile_vnni():
+    with keeping_modules() as modules:
+        run_integer_layers([*BYTE_PAIRS, ("int16", "int8"), ("uint16", "int16")])
+    machine = target_machine(llvm.get_process_triple(), "haswell", "+avxvnni")
+    assert multiplications_without_spills(machine, modules, r"vpdp\w+") == {"vpdpbusd", "vpdpwssd"}
+
+
+def with_neon_dots_spelled_out(module):
+    """Arm's integer dot products as plain arithmetic, which any processor runs."""
+    source = re.sub(r"(?m)^declare .*@llvm\.aarch64.*", "", str(module)).replace("@llvm.aarch64.neon.", "@")
+    for name, (first, second) in {"sdot": "ss", "udot": "zz", "usdot": "zs"}.items():
+        steps = "".join(
+            f"%p{n} = shufflevector <16 x i32> %p, <16 x i32> %p, <4 x i32> "
+            f"<i32 {n}, i32 {n + 4}, i32 {n + 8}, i32 {n + 12}>\n%s{n + 1} = add <4 x i32> %s{n}, %p{n}\n"
+            for n in range(4)
+        )
+        source += f"""define internal <4 x i32> @{name}.v4i32.v16i8(<4 x i32> %s0, <16 x i8> %a, <16 x i8> %b) {{
+            %x = {first}ext <16 x i8> %a to <16 x i32>
+            %w = {second}ext <16 x i8> %b to <16 x i32>
+            %p = mul <16 x i32> %x, %w
+            {steps} ret <4 x i32> %s4 }}
+        """
+    return llvm.parse_assembly(source)
+
+
+def run_and_compile_neon_dots(processor, instructions):
+    """Integers also run here. bfloat16 is only planned."""
+    compiler, machine = load_as_neon(), target_machine(ARM, processor)
+    emit = compiler.machine_code
+    with patch.object(compiler, "assembly", lambda source: assembly_for(machine, source)), keeping_modules() as modules:
+        with patch.object(compiler, "machine_code", lambda module: emit(with_neon_dots_spelled_out(module))):
+            run_integer_layers(BYTE_PAIRS)
+        with (
+            patch.multiple(compiler, machine_code=lambda _: b"", load=lambda *_: 1),
+            patch("convjit.backend.cpu.link", lambda *_: lambda *_: None),
+        ):
+            for kernel, inputs, groups in ("direct", 3, 1), ("winograd", 64, 1), ("depthwise", 48, 48):
+                x, w = np.ones((19, 37, inputs), bfloat16), np.ones((3, 3, inputs // groups, 48))
+                with only(kernel):
+                    convjit.conv2d(x, w, padding="SAME", groups=groups, precision="fast")
+    assert multiplications_without_spills(machine, modules, r"\w+dot|fmla") - {"fmla"} == {*instructions}

@@ -58,7 +58,7 @@ class ProductTile(NamedTuple):
     @classmethod
     def for_outputs(cls, types: np.dtype | Dot, outputs: int) -> "ProductTile":
         dot = types if isinstance(types, Dot) else Dot.plain(types)
-        registers = REGISTERS - 1 - dot.shifts
+        registers = REGISTERS - 1 - dot.shifts - (dot.parts > 1)  # each of these needs a constant
         narrow_rows = tuning.MOST_NARROW_ROWS if dot.bundle == 1 else tuning.MOST_NARROW_DOT_ROWS
         tiles = [
             cls(dot, min(rows, narrow_rows if vectors == 1 else tuning.PRODUCT_ROWS[-1]), vectors)

@@ -125,7 +125,7 @@ def input_routine(dot: Dot, cell_dtype: np.dtype, patch: Index, taps: Index, str
 def weight_routine(dot: Dot, width: int, patch: Index, taps: Index) -> TransformWeights:
     """For rows of `width` weights, of which each bundle comes out interleaved."""
     along = [matrices(*sizes).weight for sizes in zip(patch, taps, strict=True)]
-    dtype, count, bundle = dot.accumulator, lanes(dot.accumulator), dot.bundle
+    dtype, count, bundle = dot.accumulator, lanes(dot.accumulator) // dot.bundle, dot.bundle
     row_bytes, interleaved = (
         width * dtype.itemsize,
         [row * count + lane for lane in range(count) for row in range(bundle)],
@@ -136,7 +136,7 @@ def weight_routine(dot: Dot, width: int, patch: Index, taps: Index) -> Transform
         source: Value, z: Value, y: Value, x: Value, nbytes: Value, target: Value, slots: Value
     ) -> None:
         for row in loop(0, nbytes // bundle, row_bytes):
-            for offset in loop(0, row.like(row_bytes), VECTOR_BYTES):
+            for offset in loop(0, row.like(row_bytes), VECTOR_BYTES // bundle):
 
                 def read(tap: Index, start: Value = source + row * bundle + offset) -> Value:
                     first = start + z * tap[0] + y * tap[1] + x * tap[2]
