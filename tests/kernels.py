@@ -39,6 +39,7 @@ _CPU = {
     "depthwise-transpose": Expected(TRANSPOSES, 5e-7),
     "copy": Expected(("pad",), 0),
     "direct-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
+    "winograd-gradient": Expected(WEIGHT_GRADIENT, 7e-7, precisions=("high", "fast")),
     "depthwise-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
     "planar-gradient": Expected(WEIGHT_GRADIENT, 5e-7),
 }

@@ -1,5 +1,6 @@
 """Constant and same-sign data, whose rounding errors add up where those of normal data cancel."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -87,6 +88,9 @@ def test_constants_keep_the_bound_in_weight_gradients(target, operation):
     for size in SHORT_GRADIENTS if target.tiny else SHORT_GRADIENTS + LONG_GRADIENTS:
         case = layer(size, (1,) * len(size), 1, LEVELS, 2, operation)
         case = case if accepted(target, case) else layer(size, (1,) * len(size), LEVELS, 1, 1, operation)
+        if not accepted(target, case):  # it needs a window, and more channels
+            case = layer((*size[:-1], size[-1] + 2), (*(1,) * (len(size) - 1), 3), 1, 16, LEVELS, operation)
+            case = replace(case, operands=dict(reversed(case.operands.items())))  # so dy has the levels
         assert constant_errors(target, case, prod(size), -1).max() <= BOUNDS["high"], case
 
 

@@ -251,21 +251,41 @@ COPY_BOX_BYTES = L2_ROOM // 4
 COPY_PLANE_BYTES = L2_ROOM // 16
 
 # Weight gradients. The shares do not depend on the thread count, so neither do the bits of the result.
-GRADIENT_JOBS = 64
 LEAST_GRADIENT_JOBS = 4
+MOST_GRADIENT_JOBS = 64
+GRADIENT_JOB_CYCLES = 2_000_000  # beyond the least, a job should take this long
 LEAST_SHARE_PIXELS = 768  # fewer would not repay a partial sum
+LEAST_DEPTHWISE_SHARE_PIXELS = 192
 MOST_PARTIAL_BYTES = 16 << 20
 BYTES_PER_ADDITION = 16 << 10
+LEAST_BAND_INPUTS = 16
+MOST_BAND_CHANNELS = 512
+PLANAR_GRADIENT_CHANNELS = 16  # in one band
+BAND_SUM_BYTES = L2_ROOM // 2
+BAND_SLOT_BYTES = 2 * L2_BYTES  # Winograd's, which are fetched a tile ahead of their use
+DEPTHWISE_SUM_BYTES = L1_ROOM
 MOST_GRADIENT_READS = 9  # each needs a general register for its offset
 MOST_ADJACENT_READS = 16
 MOST_GRADIENT_COLUMNS = 4
-PLANAR_GRADIENT_PIXELS = 4096  # summed in registers, between additions to the partial sum
+GRADIENT_BATCH_BYTES = L2_ROOM // 2  # of the copies of x and dy
+PLANAR_GRADIENT_PIXELS = 4096  # in a batch, which is summed in registers
 DENSE_GRADIENT_PIXELS = 768
+LEAST_GRADIENT_PIXELS = 96
 GRADIENT_BOX_ROWS = 8
-PLANAR_GRADIENT_CHANNELS = 16  # in one band
-DENSE_GRADIENT_CHANNELS = 512
-GRADIENT_TAP_CYCLES = 0.6
+GRADIENT_BOX_WIDTH = 64
+MOST_WINOGRAD_GRADIENT_TAPS = 256
+WINOGRAD_GRADIENT_PATCHES = 80  # in a batch
+WINOGRAD_GRADIENT_BLOCK = 64  # these two leave room in the chain of additions for the transforms
+WINOGRAD_GRADIENT_BATCHES = 24
+GRADIENT_PRODUCT_CYCLES = 1.0  # for each that its tile should take
 PLANAR_GRADIENT_SLOWDOWN = 1.5
+PARTIAL_BYTE_CYCLES = 0.1
+GRADIENT_TAP_CYCLES = 0.5  # these three are the depthwise core's
+GRADIENT_PIXEL_CYCLES = 2
+GRADIENT_SUM_CYCLES = 1
+FACTOR_CYCLES = 3  # these three are Winograd's: to make a vector of factors,
+SLOT_STEPS = 4  # and, in steps of the tile, to add to a slot and to gather it
+GATHER_STEPS = 6
 
 # Formulas and moments
 STREAMED_VECTOR_CYCLES = 3  # to read or write one that is in the second-level cache or beyond

@@ -203,15 +203,6 @@ def plan_packing(problem: Problem, blocks: Sequence[Block], layout: Format, tabl
     return packing_of(problem, steps, start + len(blocks) * layout.nbytes, layout, blocks[0])
 
 
-def plan_unpacking(problem: Problem, blocks: Sequence[Block], layout: Format, dtype: np.dtype, tables: Tables) -> Step:
-    """The way back, for a weight gradient of type `dtype` in shared memory."""
-    assert problem.w is not None
-    inputs = _inputs_per_job(problem)
-    dimensions = block_dimensions(problem.w, blocks[0], layout, inputs, dtype.itemsize)
-    copy = plan_transfer(problem.w, dimensions, dtype, dtype, tables, unpack=True)
-    return _block_jobs(problem.w, blocks, layout, inputs, copy, 0, False, tables)
-
-
 def _inputs_per_job(problem: Problem) -> int:
     return min(problem.group_inputs, max(tuning.PACKED_ROWS_PER_JOB // problem.taps, tuning.LEAST_PACKED_INPUTS))
 

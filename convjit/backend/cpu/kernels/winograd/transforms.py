@@ -70,7 +70,7 @@ class TransformOutputs(Protocol):
     ) -> int: ...
 
 
-def _combine(coefficients: np.ndarray, values: Sequence[Value]) -> Value:
+def combine(coefficients: np.ndarray, values: Sequence[Value]) -> Value:
     terms = sorted(((float(c), v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for coefficient, value in terms[1:]:
@@ -86,7 +86,7 @@ def _transform(along: Sequence[np.ndarray], read: Callable[[Index], Value], oute
     if not along:
         return [read(outer)]
     inner = [_transform(along[1:], read, (*outer, index)) for index in range(along[0].shape[1])]
-    columns = [[_combine(row, column) for row in along[0]] for column in zip(*inner, strict=True)]
+    columns = [[combine(row, column) for row in along[0]] for column in zip(*inner, strict=True)]
     return [value for row in zip(*columns, strict=True) for value in row]
 
 
