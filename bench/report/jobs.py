@@ -89,7 +89,9 @@ _UNSEEN_JOBS = [
         _NETWORK_FAMILIES,
     ),
     Job("Network layers, forward and backward", "PyTorch", ["cpu backward"], _TRAIN, "unseen"),
-    Job("Network layers, forward and backward, channels first", "PyTorch", ["channels-first backward"], _TRAIN, "unseen"),
+    Job(
+        "Network layers, forward and backward, channels first", "PyTorch", ["channels-first backward"], _TRAIN, "unseen"
+    ),
     _unseen("One kernel over an image", ["image"], against=f"OpenCV, {_ENGINES}")._replace(in_readme=True),
     _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
     _unseen("Layers in float64", ["double"], against="PyTorch"),

@@ -31,6 +31,7 @@ from convjit.backend.cpu.kernels.gradient.tile import (
     start_rows,
     tile_routine,
 )
+from convjit.backend.cpu.kernels.gradient.upcoming import Lookahead, look_ahead, plan_lookahead
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
@@ -58,6 +59,7 @@ class _Design(NamedTuple):
 
 class _Direct(NamedTuple):
     operands: Operands
+    lookahead: Lookahead
     steps: Steps
     add_terms: AddTerms
     terms: List
@@ -123,11 +125,13 @@ def plan(planar: bool, problem: Problem) -> Pass:
     along_x = np.array(Row.along(problem.axes[2], 1).starts(cuts.x.halo, copy.x))[kx] if planar else kx * copy.x
     reads = kz * copy.z + ky * copy.y + along_x + inputs * copy.channel
     targets = sum(map(np.multiply, indices, layout.strides))
+    terms = tile.terms(run, reads, targets, reads.size * tile.width * tile.dtype.itemsize)
     data = _Direct(
         operands=operands,
+        lookahead=plan_lookahead(problem, division.band_blocks * len(terms) * max(rows, blocks), tables),
         steps=Steps(operands.x.x_pitch, dy.x_pitch, dy.source.copy.channel, block),
         add_terms=tile_routine(tile, compensated),
-        terms=tables.list(tile.terms(run, reads, targets, reads.size * tile.width * tile.dtype.itemsize)),
+        terms=tables.list(terms),
         blocks=tables.list(division.blocks).address,
         block_bytes=layout.nbytes,
         rows=tables.scratch((rows + blocks) * size_of(PixelRow)),
@@ -157,6 +161,7 @@ def _core_routine() -> SumBoxes:
                             dy_copy + z * dy.z_pitch + y * dy.y_pitch,
                         )
                         add_row(rows, x_row, dy_row, box.x.length * dy.source.copy.x)
+            look_ahead(plan.lookahead, plan.operands, context, start + plan.operands.batch, stop, band, rows.upcoming)
             for number in range(band.first_block, band.stop_block):
                 block = item(Block, plan.blocks, number)
                 plan.add_terms(

@@ -7,6 +7,7 @@ import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.gradient.division import balanced
+from convjit.backend.cpu.kernels.gradient.upcoming import Cursor, prefetch_burst
 from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
@@ -56,6 +57,7 @@ class Rows(NamedTuple):
     stop: int
     room: int  # the steps that the last block lacks
     in_blocks: bool
+    upcoming: Cursor  # each use of a row prefetches a burst
 
 
 class AddTerms(Protocol):
@@ -161,6 +163,7 @@ def tile_routine(tile: GradientTile, compensated: bool) -> AddTerms:
         with when(in_blocks > 0):
             totals.clear()
         for row in loop(first_row, stop_row, size_of(PixelRow)):
+            prefetch_burst(rows + offset_of(Rows, "upcoming"))
             with when(word(row, 3) > 0):
                 totals.carry()
             x = Register(word(row, 0) + x_start + (0 if planar else offsets[0]))

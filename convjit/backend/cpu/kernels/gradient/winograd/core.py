@@ -34,6 +34,7 @@ from convjit.backend.cpu.kernels.gradient.tile import (
     start_rows,
     tile_routine,
 )
+from convjit.backend.cpu.kernels.gradient.upcoming import Lookahead, look_ahead, plan_lookahead
 from convjit.backend.cpu.kernels.gradient.winograd.slots import PATCH, slots_along_axes
 from convjit.backend.cpu.kernels.gradient.winograd.survey import IsMasked, LowerLows, lows_routine, mask_routine
 from convjit.backend.cpu.kernels.gradient.winograd.transforms import (
@@ -97,6 +98,7 @@ class _Winograd(NamedTuple):
     x_margin: int
     is_masked: IsMasked
     lower_lows: LowerLows
+    lookahead: Lookahead
     turns: List
     steps: Steps
     add_terms: AddTerms
@@ -202,6 +204,7 @@ def plan(problem: Problem) -> Pass:
     taps = [np.dot(tap, copy[1:4]) for tap in np.ndindex(*(axis.kernel for axis in problem.axes))]
     slot_bytes = skewed((parts.inputs + 1) * row_bytes)
     slot_block_bytes, block = _count_slots(problem) * slot_bytes, tuning.WINOGRAD_GRADIENT_BLOCK
+    terms = tile.terms(parts.inputs, inputs * size, inputs * row_bytes, parts.inputs * row_bytes)
     data = _Winograd(
         operands,
         _Side(x_factors, tables.list(taps), tables.scratch(len(taps) * x_factors.pitch)),
@@ -209,10 +212,11 @@ def plan(problem: Problem) -> Pass:
         *_margins(problem),
         is_masked=mask_routine((problem.y.dtype, problem.operand_dtype, tile.dtype)),
         lower_lows=lows_routine(tile.dtype),
+        lookahead=plan_lookahead(problem, parts.band_blocks * len(terms) * _count_slots(problem), tables),
         turns=plan_turns(problem, operands, x_factors, dy_factors, slot_bytes, tables),
         steps=Steps(x_factors.pitch, dy_factors.pitch, 0, block),
         add_terms=tile_routine(tile, False),
-        terms=tables.list(tile.terms(parts.inputs, inputs * size, inputs * row_bytes, parts.inputs * row_bytes)),
+        terms=tables.list(terms),
         gather_taps=gather_routine(tile.dtype, tile.columns),
         gathering=Gathering(plan_taps(problem, layout, slot_bytes, tables), parts.inputs, layout.strides[3]),
         item_size=size,
@@ -314,6 +318,9 @@ def _core_routine() -> SumBoxes:
             for start in range(first, stop, plan.operands.batch):
                 count = stage_batch(plan.operands, context, start, stop, band)
                 _survey(plan, context, count, channels, repairs)
+                look_ahead(
+                    plan.lookahead, plan.operands, context, start + plan.operands.batch, stop, band, rows.upcoming
+                )
                 for number in range(plan.turns.length):
                     _take_turn(plan, context, count, band, item(Turn, plan.turns.address, number), rows, start > first)
             flaws = 0
