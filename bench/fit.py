@@ -14,7 +14,7 @@ from bench.harness import choice
 from convjit.backend import cpu
 from convjit.backend.cpu import tuning
 
-_FITTED = "direct", "winograd", "inner", "depthwise", "planar", "stencil"
+_FITTED = "direct", "winograd", "inner", "shallow", "depthwise", "planar", "stencil"
 _CYCLES_PER_SECOND = 4e9
 _COMMON_GUESS = 4000, 0.05  # cycles that any kernel pays for a call, and for a byte from beyond the cache
 _PULL = 0.3  # of each constant towards its present value, which settles those that few layers depend on

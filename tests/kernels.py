@@ -27,6 +27,7 @@ _CPU = {
     "winograd-4": Expected(CONVOLUTIONS, 5e-5, precisions=("fast",), declines=("float64",)),
     "depthwise": Expected((*CONVOLUTIONS, "filter", *POOLS), 5e-7),
     "inner": Expected(CONVOLUTIONS, 5e-7),
+    "shallow": Expected(CONVOLUTIONS, 3e-7),
     "matvec": Expected(CONVOLUTIONS, 1e-6, declines=("float16", "bfloat16")),
     "planar": Expected((*CONVOLUTIONS, "filter", "pad"), 5e-7),
     "stencil": Expected((*CONVOLUTIONS, "filter"), 5e-7, adds_residual=False),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convjit
-from tests.cases import FLOATS, LARGE, OPERATIONS, for_cases, layer, pairings, reaching, samples, search
+from tests.cases import FLOATS, LARGE, OPERATIONS, Operand, for_cases, layer, pairings, reaching, samples, search
 from tests.checks import COMPILED, CPU, QUICK, assert_matches_reference, check
 from tests.kernels import KERNELS, expected_of
 from tests.memory import WRITEABLE_ORDERS, guards_intact, place
@@ -118,3 +118,11 @@ def test_planar_rows_that_are_read_in_place():
 def test_inner_products_of_any_length():
     for inputs, outputs, taps in (15, 1, 3), (33, 7, 1), (700, 2, 5), (5000, 3, 1), (16, 9, 150):
         check(Target("cpu", "inner"), layer((170,), (taps,), 2, inputs, outputs, padding="SAME"))
+
+
+@pytest.mark.parametrize("outputs", [3, 13, 20, 39, 150])
+def test_shallow_sums_finish_each_output_once(outputs):
+    for kernel, groups, inputs in ((1, 1), 1, 5), ((3, 3), 2, 1):
+        case = layer((9, 21), kernel, groups, inputs, outputs, padding="SAME")
+        case.operands["bias"] = Operand((groups * outputs,), "float32")
+        check(Target("cpu", "shallow"), case.with_options(activation=("prelu", np.linspace(0, 1, groups * outputs))))

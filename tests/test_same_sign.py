@@ -110,10 +110,11 @@ def test_no_output_is_negative_where_no_operand_is(target, operation, effort):
 @pytest.mark.parametrize(("target", "operation"), pairings(COMPILED, ["conv"], **CAREFUL), ids=str)
 def test_a_blur_of_sparse_data_is_not_negative_beside_signed_data(target, operation):
     case = layer((5, 6) if target.tiny else (20, 24), (5, 5), 1, 32, 4, padding="SAME")
-    narrow = (layer((5, 6), (5, 5), groups, 1, 1, padding="SAME") for groups in (4, 1))
+    narrow = (layer((5, 6), (taps, taps), groups, 1, 1, padding="SAME") for taps in (5, 3) for groups in (4, 1))
     case = next(each for each in (case, *narrow) if accepted(target, each))
     rng, arguments = np.random.default_rng(0), case.arguments()
-    x, w, bell = arguments["x"], arguments["w"], np.exp(-3.0 * np.arange(-2, 3) ** 2)
+    x, w = arguments["x"], arguments["w"]
+    bell = np.exp(-3.0 * (np.arange(len(w)) - len(w) // 2) ** 2)
     x[:, :, :-1] = np.abs(x[:, :, :-1]) * (rng.random(x[:, :, :-1].shape) < 0.002)
     x[0, 2, 1, 0] = 1
     w[..., -3:] = np.abs(w[..., -3:]) * np.outer(bell, bell)[..., None, None]

@@ -26,6 +26,7 @@ from convjit.backend.cpu.kernels import (
     scatter,
     selection,
     separable,
+    shallow,
     stencil,
     winograd,
 )
@@ -43,6 +44,7 @@ _KERNELS = [
     *winograd.KERNELS,
     depthwise.KERNEL,
     inner.KERNEL,
+    shallow.KERNEL,
     matvec.KERNEL,
     planar.KERNEL,
     stencil.KERNEL,
@@ -82,16 +84,16 @@ def prefers_one_pass(problem: Problem) -> bool:
         return False
     if lowering.transposes.count_phases(problem) > tuning.MOST_PHASES:
         return True
-    passes = map(simplify, lowering.lower(problem, -1, lambda _: False))
+    passes = [*map(simplify, lowering.lower(problem, -1, lambda _: False))]
     small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
     slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
-    return min(costs) < slowdown * sum(map(_phase_cycles, passes))
+    return min(costs) < slowdown * sum(map(_phase_cycles, passes)) + (len(passes) - 1) * tuning.PASS_CYCLES
 
 
 def _phase_cycles(phase: Problem) -> float:
     """A phase reads all of dy again. It writes scattered cells, but fetches their whole lines."""
     x, y, w = phase.x, phase.y, phase.w
-    cycles = min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase)) + tuning.PASS_CYCLES
+    cycles = min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase))
     cycles += prod(x.shape) * x.dtype.itemsize / tuning.REREAD_BYTES_PER_CYCLE
     if w and _gap(w) and not phase.reuses_weights:
         cycles += prod(w.shape) * tuning.SPACED_WEIGHT_CYCLES

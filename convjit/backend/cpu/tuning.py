@@ -154,6 +154,11 @@ MOST_INNER_OUTPUTS = 8  # likewise
 MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
 MOST_UNPACKED_PIXELS = 64
 
+# The shallow kernel
+MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with the next pixels'
+MOST_SHALLOW_VECTORS = 8
+SHALLOW_JOB_PIXELS = 64, 4096  # the least and the most
+
 # The matvec kernel
 MOST_MATVEC_PIXELS = 8  # with more, packing always repays itself
 MATVEC_VECTORS = 8
@@ -219,7 +224,7 @@ STENCIL_CACHED_BYTES = 2 * L2_BYTES  # a larger volume is read as more streams t
 
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
-PASS_CYCLES = 6000  # to start one of the passes that it would take instead
+PASS_CYCLES = 2500  # to start each further one of the passes that it would take instead
 GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
 GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
 REREAD_BYTES_PER_CYCLE = 40  # of dy, which each such pass reads
@@ -362,6 +367,11 @@ INNER_SUM_CYCLES = 0.78
 INNER_STORE_CYCLES = 1.9
 INNER_WEIGHT_BYTE_CYCLES = 0.01
 INNER_PACKED_BYTE_CYCLES = 0.12
+SHALLOW_PRODUCT_CYCLES = 0.4  # shallow
+SHALLOW_TERM_CYCLES = 0.15
+SHALLOW_STORE_CYCLES = 1.3
+SHALLOW_PIXEL_CYCLES = 0.7
+SHALLOW_ROW_CYCLES = 30
 DEPTHWISE_TAP_CYCLES = 0.37  # depthwise
 GROUPED_TAP_CYCLES = 0.33
 SPARSE_TAP_CYCLES = 1.6

@@ -79,10 +79,12 @@ class Side(NamedTuple):
 def find_pattern(target: Side, source: Side, last_count: int | None = None) -> Pattern:
     """`last_count` is the length of the last axis, if every move will have the same."""
     few = last_count if last_count is not None and last_count <= MOST_WAYS else None
-    if few and target.ways(0) == few and (few == 1 or target.ways(1) == 1) and source.ways(0) == 1:
-        return Pattern("interleave", 0, few) if few > 1 else Pattern("along", 0)
+    if few == 1 and target.ways(0) == 1 and source.ways(0) in range(MOST_WAYS + 1):
+        return Pattern("along", 0, int(source.ways(0) or 0))
+    if few and target.ways(0) == few and target.ways(1) == 1 and source.ways(0) == 1:
+        return Pattern("interleave", 0, few)
     if few and source.ways(0) == few and source.ways(1) == 1 and target.ways(0) == 1 and target.ways(1) != 1:
-        return Pattern("deinterleave", 0, few) if few > 1 else Pattern("along", 0)
+        return Pattern("deinterleave", 0, few)
     for lanes, rows in (1, 0), (0, 1):
         if target.ways(lanes) == 1:
             ways = source.ways(lanes)

@@ -21,6 +21,7 @@ from convjit.backend.cpu.simd import (
     splat,
     store,
     unrolled,
+    when,
     word,
 )
 
@@ -48,7 +49,7 @@ class Pitches(NamedTuple):
     source: int
     source_step: int  # and these from one tap to the next
     weight_step: int
-    ahead: int  # from each cell that is written to one that is prefetched
+    ahead: int  # from each cell that is written to one that is prefetched, or 0
 
 
 class SumRow(Protocol):
@@ -76,7 +77,9 @@ def _unrolled_tile(dtype: np.dtype, width: int, planar: bool, cells: int) -> Any
                         total.value = multiply_add(pixel, weight, total.value)
             for number, total in enumerate(sums):
                 store(target + target_pitch * number + offset, total.value, count)
-                prefetch(target + target_pitch * number + offset + ahead, to_write=True)
+            with when(ahead > 0):
+                for number in range(cells):
+                    prefetch(target + target_pitch * number + offset + ahead, to_write=True)
 
         with either(lanes < width) as (part, whole):
             with part:

@@ -94,7 +94,8 @@ def _design(problem: Problem, planar: bool) -> Design:
     band_inputs = inputs * ceil_div(band, problem.group_inputs)
     dy_pixels = np.clip(tuning.L2_ROOM // 2 // (band_inputs * size), *tuning.SCATTER_JOB_PIXELS)
     cells_a_pixel = prod(axis.size / axis.outputs for axis in axes)
-    job_pixels = max(min(tuning.L2_ROOM / (band * size), dy_pixels * cells_a_pixel), 1)
+    cells = max(dy_pixels * cells_a_pixel, tuning.WINDOWS_PER_BOX * axes[2].span)
+    job_pixels = max(min(tuning.L2_ROOM / (band * size), cells), 1)
     whole = [Cut.whole(UNIT_AXIS.over(axis.size))._replace(window=axis.span) for axis in axes]
     # Products that miss a box are skipped along z and y, but not along x.
     widest = max(tuning.SCATTER_WINDOWS_ACROSS * axes[2].span, job_pixels / min(axes[1].size, 2 * axes[1].span))
