@@ -1,4 +1,4 @@
-"""A `Selection`. A job copies a box of windows to scratch memory, with an axis that has no window in the vector lanes.
+"""A `Selection`. A job takes a box of windows, with an axis that has no window in the vector lanes.
 
 A gradient's box owns the cells from its first window up to the next box's, and also goes through the earlier windows
 that reach them. So no two jobs write one cell, and each cell's terms are added in the order of the windows.
@@ -14,8 +14,8 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
-from convjit.backend.cpu.runtime.memory import Tables, clear, put, quotient
-from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, record, size_of
+from convjit.backend.cpu.runtime.memory import Tables, address, clear, put, quotient
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, Record, item, offset_of, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
 from convjit.backend.cpu.simd import (
     Register,
@@ -24,6 +24,7 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     minimum,
+    prefetch,
     select,
     splat,
     store,
@@ -38,6 +39,8 @@ from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Direction, Reduction, Selection, View
 from convjit.problem.dtypes import INT32, INT64
 
+_Bounds = Sequence[Sequence[Value]]  # along each axis, a window's first cell, its last, and the dilation
+
 
 class _Cut(NamedTuple):
     """An axis, in boxes of `box` windows."""
@@ -51,16 +54,12 @@ class _Cut(NamedTuple):
     outputs: int
     box: int
     earlier: int  # windows that reach into a box from before it
-    taps: int  # scratch: the byte offsets of the first and last cell of each window
+    taps: int  # scratch: the first and last cell of each window, in the halo
 
 
 class _Stretch(NamedTuple):
-    """A job's cells or windows along one axis, and where they lie in their copy."""
-
     first: int
     length: int
-    offset: int
-    pitch: int
 
 
 class _Reach(NamedTuple):
@@ -69,7 +68,7 @@ class _Reach(NamedTuple):
     halo: _Stretch
     windows: _Stretch
     owned: _Stretch
-    tap_pitch: int
+    dilation: int
     taps: int
 
 
@@ -81,13 +80,24 @@ class _Part(NamedTuple):
     channels: int
 
 
+class _Box(NamedTuple):
+    """Where a job finds an operand's cells, whose channels are adjacent."""
+
+    start: int
+    z: int  # these three are pitches
+    y: int
+    x: int
+
+
 class _Operand(NamedTuple):
     start: Place
     strides: Strides
     is_written: bool
-    move: Mover
+    move: Mover  # none if it is read in place
     copy: int  # scratch
     copy_itemsize: int
+    copy_pitch: int
+    box: int  # scratch
 
 
 class _Selection(NamedTuple):
@@ -116,8 +126,10 @@ def plan(selection: Selection) -> Pass:
 
     def operand(view: View, nbytes: int, is_written: bool) -> _Operand:
         sides = Side(dtype, (pixel, dtype.itemsize)), Side(view.dtype, (view.strides[3], view.strides[4]))
-        move = mover(*sides[::-1]) if is_written else mover(*sides)
-        return _Operand(place(view), Strides(*view.strides), is_written, move, tables.scratch(nbytes), dtype.itemsize)
+        in_place = not is_written and view.dtype == dtype and view.strides[4] == dtype.itemsize and not channels % width
+        move = NO_ROUTINE if in_place else mover(*sides[:: -1 if is_written else 1])
+        copy, box = tables.scratch(0 if in_place else nbytes), tables.scratch(size_of(_Box))
+        return _Operand(place(view), Strides(*view.strides), is_written, move, copy, dtype.itemsize, pixel, box)
 
     cuts = [
         _Cut(
@@ -176,7 +188,7 @@ def _fit_box(axes: Sequence[Axis], earlier: Sequence[int], most_pixels: int) -> 
 
 
 @helper
-def _find_reach(cut: _Cut, number: int, cell_pitch: int, window_pitch: int, reach: Record) -> None:
+def _find_reach(cut: _Cut, number: int, reach: Record) -> None:
     """Of box `number`."""
     first, stop = number * cut.box, min((number + 1) * cut.box, cut.outputs)
     low = min(max(first * cut.stride - cut.before, 0), cut.size) if first else 0
@@ -187,9 +199,6 @@ def _find_reach(cut: _Cut, number: int, cell_pitch: int, window_pitch: int, reac
     low = min(low, max(first * cut.stride - cut.before, 0))
     high = min(max(high, (stop - 1) * cut.stride - cut.before + cut.span), cut.size)
     reach.halo.first, reach.halo.length = low, high - low
-    reach.halo.offset, reach.windows.offset, reach.owned.offset = 0, 0, (reach.owned.first - low) * cell_pitch
-    reach.halo.pitch, reach.windows.pitch, reach.owned.pitch = cell_pitch, window_pitch, cell_pitch
-    reach.tap_pitch = cut.dilation * cell_pitch
 
 
 @helper
@@ -202,20 +211,24 @@ def _list_taps(cut: _Cut, reach: _Reach) -> None:
             first += quotient(cut.dilation - 1 - first, cut.dilation) * cut.dilation
         if last >= cut.counted:
             last -= quotient(last - cut.counted + cut.dilation, cut.dilation) * cut.dilation
-        first, last = (0, -1) if last < first else (first - reach.halo.first, last - reach.halo.first)
-        put(reach.taps, 2 * window, first * reach.halo.pitch)
-        put(reach.taps, 2 * window + 1, last * reach.halo.pitch)
+        put(reach.taps, 2 * window, first - reach.halo.first)
+        put(reach.taps, 2 * window + 1, last - reach.halo.first)
 
 
 @helper
-def _transfer(context: Context, operand: _Operand, part: _Part, z: _Stretch, y: _Stretch, x: _Stretch) -> None:
-    """Between an operand and its copy."""
-    strides, copy = operand.strides, context.scratch + operand.copy + z.offset + y.offset + x.offset
+def _corner(context: Context, operand: _Operand, part: _Part, z: _Stretch, y: _Stretch, x: _Stretch) -> int:
+    strides = operand.strides
     start = locate(context, operand.start) + part.image * strides.image + part.channel * strides.channel
-    start += z.first * strides.z + y.first * strides.y + x.first * strides.x
+    return start + z.first * strides.z + y.first * strides.y + x.first * strides.x
+
+
+@helper
+def _move(context: Context, operand: _Operand, part: _Part, z: _Stretch, y: _Stretch, x: _Stretch) -> None:
+    """Between an operand and its box."""
+    strides, box = operand.strides, record(_Box, context.scratch + operand.box)
     for depth in range(z.length if y.length * x.length else 0):
-        ours = copy + depth * z.pitch, y.pitch, x.pitch, operand.copy_itemsize
-        theirs = start + depth * strides.z, strides.y, strides.x, strides.channel
+        ours = box.start + depth * box.z, box.y, box.x, operand.copy_itemsize
+        theirs = _corner(context, operand, part, z, y, x) + depth * strides.z, strides.y, strides.x, strides.channel
         target, source = (theirs, ours) if operand.is_written else (ours, theirs)
         operand.move(
             target[0], target[1], target[2], target[3], source[0], source[1], source[2], source[3],
@@ -223,90 +236,114 @@ def _transfer(context: Context, operand: _Operand, part: _Part, z: _Stretch, y: 
         )  # fmt: skip
 
 
+@helper
+def _open_box(context: Context, operand: _Operand, part: _Part, z: _Stretch, y: _Stretch, x: _Stretch) -> int:
+    """An input's cells, or zeros for the result."""
+    strides, box = operand.strides, record(_Box, context.scratch + operand.box)
+    if not operand.move:
+        box.start, box.z, box.y, box.x = _corner(context, operand, part, z, y, x), strides.z, strides.y, strides.x
+        return address(box)
+    box.start, box.x, box.y = context.scratch + operand.copy, operand.copy_pitch, operand.copy_pitch * x.length
+    box.z = box.y * y.length
+    if operand.is_written:
+        clear(box.start, box.z * z.length)
+    else:
+        _move(context, operand, part, z, y, x)
+    return address(box)
+
+
+def _offset(indices: Sequence[Value], pitches: Sequence[Value]) -> Value:
+    z, y, x = (index * pitch for index, pitch in zip(indices, pitches, strict=True))
+    return z + y + x
+
+
 @routine
 def _job_routine(dtype: np.dtype, width: int, greatest: bool, gives_cells: bool, kernel: tuple[int, ...] | None) -> Job:
     """Without a `kernel`, the window's size is data."""
     size, reach_bytes, tap_type = dtype.itemsize, size_of(_Reach), INT32 if dtype.itemsize == 4 else INT64
 
-    def numbered_taps(bounds: Sequence[Sequence[Value]]) -> Iterator[tuple[Value, Value]]:
+    def numbered_taps(bounds: _Bounds, pitches: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
         """With their byte offsets. A known kernel repeats the last cell for those that are missing, to no effect."""
 
         def along(axis: int) -> Iterator[Value]:
-            first, last, pitch = bounds[axis]
+            first, last, dilation = bounds[axis]
             if kernel is None:
-                return loop(first, last + 1, pitch)
-            return (minimum(first + pitch * tap, last) if tap else first for tap in range(kernel[axis]))
+                return loop(first, last + 1, dilation)
+            return (minimum(first + dilation * tap, last) if tap else first for tap in range(kernel[axis]))
 
         number = Register(constant(0, tap_type))
         for z in along(0):
             for y in along(1):
                 for x in along(2):
-                    yield splat(number.value, width), z + y + x
+                    yield splat(number.value, width), _offset((z, y, x), pitches)
                     number.value += 1
 
-    def select_vector(keys: Value, cells: Value, window: Value, bounds: Sequence[Sequence[Value]]) -> None:
-        corner = bounds[0][0] + bounds[1][0] + bounds[2][0]
-        best = Register(load(keys + corner, dtype, width))
-        chosen = Register(constant(0, tap_type, width) if gives_cells else load(cells + corner, dtype, width))
-        for number, offset in numbered_taps(bounds):
+    def choose(keys: Value, pitches: Sequence[Value], bounds: _Bounds) -> Value:
+        """In each lane, the number of the tap."""
+        best = Register(load(keys + _offset([first for first, *_ in bounds], pitches), dtype, width))
+        chosen = Register(constant(0, tap_type, width))
+        for number, offset in numbered_taps(bounds, pitches):
             key = load(keys + offset, dtype, width)
+            prefetch(keys + offset + tuning.SELECTION_PREFETCH_BYTES)
             wins = (key > best.value if greatest else key < best.value) | key.is_nan()
-            best.value = select(wins, key, best.value)
-            chosen.value = select(wins, number if gives_cells else load(cells + offset, dtype, width), chosen.value)
+            best.value, chosen.value = select(wins, key, best.value), select(wins, number, chosen.value)
+        return chosen.value
+
+    def hand_over(chosen: Value, window: Value, cells: Value, pitches: Sequence[Value], bounds: _Bounds) -> None:
+        value = Register(load(window, dtype, width))
+        for number, offset in numbered_taps(bounds, pitches):
+            cell = load(cells + offset, dtype, width)
+            if gives_cells:
+                store(cells + offset, cell + select(chosen.equals(number), value.value, cell.like(0)))
+            else:
+                value.value = select(chosen.equals(number), cell, value.value)
         if not gives_cells:
-            return store(window, chosen.value)
-        gradient = load(window, dtype, width)
-        for number, offset in numbered_taps(bounds):
-            total = load(cells + offset, dtype, width)
-            store(cells + offset, select(chosen.value.equals(number), total + gradient, total))
-        return None
+            store(window, value.value)
 
     @unrolled
-    def select_box(reaches: Value, keys: Value, cells: Value, windows: Value, pixel_bytes: Value) -> None:
+    def select_box(reaches: Value, key_box: Value, cell_box: Value, window_box: Value, channels: Value) -> None:
         def windows_along(axis: int) -> Iterator[tuple[Value, tuple[Value, ...]]]:
-            """The byte offset of each that has a cell, and its bounds."""
+            """Those that have a cell, with their bounds."""
             reach = reaches + axis * reach_bytes
-            stretch = reach + offset_of(_Reach, "windows")
-            taps, tap_pitch = (word(reach + offset_of(_Reach, name)) for name in ("taps", "tap_pitch"))
-            count, window_pitch = (word(stretch + offset_of(_Stretch, name)) for name in ("length", "pitch"))
-            for window in loop(0, count):
+            taps, dilation = (word(reach + offset_of(_Reach, name)) for name in ("taps", "dilation"))
+            for window in loop(0, word(reach + offset_of(_Reach, "windows") + offset_of(_Stretch, "length"))):
                 first, last = word(taps, 2 * window), word(taps, 2 * window + 1)
                 with when(first <= last):
-                    yield window * window_pitch, (first, last, tap_pitch)
+                    yield window, (first, last, dilation)
 
+        (keys, *key_pitches), (cells, *cell_pitches), (windows, *window_pitches) = (
+            [word(box, field) for field in range(len(_Box._fields))] for box in (key_box, cell_box, window_box)
+        )
         for z, depths in windows_along(0):
             for y, rows in windows_along(1):
                 for x, columns in windows_along(2):
-                    for lane in loop(0, pixel_bytes, width * size):
-                        select_vector(keys + lane, cells + lane, windows + z + y + x + lane, (depths, rows, columns))
+                    window, bounds = windows + _offset((z, y, x), window_pitches), (depths, rows, columns)
+                    for lane in loop(0, channels * size, width * size):
+                        chosen = choose(keys + lane, key_pitches, bounds)
+                        hand_over(chosen, window + lane, cells + lane, cell_pitches, bounds)
 
     def selection_job(plan: _Selection, context: Context, job: int) -> None:
-        scratch, reaches, rest = context.scratch, context.scratch + plan.reaches, job
-        halo_bytes = window_bytes = pixel_bytes = plan.block * size
+        reaches, part, rest = context.scratch + plan.reaches, record(_Part, context.scratch + plan.part), job
         for axis in range(2, -1, -1):
             cut, reach = item(_Cut, plan.cuts, axis), item(_Reach, reaches, axis)
             boxes = quotient(cut.outputs + cut.box - 1, cut.box)
-            _find_reach(cut, rest - quotient(rest, boxes) * boxes, halo_bytes, window_bytes, reach)
-            reach.taps = scratch + cut.taps
+            _find_reach(cut, rest - quotient(rest, boxes) * boxes, reach)
+            reach.dilation, reach.taps, rest = cut.dilation, context.scratch + cut.taps, quotient(rest, boxes)
             _list_taps(cut, reach)
-            halo_bytes, window_bytes = halo_bytes * reach.halo.length, window_bytes * reach.windows.length
-            rest = quotient(rest, boxes)
-        part, blocks = record(_Part, scratch + plan.part), quotient(plan.channels + plan.block - 1, plan.block)
+        blocks = quotient(plan.channels + plan.block - 1, plan.block)
         part.image = quotient(rest, blocks)
         part.channel = (rest - part.image * blocks) * plan.block
         part.channels = min(plan.block, plan.channels - part.channel)
         z, y, x = item(_Reach, reaches, 0), item(_Reach, reaches, 1), item(_Reach, reaches, 2)
-        keys, cells, windows = scratch + plan.keys.copy, scratch + plan.cells.copy, scratch + plan.windows.copy
-        _transfer(context, plan.keys, part, z.halo, y.halo, x.halo)
+        keys = _open_box(context, plan.keys, part, z.halo, y.halo, x.halo)
+        cells = record(_Box, _open_box(context, plan.cells, part, z.halo, y.halo, x.halo))
+        windows = _open_box(context, plan.windows, part, z.windows, y.windows, x.windows)
+        select_box(reaches, keys, address(cells), windows, part.channels)
         if gives_cells:
-            _transfer(context, plan.windows, part, z.windows, y.windows, x.windows)
-            clear(cells, halo_bytes)
-            select_box(reaches, keys, cells, windows, pixel_bytes)
-            _transfer(context, plan.cells, part, z.owned, y.owned, x.owned)
+            cells.start += (z.owned.first - z.halo.first) * cells.z + (y.owned.first - y.halo.first) * cells.y
+            cells.start += (x.owned.first - x.halo.first) * cells.x
+            _move(context, plan.cells, part, z.owned, y.owned, x.owned)
         else:
-            _transfer(context, plan.cells, part, z.halo, y.halo, x.halo)
-            clear(windows, window_bytes)
-            select_box(reaches, keys, cells, windows, pixel_bytes)
-            _transfer(context, plan.windows, part, z.windows, y.windows, x.windows)
+            _move(context, plan.windows, part, z.windows, y.windows, x.windows)
 
     return selection_job
