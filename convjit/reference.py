@@ -49,7 +49,8 @@ def solve(problem: Problem, operands: Sequence[Any]) -> None:
 
     if problem.direction is Direction.INPUT_GRADIENT:
         target = problem.x
-        total = _input_gradient(problem, resolve(problem.y, operands).astype(wide), rounded(problem.w))
+        w: Any = rounded(problem.w) if problem.w else np.ones((1, 1, 1, problem.groups, 1, 1), wide)  # for `pad`
+        total = _input_gradient(problem, resolve(problem.y, operands).astype(wide), w)
     else:
         x = resolve(problem.x, operands).astype(wide)
         constant = np.array(problem.padding_value).astype(problem.x.dtype)

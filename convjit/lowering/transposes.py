@@ -48,9 +48,9 @@ class _Phase(NamedTuple):
 
 def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
     """Passes that solve `problem` when run in order. Slot `spare` is for a temporary."""
-    if passes := _as_product(problem):
+    if problem.w and (passes := _as_product(problem)):
         return passes
-    if takes_whole(problem):
+    if problem.w and takes_whole(problem):
         return [problem]
     runs = prod(len(list(islice(_runs(axis), _MOST_PASSES))) + 1 for axis in problem.axes)
     if runs > _MOST_PASSES or (runs > 1 and count_phases(problem) > _MOST_PASSES // 2):
@@ -62,7 +62,7 @@ def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) 
     finishes = bool(problem.bias or problem.activation)
     if problem.x.dtype != problem.sum_dtype and (folds or (finishes and not covered)):
         return _through_temporary(problem, spare, takes_whole)
-    if _cells_continue_channels(problem):
+    if problem.w and _cells_continue_channels(problem):
         phases[2] = _join(phases[2])
     combinations = sorted(product(*phases), key=lambda parts: any(part.adds for part in parts))
     if covered and not folds:
@@ -130,15 +130,16 @@ def _through_temporary(problem: Problem, spare: int, takes_whole: Callable[[Prob
 
 
 def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> Problem:
-    assert problem.w is not None
-    w, result = problem.w.permute(0, 1, 2, 3, 5, 4), problem.x
+    """The gradient of `pad` has no weights, so its passes copy."""
+    w, result = problem.w and problem.w.permute(0, 1, 2, 3, 5, 4), problem.x
     for number, part in enumerate(parts):
-        w, result = w.take(number, *part.taps), result.take(number + 1, *part.cells)
+        w, result = w and w.take(number, *part.taps), result.take(number + 1, *part.cells)
     channels, bias = result.shape[4] * parts[2].joined, problem.bias if final else None
-    if parts[2].joined > 1:
+    if w and problem.w and parts[2].joined > 1:
         w = _widen(w, channels, problem.w.strides[2] // result.shape[4])
         result = _widen(result, channels, problem.x.strides[3] // result.shape[4])
         bias = bias and _widen(bias, channels, 0)
+    meets_padding = any(max(part.axis.before, part.axis.after) > 0 for part in parts)
     return replace(
         problem,
         direction=Direction.FORWARD,
@@ -147,7 +148,7 @@ def _forward_pass(problem: Problem, parts: tuple[_Phase, ...], final: bool) -> P
         y=result,
         axes=tuple(part.axis for part in parts),
         residual=result if any(part.adds for part in parts) else None,
-        skip_padding=is_float(problem.sum_dtype) and any(max(part.axis.before, part.axis.after) > 0 for part in parts),
+        skip_padding=meets_padding and w is not None and is_float(problem.sum_dtype),
         bias=bias,
         activation=problem.activation if final else None,
     )

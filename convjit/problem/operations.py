@@ -143,7 +143,8 @@ OPERATIONS = {
         Operation("pad", None, ("x",), _PAD, pooling.pad),
         *_ranked("filter", ("x", "kernel"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS)),
         Operation("separable_filter", None, ("x", "kernels"), _FILTER, _WEIGHTED, (*_MASKED, *_TAPS, "lengths")),
-        # These two are the derivatives of max and min pools.
+        # These three are the derivatives of `pad`, and of max and min pools.
+        Operation("unpad", None, ("dy",), _PAD, pooling.unpad),
         Operation("from_extremes", None, ("values", "keys"), _SELECT, partial(pooling.select, Direction.FORWARD)),
         Operation("to_extremes", None, ("values", "keys"), _SELECT, partial(pooling.select, Direction.INPUT_GRADIENT)),
         # The rest serve `ndimage` and `signal`.

@@ -1,6 +1,7 @@
 """Pools and `pad`: windows without weights, over each channel on its own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -29,6 +30,21 @@ def pad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Cal
     return _reduce(Reduction.MAXIMUM, operands, (1,) * len(padding), window, channels_last, options)
 
 
+def unpad(_rank: None, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
+    """The input gradient of `pad`."""
+    dy, channels_last = operands[FIRST], parse_layout(options["layout"])
+    padding = pad_entries(plain(options["padding"]), len(dy.shape), channels_last)
+    layout = Layout(len(padding), len(dy.shape), channels_last)
+    size = [extent - sum(sides) for extent, sides in zip(layout.size(dy.shape), padding, strict=True)]
+    shape = layout.reshaped(dy.shape, [max(extent, 0) for extent in size], layout.channels(dy.shape))
+    result = result_spec(shape, dy.dtype, layout.memory_order(dy), operands[OUT])
+    _, (problem,), sliding = pad(None, [result, None, None, None, None], options)
+    gradient = replace(
+        problem, x=layout.view(OUT, result), y=layout.view(FIRST, dy), direction=Direction.INPUT_GRADIENT
+    )
+    return Call(result, (gradient,), sliding)
+
+
 def select(direction: Direction, rank: int, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
     """Values go from the cells where the second operand has its extremes to their windows, or the other way."""
     values, keys = operands[FIRST], operands[SECOND]
@@ -41,13 +57,9 @@ def select(direction: Direction, rank: int, operands: Sequence[Any], options: Ma
     result = result_spec(shape, values.dtype, layout.memory_order(keys), operands[OUT])
     views = layout.view(FIRST, values), layout.view(OUT, result)
     (problem,), wide = pooled.problems, max(floating(values.dtype).sum, floating(keys.dtype).sum)
-    selection = Selection(
-        *(views if is_forward else views[::-1]),
-        *(problem.axes, problem.groups, wide, wide),
-        residual=layout.view(SECOND, keys),
-        direction=direction,
-        reduction=problem.reduction,
-    )
+    x, y = views if is_forward else views[::-1]
+    fields: Any = {"residual": layout.view(SECOND, keys), "direction": direction, "reduction": problem.reduction}
+    selection = Selection(x, y, problem.axes, problem.groups, wide, wide, **fields)
     return Call(result, (selection,), pooled.sliding)
 
 

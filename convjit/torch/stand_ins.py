@@ -36,7 +36,7 @@ class Border(NamedTuple):
 
 
 class _StandIn(nn.Module):
-    _original: type
+    _original: Any
 
     def __prepare_scriptable__(self) -> nn.Module:
         plain = copy(self)
@@ -65,7 +65,7 @@ class _Pool(_StandIn):
     def forward(self, input: Tensor) -> Any:
         if _is_ours(input) and input.numel() >= LEAST_CELLS and (options := self._options(input.shape)):
             x = TensorSpec(input.shape, input.stride(), input.dtype)
-            if way := _way(type(self), x, self._border, **options):
+            if way := _way(self._original, x, self._border, **options):
                 return rules.step((input, None, None, None), *way)
         return super().forward(functional.pad(input, *self._border) if self._border else input)
 
@@ -152,8 +152,9 @@ def _is_large_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 @lru_cache(maxsize=512)
-def _way(kind: Any, x: TensorSpec, border: Border | None, **options: Any) -> tuple[Recipe, None, Any] | None:
+def _way(original: Any, x: TensorSpec, border: Border | None, **options: Any) -> tuple[Recipe, None, Any] | None:
     """The arguments of `rules.step`, if we take the call and know the memory format that PyTorch would give."""
+    kind: Any = STAND_INS[original]
     rank = kind._rank
     is_last = len(x.shape) == rank + 2 and formats.looks_channels_last(x)
     is_contiguous = preferring(x.strides, x.shape, format_strides(x.shape, False)) == x.strides
@@ -167,7 +168,7 @@ def _way(kind: Any, x: TensorSpec, border: Border | None, **options: Any) -> tup
         shape = recipe.operation.describe([array_spec(*x), None, None, None, None], recipe.options).result.shape
     except (TypeError, ValueError):
         return None
-    keeps_format = (rank == 2 or kind._original is nn.MaxPool3d) and not (border and border.mode == "circular")
+    keeps_format = (rank == 2 or original is nn.MaxPool3d) and not (border and border.mode == "circular")
     return recipe, None, format_strides(shape, is_last and keeps_format)
 
 

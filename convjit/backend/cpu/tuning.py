@@ -302,8 +302,8 @@ LEAST_MOMENT_ROWS = 64  # in a part
 MOMENT_BLOCK_ROWS = 32  # summed in registers, between additions to a part's sums
 
 # Gradients of max and min pools
-SELECTION_HALO_BYTES = L2_ROOM // 4  # a job holds two such copies
-SELECTION_PREFETCH_BYTES = 2048  # ahead of the keys, since a row's windows follow each other
+SELECTION_HALO_BYTES = L2_ROOM // 2  # a job holds up to two such copies
+SELECTION_PREFETCH_BYTES = 2048  # ahead of each load, since a row's windows follow each other
 SELECTION_VECTORS = 4  # of adjacent channels, in a job
 SELECTION_UNROLLED_TAPS = 3  # along each axis
 

@@ -125,9 +125,9 @@ def plan(selection: Selection) -> Pass:
     halo_bytes = pixel * prod(map(_halo, axes, visited))
 
     def operand(view: View, nbytes: int, is_written: bool) -> _Operand:
-        sides = Side(dtype, (pixel, dtype.itemsize)), Side(view.dtype, (view.strides[3], view.strides[4]))
+        ours, theirs = Side(dtype, (pixel, dtype.itemsize)), Side(view.dtype, (view.strides[3], view.strides[4]))
         in_place = not is_written and view.dtype == dtype and view.strides[4] == dtype.itemsize and not channels % width
-        move = NO_ROUTINE if in_place else mover(*sides[:: -1 if is_written else 1])
+        move = NO_ROUTINE if in_place else mover(theirs, ours) if is_written else mover(ours, theirs)
         copy, box = tables.scratch(0 if in_place else nbytes), tables.scratch(size_of(_Box))
         return _Operand(place(view), Strides(*view.strides), is_written, move, copy, dtype.itemsize, pixel, box)
 
@@ -291,6 +291,7 @@ def _job_routine(dtype: np.dtype, width: int, greatest: bool, gives_cells: bool,
 
     def hand_over(chosen: Value, window: Value, cells: Value, pitches: Sequence[Value], bounds: _Bounds) -> None:
         value = Register(load(window, dtype, width))
+        prefetch(window + tuning.SELECTION_PREFETCH_BYTES)
         for number, offset in numbered_taps(bounds, pitches):
             cell = load(cells + offset, dtype, width)
             if gives_cells:
