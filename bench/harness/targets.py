@@ -30,11 +30,25 @@ _FORWARD = {
     "cupy bfloat16": Contest("cupy, bfloat16", 2.5, 0.9, {"dense": 1.1}),
 }
 
+# These are run in both layouts. PyTorch's 8-bit result has a quarter of the bytes of ours, or an eighth with a bias.
+_NARROW = {
+    ("bfloat16", "conv2d"): Contest("`conv2d(x, w)`", 1.15, 0.9),
+    ("bfloat16", "Conv"): Contest("`Conv(w)(x)`", 1.15, 0.9),
+    ("bfloat16", "fast"): Contest('"fast"', 1.6, 0.9),
+    ("8-bit", "Conv"): Contest("`Conv(w)(x)`", 1.05, 0.85),
+    ("8-bit", "bias"): Contest("with an int32 bias"),
+}
+
 CONTESTS = {
     **{
         f"{name} {call}": contest._replace(title=f"{contest.title}: {spelling}")
         for name, contest in _FORWARD.items()
         for call, spelling in (("conv2d", "`conv2d(x, w)`"), ("Conv", "`Conv(w)(x)`"))
+    },
+    **{
+        f"{kind} {layout} {call}": contest._replace(title=f"{kind}, {layout.replace('_', ' ')}: {contest.title}")
+        for layout in ("channels_last", "channels_first")
+        for (kind, call), contest in _NARROW.items()
     },
     "cpu highest Conv": Contest('`Conv(w)(x)`: "highest"'),
     "cpu fast Conv": Contest('`Conv(w)(x)`: "fast"', families={"dense": 2.0}),

@@ -45,6 +45,7 @@ class Section(NamedTuple):
 
 
 _ENGINES = "PyTorch, ONNX Runtime, OpenVINO"
+_QUANTISED = "PyTorch's quantised convolution"
 _FREEZE = "For inference, use `freeze`."
 _TRAIN = "Leave such layers as PyTorch's."
 KEEP = "Race your own case, and keep the peer if it wins."
@@ -54,6 +55,10 @@ _NETWORK_FAMILIES = "dense", "border", "depthwise"
 
 def _unseen(title: str, families: Collection[str], remedy: str | None = KEEP, against: str = _ENGINES) -> Job:
     return Job(title, against, ["cpu Conv"], remedy, "unseen", families)
+
+
+def _narrow(title: str, kind: str, call: str, against: str = "PyTorch", remedy: str | None = KEEP) -> Job:
+    return Job(title, against, [f"{kind} channels_{end} {call}" for end in ("last", "first")], remedy, "unseen")
 
 
 _LAYERS = _unseen("Network layers, `Conv(w)(x)`", _NETWORK_FAMILIES, None)
@@ -92,6 +97,10 @@ _UNSEEN_JOBS = [
     Job(
         "Network layers, forward and backward, channels first", "PyTorch", ["channels-first backward"], _TRAIN, "unseen"
     ),
+    _narrow("Dense and border layers in bfloat16, either layout", "bfloat16", "Conv"),
+    _narrow('... with `precision="fast"`', "bfloat16", "fast", remedy=None),
+    _narrow("The same in 8 bits, with exact int32 results", "8-bit", "Conv", _QUANTISED),
+    _narrow("... with an int32 bias, so int64 results", "8-bit", "bias", _QUANTISED, None),
     _unseen("One kernel over an image", ["image"], against=f"OpenCV, {_ENGINES}")._replace(in_readme=True),
     _unseen("Signals and volumes", ["rank"], against=f"OpenCV, {_ENGINES}"),
     _unseen("Layers in float64", ["double"], against="PyTorch"),
