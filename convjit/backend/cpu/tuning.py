@@ -278,6 +278,7 @@ DENSE_GRADIENT_PIXELS = 768
 LEAST_GRADIENT_PIXELS = 96
 PREFETCHED_OPERAND_BYTES = 4 * L2_BYTES  # of x and dy; fewer come from a cache anyway
 LEAST_PREFETCHED_RUN = 2 * LINE  # shorter ones cost more to list than to wait for
+CROWDED_PITCH = 4096  # pixels a multiple of this apart are copied, or they would share a few cache sets
 GRADIENT_BOX_ROWS = 8
 GRADIENT_BOX_WIDTH = 64
 MOST_WINOGRAD_GRADIENT_TAPS = 256

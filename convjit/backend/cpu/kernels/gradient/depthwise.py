@@ -16,7 +16,14 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.depthwise import groups_fit_vectors
 from convjit.backend.cpu.kernels.gradient import division
 from convjit.backend.cpu.kernels.gradient.division import Division, divide, share_boxes
-from convjit.backend.cpu.kernels.gradient.operands import Operands, box_of, plan_operands, stage_batch, staging_cycles
+from convjit.backend.cpu.kernels.gradient.operands import (
+    Operands,
+    Reading,
+    box_of,
+    plan_operands,
+    stage_batch,
+    staging_cycles,
+)
 from convjit.backend.cpu.kernels.gradient.shares import Core, SumBoxes, format_of, plan_shares, sharing_cycles
 from convjit.backend.cpu.microkernels.slide import load_grouped
 from convjit.backend.cpu.runtime.jit import routine
@@ -141,14 +148,17 @@ def cost(problem: Problem) -> float:
     per_pixel = rows * tuning.GRADIENT_TAP_CYCLES + tuning.GRADIENT_PIXEL_CYCLES
     return (
         len(parts.blocks) * ((problem.pixels + 1) * per_pixel + tiles * rows * tuning.GRADIENT_SUM_CYCLES)
-        + staging_cycles(problem, staging, tiling)
+        + staging_cycles(problem, Reading(staging), tiling)
         + sharing_cycles(problem, parts, lanes(problem.sum_dtype))
     )
 
 
 def plan(problem: Problem) -> Pass:
     (staging, parts, tiling, stretch), tables, width = _design(problem), Tables(), lanes(problem.sum_dtype)
-    operands, layout = plan_operands(problem, staging, tiling, 1, width, tables), format_of(problem, parts, width)
+    operands, layout = (
+        plan_operands(problem, Reading(staging), tiling, 1, width, tables),
+        format_of(problem, parts, width),
+    )
     z, y, x = tiling.cuts
     z_pitch, y_pitch, x_pitch, input_pitch = layout.strides
     pieces = split_taps(x.window, 1, _MOST_TAPS)

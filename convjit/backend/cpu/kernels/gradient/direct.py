@@ -12,9 +12,9 @@ from convjit.backend.cpu.kernels import direct
 from convjit.backend.cpu.kernels.gradient.division import Division, declines, divide, share_boxes, square_band
 from convjit.backend.cpu.kernels.gradient.operands import (
     Operands,
+    Reading,
     box_of,
     boxes_in_batch,
-    copy_of,
     fit_copies,
     plan_operands,
     stage_batch,
@@ -51,7 +51,7 @@ from convjit.problem.dtypes import is_float, longest_chain
 class _Design(NamedTuple):
     tile: GradientTile
     run: int  # how many consecutive (tap, input) rows of the gradient a tile may take its reads from
-    staging: Staging
+    reading: Reading
     division: Division
     tiling: Tiling
     batch: int
@@ -89,23 +89,25 @@ def _design(planar: bool, problem: Problem) -> _Design:
         pixels = int(np.clip(tuning.GRADIENT_BATCH_BYTES / pixel_bytes, tuning.LEAST_GRADIENT_PIXELS, pixels))
     tiling, run = share_boxes(problem, division, fit_copies(cuts, pixels, cell_bytes)), merged * division.inputs
     batch = boxes_in_batch(tiling, pixels, cell_bytes)
-    return _Design(make_tile(run, problem.group_outputs), run, staging, division, tiling, batch)
+    # A block with fewer outputs than lanes would read beyond dy.
+    reading = Reading(staging, (True, problem.group_outputs >= width))
+    return _Design(make_tile(run, problem.group_outputs), run, reading, division, tiling, batch)
 
 
 def cost(planar: bool, problem: Problem) -> float:
-    tile, run, staging, division, tiling, _ = _design(planar, problem)
+    tile, run, reading, division, tiling, _ = _design(planar, problem)
     rows, idle = len(division.blocks) * problem.taps * division.inputs, 1.0
     if planar:  # rows are whole vectors, and each batch ends with a sum across the lanes
         idle = tiling.cuts.x.units * tiling.cuts.x.unit * tiling.cuts.x.subgrids / problem.axes[2].outputs
     return (
         rows * (problem.pixels * idle + 1) * tile.cycles(run) * tuning.GRADIENT_PRODUCT_CYCLES
-        + staging_cycles(problem, staging, tiling)
+        + staging_cycles(problem, reading, tiling)
         + sharing_cycles(problem, division, tile.width)
     )
 
 
 def plan(planar: bool, problem: Problem) -> Pass:
-    (tile, run, staging, division, tiling, batch), tables = _design(planar, problem), Tables()
+    (tile, run, reading, division, tiling, batch), tables = _design(planar, problem), Tables()
     # A stretch's sum has three levels: a block of steps along the rows, the blocks of a batch, and the batches.
     chain, cuts = longest_chain(tile.dtype) - (5 if planar else 1), tiling.cuts  # 4 are for the sum across the lanes
     rows, row_steps = batch * cuts.z.extent * cuts.y.extent, ceil_div(cuts.x.extent, lanes(tile.dtype) if planar else 1)
@@ -117,7 +119,7 @@ def plan(planar: bool, problem: Problem) -> Pass:
     batches = spare - (2 if compensated else blocks) if is_float(tile.dtype) else max(tiling.boxes, 1)
 
     operands, layout = (
-        plan_operands(problem, staging, tiling, batch, tile.width, tables),
+        plan_operands(problem, reading, tiling, batch, tile.width, tables),
         format_of(problem, division, tile.width),
     )
     copy, dy = operands.x.source.copy, operands.dy
@@ -149,17 +151,11 @@ def _core_routine() -> SumBoxes:
         for start in range(first, stop, plan.operands.batch):
             start_rows(rows, plan.steps, context.scratch + plan.rows)
             for index in range(stage_batch(plan.operands, context, start, stop, band)):
-                box, x_copy, dy_copy = (
-                    box_of(x, context, index),
-                    copy_of(x, context, index),
-                    copy_of(dy, context, index),
-                )
+                box, dy_box = box_of(x, context, index), box_of(dy, context, index)
                 for z in range(box.z.length):
                     for y in range(box.y.length):
-                        x_row, dy_row = (
-                            x_copy + z * x.z_pitch + y * x.y_pitch,
-                            dy_copy + z * dy.z_pitch + y * dy.y_pitch,
-                        )
+                        x_row = box.target + z * x.z_pitch + y * x.y_pitch
+                        dy_row = dy_box.target + z * dy.z_pitch + y * dy.y_pitch
                         add_row(rows, x_row, dy_row, box.x.length * dy.source.copy.x)
             look_ahead(plan.lookahead, plan.operands, context, start + plan.operands.batch, stop, band, rows.upcoming)
             for number in range(band.first_block, band.stop_block):

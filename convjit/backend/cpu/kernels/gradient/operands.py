@@ -9,10 +9,10 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.runtime.memory import Tables
-from convjit.backend.cpu.runtime.records import WORD, item, size_of
-from convjit.backend.cpu.runtime.schedule import Context
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, size_of
+from convjit.backend.cpu.runtime.schedule import Context, locate
 from convjit.backend.cpu.tiling.blocks import Band
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, find_box
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box
 from convjit.backend.cpu.transfer.costs import stage_cycles
 from convjit.backend.cpu.transfer.gather import Source
@@ -21,11 +21,20 @@ from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 
 
+class Reading(NamedTuple):
+    """How a core reads x and dy. It is lent an operand that needs no copy, if it `borrows` that."""
+
+    staging: Staging
+    borrows: tuple[bool, bool] = (False, False)
+
+
 class Operand(NamedTuple):
+    """After staging, a box's cells start at its `target`, with the strides of `source.copy`."""
+
     cuts: Cuts
-    stage: Stage
+    stage: Stage  # unless it is lent
     source: Source
-    z_pitch: int  # these three are the bytes in a copy from one output's first cell to the next's
+    z_pitch: int  # these three are the bytes from one output's first cell to the next's
     y_pitch: int
     x_pitch: int
     boxes: int  # these three are scratch
@@ -39,6 +48,15 @@ class Operands(NamedTuple):
     batch: int  # the boxes that are staged at once
 
 
+class _Side(NamedTuple):
+    """x or dy, as the input of a problem."""
+
+    problem: Problem
+    staging: Staging
+    tiling: Tiling
+    is_lent: bool
+
+
 def fit_copies(cuts: Sequence[Cut], pixels: float, cell_bytes: int) -> Cuts:
     """Boxes of at most about `pixels` outputs, which are squarish if they have a halo of rows."""
     widest = pixels if cuts[1].window == 1 else max(pixels / tuning.GRADIENT_BOX_ROWS, tuning.GRADIENT_BOX_WIDTH)
@@ -50,41 +68,57 @@ def boxes_in_batch(tiling: Tiling, pixels: float, cell_bytes: int) -> int:
     return max(min(round(pixels / prod(cut.extent for cut in tiling.cuts)), fitting, tiling.boxes_per_job), 1)
 
 
-def _sides(problem: Problem, staging: Staging, tiling: Tiling) -> list[tuple[Problem, Staging, Tiling]]:
-    axes = tuple(UNIT_AXIS._replace(size=axis.outputs, outputs=axis.outputs) for axis in problem.axes)
+def _can_lend(problem: Problem, staging: Staging, cut: Cut) -> bool:
+    """Whether x already lies as a copy would, but for gaps between its rows, or pixels."""
+    x, size = problem.x, staging.dtype.itemsize
+    if x.dtype != staging.dtype or staging.via not in (None, x.dtype) or any(axis.is_padded for axis in problem.axes):
+        return False
+    pixel_pitch = x.strides[3] * cut.spacing
+    if staging.planar:
+        return pixel_pitch == size and len(staging.segments) == 1
+    if staging.dense:
+        return x.strides[4] == size and pixel_pitch == x.shape[4] * size
+    return x.strides[4] == size and pixel_pitch > 0 and pixel_pitch % tuning.CROWDED_PITCH > 0
+
+
+def _sides(problem: Problem, reading: Reading, tiling: Tiling) -> list[_Side]:
+    axes = tuple(UNIT_AXIS.over(axis.outputs) for axis in problem.axes)
     cuts = Cuts(*(c._replace(stride=1, before=0, spacing=c.subgrids, cell_stride=1, window=1) for c in tiling.cuts))
     bands = [band._replace(channels=band.channels._replace(inputs=band.channels.outputs)) for band in tiling.bands]
-    copies = staging.always_copy or problem.y.dtype != problem.operand_dtype
-    return [
-        (problem, staging, tiling),
-        (
-            replace(problem, x=problem.y, axes=axes, padding_value=(0,)),
-            staging._replace(always_copy=copies, dense=False, segments=(0,), via=problem.operand_dtype),
-            replace(tiling, cuts=cuts, bands=bands),
-        ),
-    ]
+    copies = reading.staging.always_copy or problem.y.dtype != problem.operand_dtype
+    dy = (
+        replace(problem, x=problem.y, axes=axes, padding_value=(0,)),
+        reading.staging._replace(always_copy=copies, dense=False, segments=(0,), via=problem.operand_dtype),
+        replace(tiling, cuts=cuts, bands=bands),
+    )
+    sides = zip(((problem, reading.staging, tiling), dy), reading.borrows, strict=True)
+    return [_Side(each, how, cut, borrows and _can_lend(each, how, cut.cuts.x)) for (each, how, cut), borrows in sides]
 
 
-def staging_cycles(problem: Problem, staging: Staging, tiling: Tiling) -> float:
+def staging_cycles(problem: Problem, reading: Reading, tiling: Tiling) -> float:
     """Bands that share channels each stage them."""
     cycles = tiling.boxes * len(tiling.bands) * tuning.BOX_CYCLES
-    for side, side_staging, side_tiling in _sides(problem, staging, tiling):
-        distinct = max(round(side.x.shape[4] / side_tiling.inputs_per_job), 1)
-        cycles += stage_cycles(side, side_staging, side_tiling.cuts, distinct) * len(tiling.bands) / distinct
+    for side in _sides(problem, reading, tiling):
+        distinct = max(round(side.problem.x.shape[4] / side.tiling.inputs_per_job), 1)
+        once = 0 if side.is_lent else stage_cycles(side.problem, side.staging, side.tiling.cuts, distinct)
+        cycles += once * len(tiling.bands) / distinct
     return cycles
 
 
 def plan_operands(
-    problem: Problem, staging: Staging, tiling: Tiling, batch: int, width: int, tables: Tables
+    problem: Problem, reading: Reading, tiling: Tiling, batch: int, width: int, tables: Tables
 ) -> Operands:
-    """A core may read `width` channels from the start of any block."""
+    """In a copy, a core may read `width` channels from the start of any block."""
 
-    def plan_operand(side: Problem, staging: Staging, tiling: Tiling) -> Operand:
-        source = plan_source(side, staging, tiling, tables)
+    def plan_operand(problem: Problem, staging: Staging, tiling: Tiling, is_lent: bool) -> Operand:
+        source = plan_source(problem, staging._replace(always_copy=staging.always_copy and not is_lent), tiling, tables)
+        if is_lent:
+            spaced = (stride * cut.spacing for stride, cut in zip(source.strides[1:4], tiling.cuts, strict=True))
+            source = source._replace(copy=Strides(0, *spaced, source.strides.channel))
         z, y, x = (pitch * cut.cell_stride for pitch, cut in zip(source.copy[1:4], tiling.cuts, strict=True))
         return Operand(
             cuts=tiling.cuts,
-            stage=stage_routine(side, staging),
+            stage=NO_ROUTINE if is_lent else stage_routine(problem, staging),
             source=source,
             z_pitch=z,
             y_pitch=y,
@@ -94,13 +128,8 @@ def plan_operands(
             copies=tables.scratch(batch * source.copy.image + width * staging.dtype.itemsize if source.gather else 0),
         )
 
-    x, dy = (plan_operand(*side) for side in _sides(problem, staging, tiling))
+    x, dy = (plan_operand(*side) for side in _sides(problem, reading, tiling))
     return Operands(x, dy, batch)
-
-
-@helper
-def copy_of(operand: Operand, context: Context, index: int) -> int:
-    return context.scratch + operand.copies + index * operand.source.copy.image
 
 
 @helper
@@ -109,19 +138,37 @@ def box_of(operand: Operand, context: Context, index: int) -> Box:
 
 
 @helper
+def side_of(operands: Operands, band: Band, is_dy: int) -> tuple[Operand, int, int]:
+    """x or dy, with the first of the band's channels in it, and their number."""
+    channels = band.channels
+    if is_dy:
+        return operands.dy, channels.first_output, channels.outputs
+    return operands.x, channels.first_input, channels.inputs
+
+
+@helper
+def corner_of(source: Source, context: Context, box: Box, channel: int) -> int:
+    """Where the first cell of a box lies in the caller's array, or would, if it is on the border."""
+    strides = source.strides
+    offset = box.z.position * strides.z + box.y.position * strides.y + box.x.position * strides.x
+    return locate(context, source.start) + box.image * strides.image + offset + channel * strides.channel
+
+
+@helper
 def stage_batch(operands: Operands, context: Context, first: int, stop: int, band: Band) -> int:
     """Stage a batch from box `first` on, and count its boxes: those without outputs are left out."""
-    count, channels = 0, band.channels
+    count = 0
     for number in range(first, min(first + operands.batch, stop)):
-        for side in range(2):
-            operand = operands.dy if side else operands.x
-            box = item(Box, context.scratch + operand.boxes, count)
+        for is_dy in range(2):
+            operand, channel, channels = side_of(operands, band, is_dy)
+            box = box_of(operand, context, count)
             if not find_box(operand.cuts, number, box):
                 break
-            box.sources = context.scratch + operand.table
-            start, length = (
-                (channels.first_output, channels.outputs) if side else (channels.first_input, channels.inputs)
-            )
-            operand.stage(operand.source, context, box, start, length, copy_of(operand, context, count))
-            count += side
+            if operand.stage:
+                box.sources = context.scratch + operand.table
+                box.target = context.scratch + operand.copies + count * operand.source.copy.image
+                operand.stage(operand.source, context, box, channel, channels, box.target)
+            else:
+                box.target = corner_of(operand.source, context, box, channel)
+            count += is_dy
     return count

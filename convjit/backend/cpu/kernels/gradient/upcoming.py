@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.gradient.operands import Operand, Operands
+from convjit.backend.cpu.kernels.gradient.operands import Operand, Operands, corner_of, side_of
 from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import Tables, quotient
 from convjit.backend.cpu.runtime.records import WORD, Record, record, size_of
-from convjit.backend.cpu.runtime.schedule import Context, locate
+from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd import Value, loop, minimum, prefetch, store, word
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band
@@ -41,8 +41,7 @@ def plan_lookahead(problem: Problem, bursts: int, tables: Tables) -> Lookahead:
 def _list_lines(operand: Operand, context: Context, box: Box, channel: int, channels: int, at: int, stop: int) -> int:
     """Returns the new end of the list. They are only hints, so a border is taken to go on like the rest."""
     source, strides = operand.source, operand.source.strides
-    corner = locate(context, source.start) + box.image * strides.image + channel * strides.channel
-    corner += box.z.position * strides.z + box.y.position * strides.y + box.x.position * strides.x
+    corner = corner_of(source, context, box, channel)
     runs, run_pitch, run_bytes = box.x.cells, strides.x * source.x.spacing, channels * strides.channel
     if strides.channel > run_pitch:
         runs, run_pitch, run_bytes = channels, strides.channel, runs * run_pitch
@@ -65,16 +64,13 @@ def look_ahead(
     plan: Lookahead, operands: Operands, context: Context, first: int, stop: int, band: Band, cursor: Record
 ) -> None:
     """To the batch from box `first` on."""
-    box, channels = record(Box, context.scratch + plan.box), band.channels
+    box = record(Box, context.scratch + plan.box)
     cursor.next = cursor.stop = context.scratch + plan.lines
     for number in range(first, min(first + operands.batch, stop) if plan.nbytes else 0):
-        for side in range(2):
-            operand = operands.dy if side else operands.x
-            start, length = (
-                (channels.first_output, channels.outputs) if side else (channels.first_input, channels.inputs)
-            )
+        for is_dy in range(2):
+            operand, channel, channels = side_of(operands, band, is_dy)
             find_box(operand.cuts, number, box)
-            cursor.stop = _list_lines(operand, context, box, start, length, cursor.stop, cursor.next + plan.nbytes)
+            cursor.stop = _list_lines(operand, context, box, channel, channels, cursor.stop, cursor.next + plan.nbytes)
     cursor.burst = (quotient(cursor.stop - cursor.next, WORD * plan.bursts) + 1) * WORD
 
 

@@ -15,11 +15,12 @@ from convjit.backend.cpu.kernels.gradient.division import Division, divide, shar
 from convjit.backend.cpu.kernels.gradient.operands import (
     Operand,
     Operands,
+    Reading,
     box_of,
     boxes_in_batch,
-    copy_of,
     fit_copies,
     plan_operands,
+    side_of,
     stage_batch,
     staging_cycles,
 )
@@ -138,8 +139,8 @@ def _margins(problem: Problem) -> list[int]:
     return [int(taps > 2) for taps in _longest_pieces(problem)]
 
 
-def _staging(problem: Problem) -> Staging:
-    return Staging(False, problem.sum_dtype, always_copy=True)
+def _reading(problem: Problem) -> Reading:
+    return Reading(Staging(False, problem.sum_dtype, always_copy=True))
 
 
 def _count_slots(problem: Problem) -> int:
@@ -184,14 +185,14 @@ def cost(problem: Problem) -> float:
         * tile.cycles(parts.inputs)
         * tuning.GRADIENT_PRODUCT_CYCLES
         + products * vectors * tuning.FACTOR_CYCLES
-        + staging_cycles(problem, _staging(problem), tiling)
+        + staging_cycles(problem, _reading(problem), tiling)
         + sharing_cycles(problem, parts, tile.width)
     )
 
 
 def plan(problem: Problem) -> Pass:
     (tile, parts, tiling, batch), tables, size = _design(problem), Tables(), problem.sum_dtype.itemsize
-    operands = plan_operands(problem, _staging(problem), tiling, batch, tile.width, tables)
+    operands = plan_operands(problem, _reading(problem), tiling, batch, tile.width, tables)
     pixels, layout = batch * prod(cut.extent for cut in tiling.cuts), format_of(problem, parts, tile.width)
     x_factors, dy_factors = (
         plan_factors(operand, channels * size, pixels, tables)
@@ -239,20 +240,18 @@ def _find_span(cut: Cut, strip: Strip, margin: int, pairs_up: bool, span: Record
 
 
 @helper
-def _survey(plan: _Winograd, context: Context, count: int, channels: Block, repairs: bool) -> None:
+def _survey(plan: _Winograd, context: Context, count: int, band: Band, repairs: bool) -> None:
     """Choose the pairs of each box of a batch, and note its negative cells."""
-    x, dy = plan.operands.x, plan.operands.dy
+    dy = plan.operands.dy
     for index in range(count):
         box, spans = box_of(dy, context, index), item(_Spans, context.scratch + plan.spans, index)
-        pairs_up = not (repairs or plan.is_masked(dy, context, box, channels))
+        pairs_up = not (repairs or plan.is_masked(dy, context, box, band.channels))
         _find_span(dy.cuts.y, box.y, plan.y_margin, pairs_up, spans.y)
         _find_span(dy.cuts.x, box.x, plan.x_margin, pairs_up, spans.x)
         for is_dy in range(2):
-            operand, side, length = (dy, plan.dy, channels.outputs) if is_dy else (x, plan.x, channels.inputs)
-            plan.lower_lows(
-                operand, box_of(operand, context, index), copy_of(operand, context, index), length,
-                side.taps, context.scratch + side.lows, side.factors.pitch,
-            )  # fmt: skip
+            (operand, _, channels), side = side_of(plan.operands, band, is_dy), plan.dy if is_dy else plan.x
+            lows = context.scratch + side.lows
+            plan.lower_lows(operand, box_of(operand, context, index), channels, side.taps, lows, side.factors.pitch)
 
 
 @helper
@@ -262,12 +261,15 @@ def _transform(
     """The factors of a batch. Returns how many pairs and singles along x they have."""
     pairs, singles, target = 0, 0, context.scratch + factors.start
     for index in range(count):
-        spans, copy = item(_Spans, context.scratch + plan.spans, index), copy_of(operand, context, index)
+        spans, box = item(_Spans, context.scratch + plan.spans, index), box_of(operand, context, index)
         paired = spans.x.stop - spans.x.start
-        for z in range(box_of(operand, context, index).z.length):
+        for z in range(box.z.length):
             y = 0
             while y < spans.y.length:
-                is_paired, row = spans.y.start <= y < spans.y.stop, copy + z * operand.z_pitch + y * operand.y_pitch
+                is_paired, row = (
+                    spans.y.start <= y < spans.y.stop,
+                    box.target + z * operand.z_pitch + y * operand.y_pitch,
+                )
                 for number in range(mixing.mixes.length):
                     mix = item(Mix, mixing.mixes.address, number)
                     if mix.is_paired == is_paired:
@@ -317,7 +319,7 @@ def _core_routine() -> SumBoxes:
         for repairs in range(2):
             for start in range(first, stop, plan.operands.batch):
                 count = stage_batch(plan.operands, context, start, stop, band)
-                _survey(plan, context, count, channels, repairs)
+                _survey(plan, context, count, band, repairs)
                 look_ahead(
                     plan.lookahead, plan.operands, context, start + plan.operands.batch, stop, band, rows.upcoming
                 )

@@ -25,12 +25,10 @@ class IsMasked(Protocol):
 class LowerLows(Protocol):
     """`lows` has a row of channels for each tap. They start at zero, and fall if the tap meets a negative cell.
 
-    `taps` has the offset of each in the copy.
+    `taps` has the offset of each in the box's cells.
     """
 
-    def __call__(
-        self, operand: Operand, box: Box, copy: int, channels: int, taps: List, lows: int, pitch: int
-    ) -> None: ...
+    def __call__(self, operand: Operand, box: Box, channels: int, taps: List, lows: int, pitch: int) -> None: ...
 
 
 @helper
@@ -95,11 +93,11 @@ def lows_routine(dtype: np.dtype) -> LowerLows:
 
     new_bound = stack_bytes(VECTOR_BYTES)
 
-    def lower_lows(operand: Operand, box: Box, copy: int, channels: int, taps: List, lows: int, pitch: int) -> None:
+    def lower_lows(operand: Operand, box: Box, channels: int, taps: List, lows: int, pitch: int) -> None:
         cells, bound = operand.source.copy, new_bound()
         for channel in range(0, channels, width):
             # One look at the whole halo spares the taps their own, in channels that are never negative.
-            start, has_looked = copy + channel * size, taps.length == 1
+            start, has_looked = box.target + channel * size, taps.length == 1
             fill(bound, -1)
             for tap in range(taps.length):
                 low = lows + tap * pitch + channel * size
