@@ -25,8 +25,8 @@ from convjit.backend.cpu.microkernels.product import (
     product_routine,
 )
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.link import Packing, Pass
+from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES
 from convjit.backend.cpu.runtime.memory import List, Tables, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
@@ -35,6 +35,7 @@ from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels, outputs_off_padding
+from convjit.backend.cpu.transfer.bundles import plan_bundling
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L2_ROOM
@@ -84,8 +85,12 @@ def _merged_taps(problem: Problem, staging: Staging) -> int:
     return problem.axes[2].kernel if staging.dense else 1
 
 
-def format_for(problem: Problem, tile: ProductTile, staging: Staging) -> Format:
-    return Format.in_runs(problem, tile.width, tile.dot.packed, tile.dot.bundle, _merged_taps(problem, staging))
+def _plan_weights(
+    problem: Problem, tile: ProductTile, staging: Staging, blocks: Sequence[Block], tables: Tables
+) -> Packing:
+    if tile.dot.bundle == 1:
+        return plan_packing(problem, blocks, Format.of(problem, tile.width), tables)
+    return plan_bundling(problem, blocks, tile.width, tile.dot.packed, _merged_taps(problem, staging), tables)
 
 
 def _choose_tile(problem: Problem) -> tuple[ProductTile, Staging]:
@@ -153,7 +158,7 @@ def plan(problem: Problem) -> Pass:
     direct = plan_direct(problem, staging, tiling, tile, blocks, tables, activation, EndTypes.of(problem, finishes))
     data = _Core(direct, Finishing.of(problem, finishes, tile.width, tables))
     core = Core(_core_routine(), tables.add(data))
-    packing = plan_packing(problem, blocks, format_for(problem, tile, staging), tables)
+    packing = _plan_weights(problem, tile, staging, blocks, tables)
     if finishes:
         return plan_forward(left_to_finish(problem), staging, tiling, core, packing, tables, cycles)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
@@ -225,7 +230,7 @@ def plan_direct(
         input_size=staging.dtype.itemsize,
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
-        block_bytes=format_for(problem, tile, staging).nbytes,
+        block_bytes=len(runs) * ceil_div(runs[0].length, tile.dot.bundle) * tile.vectors * VECTOR_BYTES,
         ending=Ending(tables.scratch(tile.partial_bytes(tiling.pixels_per_job))),
     )
 

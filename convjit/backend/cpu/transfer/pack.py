@@ -1,30 +1,26 @@
-"""Lays weights out for a core, in the type that it multiplies, whatever their own type and strides.
+"""Lays weights out for a core, in its sum type, whatever their own type and strides.
 
 The packed memory holds the bias, and then a `Format` for each block of output channels. Lanes beyond a block's last
 channel are zero.
 """
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
-from operator import or_
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing
-from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import List, Tables, clear
-from convjit.backend.cpu.runtime.records import NO_ROUTINE, item, record
+from convjit.backend.cpu.runtime.records import item, record
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
-from convjit.backend.cpu.simd import Value, load, loop, store, unrolled
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.counts import round_up, starts
 from convjit.problem import Problem, View
-from convjit.problem.dtypes import INT32
 
 
 class Dimension(NamedTuple):
@@ -51,16 +47,11 @@ class Transfer(NamedTuple):
 
 
 class Format(NamedTuple):
-    """The byte strides of (KD, KH, KW, input) in a block, whose innermost axis is `width` output channels.
-
-    For a dot product, the rows of each `bundle` of inputs are then interleaved, so that a lane holds its whole bundle.
-    """
+    """The byte strides of (KD, KH, KW, input) in a block, whose innermost axis is `width` output channels."""
 
     strides: tuple[int, ...]
     width: int
     nbytes: int
-    dtype: np.dtype
-    bundle: int = 1
 
     @classmethod
     def of(cls, problem: Problem, width: int, order: Sequence[int] = (0, 1, 2, 3), inputs: int = 0) -> "Format":
@@ -69,20 +60,7 @@ class Format(NamedTuple):
         strides, pitch = [0] * 4, width * problem.sum_dtype.itemsize
         for axis in reversed(order):
             strides[axis], pitch = pitch, pitch * lengths[axis]
-        return cls((*strides,), width, pitch, problem.sum_dtype)
-
-    @classmethod
-    def in_runs(cls, problem: Problem, width: int, dtype: np.dtype, bundle: int, taps: int) -> "Format":
-        """The inputs of `taps` taps along x, one or all, make a run, which zeros fill up to whole bundles."""
-        (depth, rows, columns), row = (axis.kernel for axis in problem.axes), width * dtype.itemsize
-        run = round_up(taps * problem.group_inputs, bundle) * row
-        line = run * columns // taps
-        strides = rows * line, line, run if taps == 1 else problem.group_inputs * row, row
-        return cls(strides, width, depth * rows * line, dtype, bundle)
-
-
-class Interleave(Protocol):
-    def __call__(self, rows: int, nbytes: int) -> None: ...
+        return cls((*strides,), width, pitch)
 
 
 class _Chunk(NamedTuple):
@@ -90,8 +68,6 @@ class _Chunk(NamedTuple):
     packed: int
     raw: int
     clear_bytes: int
-    interleave: Interleave = NO_ROUTINE
-    nbytes: int = 0
 
 
 def packing_of(problem: Problem, steps: Sequence[Step], nbytes: int, *form: object) -> Packing:
@@ -167,9 +143,8 @@ def block_offset(w: View, block: Block) -> int:
 
 def plan_block(problem: Problem, block: Block, layout: Format, inputs: int, tables: Tables) -> Transfer:
     assert problem.w is not None
-    dimensions = block_dimensions(problem.w, block, layout, inputs, layout.dtype.itemsize)
-    via = problem.operand_dtype if layout.bundle == 1 else layout.dtype
-    return plan_transfer(problem.w, dimensions, layout.dtype, via, tables)
+    dimensions = block_dimensions(problem.w, block, layout, inputs, problem.sum_dtype.itemsize)
+    return plan_transfer(problem.w, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
 
 
 def plan_copy(problem: Problem, raw: View, dimensions: Sequence[Dimension], tables: Tables, offset: int = 0) -> Step:
@@ -196,14 +171,14 @@ def plan_packing(problem: Problem, blocks: Sequence[Block], layout: Format, tabl
     steps, start = plan_bias(problem, tables), bias_bytes(problem)
     if problem.w is None:
         return packing_of(problem, steps, start)
-    padded = blocks[0].outputs < layout.width or problem.group_inputs % layout.bundle > 0
-    inputs = problem.group_inputs if padded or layout.bundle > 1 else _inputs_per_job(problem)
+    padded = blocks[0].outputs < layout.width
+    inputs = problem.group_inputs if padded else inputs_per_job(problem)
     copy = plan_block(problem, blocks[0], layout, inputs, tables)
     steps.append(_block_jobs(problem.w, blocks, layout, inputs, copy, start, padded, tables))
     return packing_of(problem, steps, start + len(blocks) * layout.nbytes, layout, blocks[0])
 
 
-def _inputs_per_job(problem: Problem) -> int:
+def inputs_per_job(problem: Problem) -> int:
     return min(problem.group_inputs, max(tuning.PACKED_ROWS_PER_JOB // problem.taps, tuning.LEAST_PACKED_INPUTS))
 
 
@@ -224,8 +199,6 @@ def _block_jobs(
             packed=start + number * layout.nbytes + first * layout.strides[3],
             raw=block_offset(w, block) + first * w.strides[4],
             clear_bytes=layout.nbytes if clears else 0,
-            interleave=interleave_routine(layout.dtype, layout.width) if layout.bundle > 1 else NO_ROUTINE,
-            nbytes=layout.nbytes,
         )
         for number, block in enumerate(blocks)
         for first in starts(w.shape[4], inputs)
@@ -260,31 +233,5 @@ def _pack_routine() -> Job:
         packed = context.shared + chunk.packed
         clear(packed, chunk.clear_bytes)
         transfer(record(Transfer, chunk.transfer), context, chunk.raw, packed)
-        if chunk.interleave:
-            chunk.interleave(packed, chunk.nbytes)
 
     return pack
-
-
-@routine
-def interleave_routine(dtype: np.dtype, width: int) -> Interleave:
-    """In place, for rows of `width` weights."""
-    size, count = dtype.itemsize, lanes(INT32)
-
-    @unrolled
-    def interleave_bundles(rows: Value, nbytes: Value) -> None:
-        for start in loop(rows, rows + nbytes, width * INT32.itemsize):
-            columns = [
-                [
-                    load(start + (row * width + first) * size, dtype, count).cast("zext", INT32) << 8 * size * row
-                    for row in range(INT32.itemsize // size)
-                ]
-                for first in range(0, width, count)
-            ]
-            for number, column in enumerate(columns):
-                store(start + number * VECTOR_BYTES, reduce(or_, column))
-
-    def interleave(rows: int, nbytes: int) -> None:
-        interleave_bundles(rows, nbytes)
-
-    return interleave
