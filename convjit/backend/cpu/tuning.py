@@ -80,6 +80,7 @@ WINOGRAD_INPUT_CHUNK = 32  # input channels that one packing job transforms
 WINOGRAD_TILES_PER_JOB = 24
 RESIDENT_TILES_PER_JOB = 3  # at least, if the weights stay in the cache
 STREAMED_TILES_PER_BATCH = 8  # at least, if they do not
+PATCHES_THAT_HIDE_WEIGHTS = 32  # fewer are multiplied faster than distant weights arrive
 MOST_TILES_PER_BATCH = 12
 
 # The depthwise kernel
@@ -356,10 +357,13 @@ PRODUCT_SUM_CYCLES = 2.1
 PIXEL_CYCLES = 0.62
 WINOGRAD_PRODUCT_CYCLES = 0.91  # Winograd
 INPUT_TRANSFORM_CYCLES = 4.5  # for a vector at one point
+BFLOAT16_TRANSFORM_CYCLES = 2.6
 OUTPUT_TRANSFORM_CYCLES = 2.9
 PATCH_CYCLES = 8.7
 TRANSFORMED_WEIGHT_CYCLES = 0.023  # for a byte
+SPILLED_WEIGHT_CYCLES = 0.07  # in addition, if the transformed weights outgrow the cache
 STREAMED_WEIGHT_CYCLES = 0.018
+AWAITED_WEIGHT_CYCLES = 0.08  # for a byte from beyond the last-level cache
 SPILLED_PATCH_CYCLES = 0.12  # for a transformed byte, if a batch outgrows the cache
 INNER_PRODUCT_CYCLES = 0.79  # inner products: for each that its tile should take
 INNER_RUN_CYCLES = 0.49  # for one pixel of a tile

@@ -87,7 +87,8 @@ def packing_cycles(problem: Problem, rows: float, outputs: int = 0, dtype: np.dt
     nbytes = cells * (dtype or problem.sum_dtype).itemsize
     reading = nbytes * tuning.WEIGHT_BYTE_CYCLES + max(nbytes - tuning.L2_ROOM, 0) * tuning.DISTANT_BYTE_CYCLES
     uncached = max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0) * tuning.UNCACHED_BYTE_CYCLES
-    return reading if problem.reuses_weights else reading + nbytes * tuning.PACKED_BYTE_CYCLES + uncached
+    packing = cells * problem.sum_dtype.itemsize * tuning.PACKED_BYTE_CYCLES  # narrow weights take two moves
+    return reading if problem.reuses_weights else reading + packing + uncached
 
 
 def plan_transfer(

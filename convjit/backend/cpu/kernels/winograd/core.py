@@ -150,7 +150,8 @@ def cost(size: int, problem: Problem) -> float:
     points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
     inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
     output_vectors = points * round_up(problem.group_outputs, tile.width) / width
-    transforms = slots * ceil_div(inputs, width) * tuning.INPUT_TRANSFORM_CYCLES
+    per_input = tuning.INPUT_TRANSFORM_CYCLES if tile.dot.bundle == 1 else tuning.BFLOAT16_TRANSFORM_CYCLES
+    transforms = slots * ceil_div(inputs, width) * per_input
     transforms = (transforms + output_vectors * tuning.OUTPUT_TRANSFORM_CYCLES) * (2 + size / 2) / 3
     products = tile.cycles(problem.group_outputs) * slots * inputs / tile.dot.bundle * tuning.WINOGRAD_PRODUCT_CYCLES
     blocks = blocks_in_groups(problem, tile.width)
@@ -160,13 +161,16 @@ def cost(size: int, problem: Problem) -> float:
     streamed = (
         0 if _is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
     )
+    waiting = max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0) * max(1 - patches / tuning.PATCHES_THAT_HIDE_WEIGHTS, 0)
+    transforming = nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES + max(nbytes - L2_ROOM, 0) * tuning.SPILLED_WEIGHT_CYCLES
     patch_bytes = slots * inputs * tile.dot.staged.itemsize
     batch_bytes = patch_bytes * min(patches, tile.rows * (1 if _is_resident(problem, nbytes) else _STREAMED))
     transforms += patch_bytes * max(1 - L2_ROOM / batch_bytes, 0) * tuning.SPILLED_PATCH_CYCLES
     return (
         patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
         + streamed
-        + (not problem.reuses_weights) * nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES
+        + waiting * tuning.AWAITED_WEIGHT_CYCLES
+        + (not problem.reuses_weights) * transforming
         + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, finishes)
         + packing_cycles(problem, slots, len(blocks) * tile.width, tile.dot.packed)
     )
