@@ -133,3 +133,18 @@ def test_a_shortcut_overflows_only_where_a_direct_sum_would(target):
         arguments = case.arguments(lambda rng, shape, _: rng.choice([-1.0, 1.0], shape))
         arguments |= {"x": arguments["x"] * np.float32(3e38), "dy": arguments["dy"] / 4096}
         assert_matches_reference(target.run(case.function, **arguments), case, arguments)
+
+
+def test_bfloat16_is_exact_on_rows_of_any_length(target):
+    """A dot product takes two pixels at once, and must leave out an infinite cell beyond the last of an odd row."""
+    cases = [
+        gradient((4, columns), kernel, *channels, dtype="bfloat16", stride=stride, layout=layout, padding=padding)
+        for columns, layout in ((9, "channels_last"), (10, "channels_last"), (11, "channels_first"))
+        for kernel, stride, padding in (((1, 1), 1, 0), ((3, 3), 1, 1), ((2, 3), 2, 0), ((1, 2), 3, 0))
+        for channels in ((1, 3, 20), (1, 21, 20), (20, 1, 1))
+    ]
+    for case in taken(target, cases):
+        arguments = case.arguments(lambda rng, shape, _: rng.integers(-24, 25, shape) / 4)
+        x = arguments["x"] if case.options["layout"] == "channels_last" else np.moveaxis(arguments["x"], 1, -1)
+        x[0, 0, -1, 0] = x[0, 0, -2, 1] = np.inf
+        assert_same(target.run(case.function, **arguments), REFERENCE.run(case.function, **arguments), case)

@@ -288,6 +288,7 @@ WINOGRAD_GRADIENT_BLOCK = 64  # these two leave room in the chain of additions f
 WINOGRAD_GRADIENT_BATCHES = 24
 GRADIENT_PRODUCT_CYCLES = 1.0  # for each that its tile should take
 PLANAR_GRADIENT_SLOWDOWN = 1.5
+BUNDLE_CYCLES = 3  # for a vector
 PARTIAL_BYTE_CYCLES = 0.1
 GRADIENT_TAP_CYCLES = 0.5  # these three are the depthwise core's
 GRADIENT_PIXEL_CYCLES = 2

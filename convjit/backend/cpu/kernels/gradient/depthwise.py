@@ -32,14 +32,14 @@ from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address, clear
 from convjit.backend.cpu.runtime.records import WORD, item, size_of
 from convjit.backend.cpu.runtime.schedule import Context
-from convjit.backend.cpu.simd import Value, load, loop, multiply_add, prefetch, store, unrolled, when, word
+from convjit.backend.cpu.simd import Value, convert, load, loop, multiply_add, prefetch, store, unrolled, when, word
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div, split_taps
 from convjit.problem import Problem
-from convjit.problem.dtypes import longest_chain
+from convjit.problem.dtypes import is_bfloat16, longest_chain
 
 _LONGEST = 2 * tuning.SHORT_POSITIONS
 _MOST_TAPS = REGISTERS - _LONGEST - 3
@@ -56,6 +56,7 @@ class _Shape(NamedTuple):
     """All that the code of a tile depends on, besides its length."""
 
     dtype: np.dtype
+    cell_dtype: np.dtype
     group: tuple[int, int]
     stride: int
     pieces: tuple[int, ...]  # the taps of each section of the terms
@@ -117,7 +118,9 @@ def _design(problem: Problem) -> tuple[Staging, Division, Tiling, int]:
     """The last is the most boxes in a stretch, to whose sums each tile adds once."""
     dtype, x, width = problem.sum_dtype, problem.x, lanes(problem.sum_dtype)
     copies = problem.y.shape[4] < width or problem.taps > tuning.MANY_TAPS
-    staging, rows = Staging(False, dtype, always_copy=copies), problem.taps * problem.group_inputs
+    widens = is_bfloat16(problem.operand_dtype) and x.dtype == problem.operand_dtype and not copies
+    staging = Staging(False, x.dtype if widens and x.strides[4] == x.dtype.itemsize else dtype, always_copy=copies)
+    rows = problem.taps * problem.group_inputs
     blocks = tuning.DEPTHWISE_SUM_BYTES // (rows * VECTOR_BYTES)
     if problem.taps > tuning.MANY_TAPS:
         blocks = 1
@@ -173,7 +176,7 @@ def plan(problem: Problem) -> Pass:
     terms = tables.list([term for section in sections.values() for term in section]).address
     edges = [terms + count * size_of(_Term) for count in accumulate(map(len, sections.values()), initial=0)]
     group = problem.group_inputs, problem.group_outputs
-    shape = _Shape(problem.sum_dtype, group, 1 if x.is_sparse else x.cell_stride, (*sections,))
+    shape = _Shape(problem.sum_dtype, staging.dtype, group, 1 if x.is_sparse else x.cell_stride, (*sections,))
     stop_row, row_pitch = z.window * y.halo * x.halo * WORD - (y.halo - y.window) * x.halo * WORD, x.halo * WORD
     new_rows = min(y.cell_stride, y.window) if staging.reads_in_place(problem) else 0
     distances = (_LONGEST * x.subgrids * pitch for pitch in (problem.x.strides[3] * x.stride, problem.y.strides[3]))
@@ -193,8 +196,8 @@ def plan(problem: Problem) -> Pass:
 
 @routine
 def _tile_routine(shape: _Shape, positions: int) -> _AddTile:
-    dtype, group, stride, pieces = shape
-    width, size = lanes(dtype), dtype.itemsize
+    dtype, cell_dtype, group, stride, pieces = shape
+    width, size = lanes(dtype), cell_dtype.itemsize
 
     def slide(read: Callable[[int], Value], gradients: list[Value], taps: int) -> list[Value]:
         sums: dict[int, Value] = {}
@@ -210,14 +213,16 @@ def _tile_routine(shape: _Shape, positions: int) -> _AddTile:
         edges: Value, x_entries: Value, x_start: Value, dy_entries: Value, dy_start: Value,
         sums: Value, tap_pitch: Value, input_pitch: Value,
     ) -> None:  # fmt: skip
-        gradients = [load(word(dy_entries, position) + dy_start, dtype, width) for position in range(positions)]
+        gradients = [convert(load(word(dy_entries, n) + dy_start, cell_dtype, width), dtype) for n in range(positions)]
         for section, taps in enumerate(pieces):
             for term in loop(word(edges, section), word(edges, section + 1), size_of(_Term)):
                 entries, row = x_entries + word(term, 0), sums + word(term, 1)
                 for number in range(group[0]):
 
                     def read(cell: int, entries: Value = entries, number: int = number) -> Value:
-                        return load_grouped(word(entries, cell) + x_start, dtype, group, number, width)
+                        return convert(
+                            load_grouped(word(entries, cell) + x_start, cell_dtype, group, number, width), dtype
+                        )
 
                     for tap, value in enumerate(slide(read, gradients, taps)):
                         total = row + input_pitch * number + tap_pitch * tap

@@ -32,6 +32,7 @@ from convjit.backend.cpu.kernels.gradient.tile import (
     tile_routine,
 )
 from convjit.backend.cpu.kernels.gradient.upcoming import Lookahead, look_ahead, plan_lookahead
+from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
@@ -45,7 +46,7 @@ from convjit.backend.cpu.tiling.rows import Row
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div
 from convjit.problem import Problem
-from convjit.problem.dtypes import is_float, longest_chain
+from convjit.problem.dtypes import is_bfloat16, is_float, longest_chain
 
 
 class _Design(NamedTuple):
@@ -61,6 +62,7 @@ class _Direct(NamedTuple):
     operands: Operands
     lookahead: Lookahead
     steps: Steps
+    pixel_bytes: int  # of a row of dy
     add_terms: AddTerms
     terms: List
     blocks: int
@@ -89,9 +91,12 @@ def _design(planar: bool, problem: Problem) -> _Design:
         pixels = int(np.clip(tuning.GRADIENT_BATCH_BYTES / pixel_bytes, tuning.LEAST_GRADIENT_PIXELS, pixels))
     tiling, run = share_boxes(problem, division, fit_copies(cuts, pixels, cell_bytes)), merged * division.inputs
     batch = boxes_in_batch(tiling, pixels, cell_bytes)
-    # A block with fewer outputs than lanes would read beyond dy.
-    reading = Reading(staging, (True, problem.group_outputs >= width))
-    return _Design(make_tile(run, problem.group_outputs), run, reading, division, tiling, batch)
+    tile, staged = make_tile(run, problem.group_outputs), Dot.of(problem).staged
+    if is_bfloat16(staged) and not planar:
+        tile, reading = tile._replace(bundled=staged), Reading(staging._replace(dtype=staged), (True, True), True)
+    else:  # a block with fewer outputs than lanes would read beyond dy
+        reading = Reading(staging, (True, problem.group_outputs >= width))
+    return _Design(tile, run, reading, division, tiling, batch)
 
 
 def cost(planar: bool, problem: Problem) -> float:
@@ -108,9 +113,10 @@ def cost(planar: bool, problem: Problem) -> float:
 
 def plan(planar: bool, problem: Problem) -> Pass:
     (tile, run, reading, division, tiling, batch), tables = _design(planar, problem), Tables()
+    step = lanes(tile.dtype) if planar else 2 if reading.bundles else 1
     # A stretch's sum has three levels: a block of steps along the rows, the blocks of a batch, and the batches.
     chain, cuts = longest_chain(tile.dtype) - (5 if planar else 1), tiling.cuts  # 4 are for the sum across the lanes
-    rows, row_steps = batch * cuts.z.extent * cuts.y.extent, ceil_div(cuts.x.extent, lanes(tile.dtype) if planar else 1)
+    rows, row_steps = batch * cuts.z.extent * cuts.y.extent, ceil_div(cuts.x.extent, step)
     block = rows * row_steps
     if is_float(tile.dtype):  # whole rows, where that leaves blocks nearly as long
         block = max(chain * 3 // 4 // row_steps * row_steps, chain * 5 // 8)
@@ -122,7 +128,7 @@ def plan(planar: bool, problem: Problem) -> Pass:
         plan_operands(problem, reading, tiling, batch, tile.width, tables),
         format_of(problem, division, tile.width),
     )
-    copy, dy = operands.x.source.copy, operands.dy
+    copy, dy = operands.x.cells, operands.dy
     kz, ky, kx, inputs = indices = np.ix_(*map(range, (*(axis.kernel for axis in problem.axes), division.inputs)))
     along_x = np.array(Row.along(problem.axes[2], 1).starts(cuts.x.halo, copy.x))[kx] if planar else kx * copy.x
     reads = kz * copy.z + ky * copy.y + along_x + inputs * copy.channel
@@ -131,7 +137,8 @@ def plan(planar: bool, problem: Problem) -> Pass:
     data = _Direct(
         operands=operands,
         lookahead=plan_lookahead(problem, division.band_blocks * len(terms) * max(rows, blocks), tables),
-        steps=Steps(operands.x.x_pitch, dy.x_pitch, dy.source.copy.channel, block),
+        steps=Steps(operands.x.x_pitch, dy.x_pitch, dy.cells.channel, block),
+        pixel_bytes=dy.cells.x // (2 if reading.bundles else 1),
         add_terms=tile_routine(tile, compensated),
         terms=tables.list(terms),
         blocks=tables.list(division.blocks).address,
@@ -156,14 +163,14 @@ def _core_routine() -> SumBoxes:
                     for y in range(box.y.length):
                         x_row = box.target + z * x.z_pitch + y * x.y_pitch
                         dy_row = dy_box.target + z * dy.z_pitch + y * dy.y_pitch
-                        add_row(rows, x_row, dy_row, box.x.length * dy.source.copy.x)
+                        add_row(rows, x_row, dy_row, box.x.length * plan.pixel_bytes)
             look_ahead(plan.lookahead, plan.operands, context, start + plan.operands.batch, stop, band, rows.upcoming)
             for number in range(band.first_block, band.stop_block):
                 block = item(Block, plan.blocks, number)
                 plan.add_terms(
                     plan.terms, rows,
-                    (block.first_input - channels.first_input) * x.source.copy.channel,
-                    (block.first_output - channels.first_output) * dy.source.copy.channel,
+                    (block.first_input - channels.first_input) * x.cells.channel,
+                    (block.first_output - channels.first_output) * dy.cells.channel,
                     sums + (number - band.first_block) * plan.block_bytes, start > first,
                 )  # fmt: skip
 

@@ -6,10 +6,11 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.gradient.bundles import BundleBox, Bundling, bundle_routine, plan_bundling
 from convjit.backend.cpu.runtime.jit import helper
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables
-from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, size_of
+from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, locate
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
@@ -17,6 +18,7 @@ from convjit.backend.cpu.tiling.jobs import Tiling, fit_box
 from convjit.backend.cpu.transfer.costs import stage_cycles
 from convjit.backend.cpu.transfer.gather import Source
 from convjit.backend.cpu.transfer.stage import Stage, Staging, plan_source, stage_routine, table_entries
+from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 
@@ -26,15 +28,19 @@ class Reading(NamedTuple):
 
     staging: Staging
     borrows: tuple[bool, bool] = (False, False)
+    bundles: bool = False
 
 
 class Operand(NamedTuple):
-    """After staging, a box's cells start at its `target`, with the strides of `source.copy`."""
+    """After staging, a box's cells start at its `target`, and have the strides `cells`."""
 
     cuts: Cuts
     stage: Stage  # unless it is lent
     source: Source
-    z_pitch: int  # these three are the bytes from one output's first cell to the next's
+    bundle: BundleBox  # for a dot product
+    bundling: int
+    cells: Strides
+    z_pitch: int  # these three are the bytes from one output's first cell to the next's, or from a tile's step
     y_pitch: int
     x_pitch: int
     boxes: int  # these three are scratch
@@ -101,6 +107,15 @@ def staging_cycles(problem: Problem, reading: Reading, tiling: Tiling) -> float:
     for side in _sides(problem, reading, tiling):
         distinct = max(round(side.problem.x.shape[4] / side.tiling.inputs_per_job), 1)
         once = 0 if side.is_lent else stage_cycles(side.problem, side.staging, side.tiling.cuts, distinct)
+        if reading.bundles:
+            vectors = distinct * ceil_div(side.tiling.inputs_per_job, lanes(problem.sum_dtype))
+            cells = problem.batch * prod(cut.subgrids * cut.strips * cut.mean_halo for cut in side.tiling.cuts)
+            once += (
+                cells
+                * vectors
+                * min(side.tiling.cuts.x.window / side.tiling.cuts.x.cell_stride / 2, 1)
+                * tuning.BUNDLE_CYCLES
+            )
         cycles += once * len(tiling.bands) / distinct
     return cycles
 
@@ -115,14 +130,19 @@ def plan_operands(
         if is_lent:
             spaced = (stride * cut.spacing for stride, cut in zip(source.strides[1:4], tiling.cuts, strict=True))
             source = source._replace(copy=Strides(0, *spaced, source.strides.channel))
-        z, y, x = (pitch * cut.cell_stride for pitch, cut in zip(source.copy[1:4], tiling.cuts, strict=True))
+        bundling = plan_bundling(tiling, staging.dense, batch, width, tables) if reading.bundles else None
+        cells = bundling.strides if bundling else source.copy
+        z, y, x = (pitch * cut.cell_stride for pitch, cut in zip(cells[1:4], tiling.cuts, strict=True))
         return Operand(
             cuts=tiling.cuts,
             stage=NO_ROUTINE if is_lent else stage_routine(problem, staging),
             source=source,
+            bundle=bundle_routine() if bundling else NO_ROUTINE,
+            bundling=tables.add(bundling) if bundling else 0,
+            cells=cells,
             z_pitch=z,
             y_pitch=y,
-            x_pitch=VECTOR_BYTES if staging.planar else x,
+            x_pitch=VECTOR_BYTES if staging.planar else bundling.kept * cells.x if bundling else x,
             boxes=tables.scratch(batch * size_of(Box)),
             table=tables.scratch(table_entries(staging.planar, tiling) * WORD),
             copies=tables.scratch(batch * source.copy.image + width * staging.dtype.itemsize if source.gather else 0),
@@ -170,5 +190,10 @@ def stage_batch(operands: Operands, context: Context, first: int, stop: int, ban
                 operand.stage(operand.source, context, box, channel, channels, box.target)
             else:
                 box.target = corner_of(operand.source, context, box, channel)
+            if operand.bundle:
+                bundling = record(Bundling, operand.bundling)
+                bundles = context.scratch + bundling.start + count * bundling.strides.image
+                operand.bundle(bundling, box, operand.source.copy, channels, bundles)
+                box.target = bundles
             count += is_dy
     return count

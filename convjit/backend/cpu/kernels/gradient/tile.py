@@ -28,9 +28,11 @@ from convjit.backend.cpu.simd import (
     when,
     word,
 )
+from convjit.backend.cpu.simd.dot import dot_add
 from convjit.backend.cpu.simd.reductions import across_lanes
 from convjit.backend.cpu.simd.summation import Totals
 from convjit.counts import covered
+from convjit.problem.dtypes import INT32
 
 
 class PixelRow(NamedTuple):
@@ -73,6 +75,7 @@ class GradientTile(NamedTuple):
     dtype: np.dtype
     reads: int  # which are adjacent, unless it is planar
     columns: int  # vectors of dy
+    bundled: np.dtype | None = None  # for a dot product, the type of which a lane holds two pixels
 
     @classmethod
     def for_channels(cls, dtype: np.dtype, run: int, outputs: int) -> "GradientTile":
@@ -96,6 +99,7 @@ class GradientTile(NamedTuple):
         slots = max(self.reads * self.columns, tuning.SUMS_TO_HIDE_LATENCY)
         if self.planar:
             slots = max(slots, 2 * self.reads + self.columns) * tuning.PLANAR_GRADIENT_SLOWDOWN / lanes(self.dtype)
+        slots /= 1 if self.bundled is None else 2
         return slots / tuning.MULTIPLY_ADDS_PER_CYCLE / self.reads * covered(run, self.reads)
 
     def terms(self, run: int, reads: np.ndarray, targets: np.ndarray, spare: int) -> np.ndarray:
@@ -131,13 +135,26 @@ def add_row(rows: Record, x: int, dy: int, dy_bytes: int) -> None:
 
 @routine
 def tile_routine(tile: GradientTile, compensated: bool) -> AddTerms:
-    planar, dtype, reads, columns = tile
+    planar, dtype, reads, columns, bundled = tile
     width, size, term_bytes = lanes(dtype), dtype.itemsize, 2 * reads * WORD
+
+    def read_vector(address: Value, count: Value | None) -> Value:
+        """A last step that is not whole has `count` pixels."""
+        return as_factor(load(address, dtype, width, count if planar else None), count)
+
+    def as_factor(vector: Value, count: Value | None) -> Value:
+        if bundled is None:
+            return vector
+        return (vector if count is None else vector.viewed(INT32) & 0xFFFF).viewed(bundled)
 
     def operands(x: Value, offsets: list[Value], count: Value | None) -> Iterator[Value]:
         """One at a time, so that each is used before the next is loaded."""
         for read, offset in enumerate(offsets):
-            yield load(x + offset, dtype, width, count) if planar else splat(load(x + read * size, dtype), width)
+            yield (
+                read_vector(x + offset, count)
+                if planar
+                else as_factor(splat(load(x + read * size, dtype), width), count)
+            )
 
     def places(term: Value, target: Value) -> list[Value]:
         starts = [target + word(term, reads + read) for read in range(reads)]
@@ -152,10 +169,10 @@ def tile_routine(tile: GradientTile, compensated: bool) -> AddTerms:
 
         def add_pixels(x: Value, dy: Value, count: Value | None) -> None:
             pitch = column_pitch if planar else dy.like(VECTOR_BYTES)
-            gradients = [load(dy + pitch * column, dtype, width, count) for column in range(columns)]
+            gradients = [read_vector(dy + pitch * column, count) for column in range(columns)]
             for value, row in zip(operands(x, offsets, count), sums, strict=True):
                 for gradient, total in zip(gradients, row, strict=True):
-                    total.value = multiply_add(value, gradient, total.value)
+                    total.value = (multiply_add if bundled is None else dot_add)(value, gradient, total.value)
 
         for place in () if planar else places(term, target):
             prefetch(place, to_write=True)
@@ -168,13 +185,13 @@ def tile_routine(tile: GradientTile, compensated: bool) -> AddTerms:
                 totals.carry()
             x = Register(word(row, 0) + x_start + (0 if planar else offsets[0]))
             first, nbytes = word(row, 1) + dy_start, word(row, 2)
-            whole = nbytes & -VECTOR_BYTES if planar else nbytes
-            for dy in loop(first, first + whole, dy_pitch):
-                add_pixels(x.value, dy, None)
-                x.value += x_pitch
-            if planar:
-                with when(whole < nbytes):
-                    add_pixels(x.value, first + whole, (nbytes - whole) // size)
+            stop, dy = first + nbytes, Register(first)
+            for _ in loop(first, stop - dy_pitch + 1, dy_pitch):
+                add_pixels(x.value, dy.value, None)
+                x.value, dy.value = x.value + x_pitch, dy.value + dy_pitch
+            if planar or bundled is not None:
+                with when(dy.value < stop):
+                    add_pixels(x.value, dy.value, (stop - dy.value) // size)
         with when(in_blocks > 0):
             totals.settle()
         values = [across_lanes(total.value) if planar else total.value for total in registers]
