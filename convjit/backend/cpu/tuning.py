@@ -286,16 +286,16 @@ MOST_WINOGRAD_GRADIENT_TAPS = 256
 WINOGRAD_GRADIENT_PATCHES = 80  # in a batch
 WINOGRAD_GRADIENT_BLOCK = 64  # these two leave room in the chain of additions for the transforms
 WINOGRAD_GRADIENT_BATCHES = 24
-GRADIENT_PRODUCT_CYCLES = 1.0  # for each that its tile should take
-PLANAR_GRADIENT_SLOWDOWN = 1.5
+GRADIENT_PRODUCT_CYCLES = 1.09  # for each that its tile should take
+PLANAR_GRADIENT_SLOWDOWN = 1.65
 BUNDLE_CYCLES = 3  # for a vector
-PARTIAL_BYTE_CYCLES = 0.1
-GRADIENT_TAP_CYCLES = 0.5  # these three are the depthwise core's
-GRADIENT_PIXEL_CYCLES = 2
-GRADIENT_SUM_CYCLES = 1
-FACTOR_CYCLES = 3  # these three are Winograd's: to make a vector of factors,
+PARTIAL_BYTE_CYCLES = 0.12
+GRADIENT_TAP_CYCLES = 0.54  # these three are the depthwise core's
+GRADIENT_PIXEL_CYCLES = 5
+GRADIENT_SUM_CYCLES = 1.2
+FACTOR_CYCLES = 3.9  # these three are Winograd's: to make a vector of factors,
 SLOT_STEPS = 4  # and, in steps of the tile, to add to a slot and to gather it
-GATHER_STEPS = 6
+GATHER_STEPS = 9
 
 # Formulas and moments
 STREAMED_VECTOR_CYCLES = 3  # to read or write one that is in the second-level cache or beyond
