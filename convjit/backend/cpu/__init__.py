@@ -87,7 +87,8 @@ def prefers_one_pass(problem: Problem) -> bool:
     passes = [*map(simplify, lowering.lower(problem, -1, lambda _: False))]
     small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
     slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
-    return min(costs) < slowdown * sum(map(_phase_cycles, passes)) + (len(passes) - 1) * tuning.PASS_CYCLES
+    cycles = slowdown * sum(map(_phase_cycles, passes))
+    return min(costs) < cycles + (len(passes) - 1) * tuning.PASS_CYCLES[cycles > 2 * tuning.CYCLES_PER_THREAD]
 
 
 def _phase_cycles(phase: Problem) -> float:

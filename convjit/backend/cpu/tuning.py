@@ -87,7 +87,6 @@ MOST_TILES_PER_BATCH = 12
 MOST_GROUP_INPUTS = 8
 LONGEST_DEPTHWISE_POOL = 3
 NARROWEST_VECTOR = 4  # lanes
-TAPS_THAT_REPAY_WIDTH = 16
 MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
 MOST_DEPTHWISE_ROWS = 64
@@ -225,12 +224,13 @@ STENCIL_CACHED_BYTES = 2 * L2_BYTES  # a larger volume is read as more streams t
 
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
-PASS_CYCLES = 2500  # to start each further one of the passes that it would take instead
+PASS_CYCLES = 600, 2500  # to start each further one of the passes that it would take instead: small ones, and others
 GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
 GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
 REREAD_BYTES_PER_CYCLE = 40  # of dy, which each such pass reads
 SPACED_WEIGHT_CYCLES = 2  # to pack one, where such a pass has no two side by side
 MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
+SPILLED_MATRIX_CYCLES = 0.4  # for a byte of weights, if the matrix that they are packed through outgrows the cache
 LEAST_SLAB_COLUMNS = 256
 SLAB_VECTORS = 4
 SCATTER_JOB_PIXELS = 64, 4096  # of dy: the least and the most

@@ -12,12 +12,12 @@ from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Te
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import List, Tables
+from convjit.backend.cpu.runtime.memory import List, Tables, get
 from convjit.backend.cpu.runtime.records import WORD, item
 from convjit.backend.cpu.runtime.schedule import Context, place
-from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups, fitting_lanes
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
+from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, is_distant, limit_by_halos, plan_jobs
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
@@ -27,6 +27,16 @@ from convjit.problem.activations import activation_name
 from convjit.problem.dtypes import is_bfloat16
 
 _MOST_TAPS = REGISTERS - 2 * tuning.SHORT_POSITIONS - 1
+
+
+class _Ahead(NamedTuple):
+    """Where a tile finds the cells of the next row to prefetch, in bytes."""
+
+    entry: int = 0  # from the tile's first to one in the last row of its window
+    inputs: int = 0  # from the cell that is listed there
+    input_pitch: int = 0
+    results: int = 0  # from the tile's target
+    result_pitch: int = 0
 
 
 class _Depthwise(NamedTuple):
@@ -41,6 +51,7 @@ class _Depthwise(NamedTuple):
     entry_pitches: Entries
     adds_bias: bool
     slopes: int
+    ahead: _Ahead
 
 
 def groups_fit_vectors(problem: Problem) -> str | None:
@@ -65,15 +76,7 @@ def declines(problem: Problem) -> str | None:
 
 
 def _width(problem: Problem) -> int:
-    """Narrower vectors, if that lets fewer channels than a whole one holds be used in place.
-
-    With many taps, one part-filled vector of copied channels is faster than two narrower ones.
-    """
-    width, channels = lanes(problem.sum_dtype), problem.y.shape[4]
-    widest = 2 * channels - 1 if problem.taps >= tuning.TAPS_THAT_REPAY_WIDTH else channels
-    while width > max(widest, tuning.NARROWEST_VECTOR):
-        width //= 2
-    return width
+    return fitting_lanes(problem.y.shape[4], problem.sum_dtype)
 
 
 def _short_tile(problem: Problem) -> int:
@@ -81,7 +84,7 @@ def _short_tile(problem: Problem) -> int:
 
 
 def _staging(problem: Problem) -> Staging:
-    copies = problem.y.shape[4] < _width(problem) or (problem.taps > tuning.MANY_TAPS and _short_tile(problem) > 1)
+    copies = problem.taps > tuning.MANY_TAPS and _short_tile(problem) > 1
     as_it_is = Staging(planar=False, dtype=problem.x.dtype, always_copy=copies)
     widens = is_bfloat16(problem.x.dtype) and as_it_is.reads_in_place(problem)  # which costs less than a copy
     return as_it_is if widens else as_it_is._replace(dtype=problem.sum_dtype)
@@ -91,7 +94,7 @@ def _finishes(problem: Problem) -> bool:
     """The last tile of a pixel steps back, and would finish cells twice if a residual or x were the result."""
     reads_result = problem.residual is not None or place(problem.x) == place(problem.y)
     converts = is_bfloat16(problem.y.dtype)
-    return can_finish(problem, converts) and not reads_result and problem.y.shape[4] >= _width(problem)
+    return can_finish(problem, converts) and not reads_result
 
 
 def cost(problem: Problem) -> float:
@@ -111,7 +114,7 @@ def cost(problem: Problem) -> float:
     return (
         len(blocks) * (positions * per_position + tiles * terms * tuning.DEPTHWISE_TERM_CYCLES)
         + tiles * len(tiling.bands) * tuning.SLIDE_CYCLES
-        + forward_cycles(problem, staging, tiling, width - blocks[0].outputs, _finishes(problem))
+        + forward_cycles(problem, staging, tiling, 0, _finishes(problem))
         + packing_cycles(problem, problem.taps)
     )
 
@@ -143,6 +146,24 @@ def _tiling(problem: Problem, staging: Staging, blocks: list[Block], cycles: flo
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, bands)
 
 
+def _plan_ahead(problem: Problem, cuts: Cuts) -> _Ahead:
+    z, y, x = cuts
+    if not is_distant(problem) or y.outputs == 1 or y.cell_stride > 1 or x.cell_stride > 1:
+        return _Ahead()
+    # The first cells of a row may be padding, whose addresses say nothing.
+    entry, pitch = (
+        (((z.window - 1) * y.halo + y.window - 1) * x.halo + x.window - 1) * WORD,
+        problem.x.strides[3] * x.spacing,
+    )
+    return _Ahead(
+        entry,
+        problem.x.strides[2] * y.spacing,
+        pitch,
+        problem.y.strides[2] * y.subgrids,
+        problem.y.strides[3] * x.subgrids,
+    )
+
+
 def plan(problem: Problem) -> Pass:
     dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
     width, size = _width(problem), dtype.itemsize
@@ -171,7 +192,9 @@ def plan(problem: Problem) -> Pass:
     finishes = _finishes(problem)
     if finishes:
         tile = tile._replace(activation=activation_name(problem.activation), target_dtype=problem.y.dtype)
-    tile, edges = plan_terms(tile._replace(cell_dtype=staging.dtype), terms, tables)
+    prefetch = tuple(width * view.dtype.itemsize for view in (problem.x, problem.y))
+    tile = tile._replace(cell_dtype=staging.dtype, is_masked=blocks[0].outputs < width, prefetch=prefetch)
+    tile, edges = plan_terms(tile, terms, tables)
     data = _Depthwise(
         slide_long=slide_routine(tile._replace(positions=long)),
         slide_short=slide_routine(tile),
@@ -184,17 +207,18 @@ def plan(problem: Problem) -> Pass:
         entry_pitches=Entries.of(tiling.cuts),
         adds_bias=finishes and problem.bias is not None,
         slopes=plan_slopes(problem, width, tables),
+        ahead=_plan_ahead(problem, tiling.cuts) if staging.reads_in_place(problem) else _Ahead(),
     )
     core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
     unfinished = left_to_finish(problem) if finishes else problem
-    return plan_forward(unfinished, staging, tiling, core, packing, tables, cycles, width - blocks[0].outputs)
+    return plan_forward(unfinished, staging, tiling, core, packing, tables, cycles)
 
 
 @routine
 def _core_routine() -> Compute:
     def depthwise(plan: _Depthwise, context: Context, boxes: int, count: int, band: Band) -> None:
         entries, weights = plan.entry_pitches, context.shared + plan.weights + band.first_block * plan.block_bytes
-        channel = band.channels.first_output * plan.item_size
+        channel, ahead = band.channels.first_output * plan.item_size, plan.ahead
         bias, slopes = context.shared + channel if plan.adds_bias else 0, plan.slopes + channel
         for number in range(count):
             box = item(Box, boxes, number)
@@ -202,13 +226,13 @@ def _core_routine() -> Compute:
                 for y in range(box.y.length):
                     for x in range(0, box.x.length, plan.long):
                         slide = plan.slide_long if box.x.length - x > plan.short else plan.slide_short
+                        entry = box.sources + z * entries.z + y * entries.y + x * entries.x
+                        target = box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x
                         slide(
-                            plan.edges.address, plan.edges.length,
-                            box.sources + z * entries.z + y * entries.y + x * entries.x,
-                            weights, plan.block_bytes,
-                            box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x, box.strides.x, 0,
-                            box.x.length - x, band.channels.outputs * plan.item_size,
-                            0, 0, 0, 0,  # nothing to prefetch
+                            plan.edges.address, plan.edges.length, entry, weights, plan.block_bytes,
+                            target, box.strides.x, 0, box.x.length - x, band.channels.outputs * plan.item_size,
+                            get(entry + ahead.entry, 0) + ahead.inputs if ahead.inputs else 0, ahead.input_pitch,
+                            target + ahead.results, ahead.result_pitch,
                             bias, slopes,
                         )  # fmt: skip
 

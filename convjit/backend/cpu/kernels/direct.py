@@ -33,7 +33,7 @@ from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Box, Cut
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, is_distant, limit_by_halos, plan_jobs
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels, outputs_off_padding
 from convjit.backend.cpu.transfer.bundles import plan_bundling
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
@@ -198,9 +198,8 @@ def tile_pixels(
 
 def _streams(problem: Problem, staging: Staging) -> tuple[bool, bool]:
     """Whether the input, and the result, come from so far that a shallow sum would wait for them."""
-    is_distant = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > tuning.DISTANT_BYTES
     is_pointwise = problem.taps == 1 and staging.reads_in_place(problem) and abs(problem.x.strides[3]) >= LINE
-    return is_distant and is_pointwise, is_distant and problem.y.strides[4] == problem.y.dtype.itemsize
+    return (is_pointwise, problem.y.strides[4] == problem.y.dtype.itemsize) if is_distant(problem) else (False, False)
 
 
 def plan_direct(

@@ -58,7 +58,9 @@ def cost(problem: Problem) -> float:
     slides = len(blocks) * problem.batch * problem.axes[0].outputs * y.subgrids * y.units
     # A row ends in one more whole tile, or in narrow ones, which wait for their few sums.
     whole, narrow = divmod(ceil_div(x.outputs, lanes(problem.sum_dtype)), shape.row_vectors)
-    whole, narrow = (whole + 1, 0) if whole and 2 * narrow > shape.row_vectors else (whole, narrow)
+    # A short signal is cut for the threads, which leaves its last tile no room to step back.
+    steps_back = whole > (2 if shape.along_row and slides == 1 else 0) and 2 * narrow > shape.row_vectors
+    whole, narrow = (whole + 1, 0) if steps_back else (whole, narrow)
     sums, terms = shape.rows * shape.outputs, count_terms(problem, shape)
     products = taps * sums * shape.cycles / covered(problem.group_outputs, shape.outputs)
     per_vector = products * (tuning.SIGNAL_PRODUCT_CYCLES if shape.along_row else tuning.SWEEP_PRODUCT_CYCLES)

@@ -32,7 +32,7 @@ from convjit.backend.cpu.simd import (
     when,
     word,
 )
-from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups, fitting_lanes
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
@@ -91,7 +91,7 @@ def _lay_out(problem: Problem, cycles: float) -> tuple[_Tile, Staging, list[Bloc
     activation = activation_name(problem.activation) if _finishes(problem) else None
     staging, blocks = Staging(planar=False, dtype=dtype), blocks_in_groups(problem, widest)
     whole, rest = divmod(blocks[0].outputs - 1, lanes(dtype))
-    last = min(max(1 << rest.bit_length(), tuning.NARROWEST_VECTOR), lanes(dtype))
+    last = fitting_lanes(rest + 1, dtype)
     widths = *[lanes(dtype)] * whole, last
     tile = _Tile(dtype, problem.taps // columns, columns, problem.group_inputs, widths, outputs < last, activation)
     # Each block goes over a box's results, which should stay in the cache.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, product
 from math import log2
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -43,7 +43,8 @@ from convjit.problem.dtypes import is_float, longest_chain
 class Slide(Protocol):
     """`count` positions, over `lane_bytes` of channels or pixels.
 
-    `inputs` to `result_pitch` say what to prefetch. The last two are an `Epilogue`, for channels in the lanes.
+    `inputs` to `result_pitch` say what to prefetch. With channels in the lanes, a pitch of 0 says nothing, and the
+    last two are an `Epilogue`.
     """
 
     def __call__(
@@ -84,6 +85,7 @@ class SlideTile(NamedTuple):
     in_blocks: bool = False
     compensated: bool = False
     activation: str | None = None  # with channels in the lanes
+    is_masked: bool = False  # likewise, if there are fewer channels than lanes
     cell_dtype: np.dtype | None = None  # likewise, if cells are widened as they are read
     target_dtype: np.dtype | None = None  # and if sums are rounded as they are written
 
@@ -108,10 +110,12 @@ def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: T
     return tile, tables.list(addresses)
 
 
-def load_grouped(address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int) -> Value:
-    """For each output channel of a vector, one of the input channels of its group."""
+def load_grouped(
+    address: Value, dtype: np.dtype, group: tuple[int, int], group_input: int, width: int, count: Value | None = None
+) -> Value:
+    """For each output channel of a vector, one of the input channels of its group. `count` is of the outputs."""
     inputs, outputs = group
-    vector = load(address, dtype, width // outputs * inputs)
+    vector = load(address, dtype, width // outputs * inputs, count and count // outputs * inputs)
     return vector if group == (1, 1) else shuffle([vector], [n // outputs * inputs + group_input for n in range(width)])
 
 
@@ -123,7 +127,7 @@ def slide_routine(tile: SlideTile) -> Slide:
     vector_bytes = tile.width * tile.dtype.itemsize
     tile_bytes = tile.vectors * vector_bytes * (tile.positions if tile.along_row else 1)
     has_narrow, (input_bytes, result_bytes) = narrow != tile, tile.prefetch
-    group_inputs, group_outputs = tile.group or (1, 1)
+    is_grouped, (group_inputs, group_outputs) = bool(tile.group), tile.group or (1, 1)
     cell_shift, target_shift = (
         int(log2(tile.dtype.itemsize / (dtype or tile.dtype).itemsize))
         for dtype in (tile.cell_dtype, tile.target_dtype)
@@ -150,18 +154,20 @@ def slide_routine(tile: SlideTile) -> Slide:
         while first < stop:
             offset = max(min(first, lane_bytes - tile_bytes), 0)
             start = offset * group_inputs // group_outputs >> cell_shift
-            prefetch_rows(inputs, input_pitch, results, result_pitch)
+            if result_pitch or not is_grouped:
+                prefetch_rows(inputs, input_pitch, results, result_pitch)
             inputs, results = inputs + input_bytes, results + result_bytes
             whole_tile(
                 edges, blocks, entries, start, weights, target + (offset >> target_shift), position_pitch, output_pitch,
-                count, bias + offset if bias else 0, slopes + offset,
+                count, lane_bytes, bias + offset if bias else 0, slopes + offset,
             )  # fmt: skip
             first, weights = first + tile_bytes, weights + weights_pitch
         while has_narrow and first < lane_bytes:
             offset = max(min(first, lane_bytes - vector_bytes), 0)
             narrow_tile(
-                edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count, 0, 0
-            )
+                edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count,
+                lane_bytes, 0, 0,
+            )  # fmt: skip
             first += vector_bytes
 
     return slide
@@ -182,28 +188,34 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
         updated = multiply_add(x, weight(), total) if reduction is Reduction.MULTIPLY else join(reduction, total, x)
         return select(weight().equals(0), total, updated) if tile.skip_zeros else updated
 
-    def add_term(sums: dict, section: Section, entries: Value, start: Value, weights: Value) -> None:
+    def add_term(
+        sums: dict, section: Section, entries: Value, start: Value, weights: Value, channels: Value | None
+    ) -> None:
         weight = cache(partial(load_weight, weights))
         for cell in range(positions + section.taps - 1):
             row = start + (word(entries) + cell * vector_bytes if along_row else word(entries, cell * stride))
             for vector in range(vectors):
                 address = row + vector * vector_bytes
-                x = (
-                    convert(load_grouped(address, tile.cell_dtype or dtype, group, section.group_input, width), dtype)
-                    if group
-                    else load(address, dtype, width)
-                )
+                if group:
+                    x = load_grouped(address, tile.cell_dtype or dtype, group, section.group_input, width, channels)
+                    x = convert(x, dtype)
+                else:
+                    x = load(address, dtype, width)
                 for position in range(max(cell - section.taps + 1, 0), min(cell + 1, positions)):
                     for output in range(outputs):
                         total = sums[position, vector, output]
                         total.value = combine(total.value, x, partial(weight, cell - position, output))
 
-    def add_block(sums: dict, edges: Value, entries: Value, start: Value, weights: Value) -> None:
+    def add_block(
+        sums: dict, edges: Value, entries: Value, start: Value, weights: Value, channels: Value | None
+    ) -> None:
         for number, section in enumerate(tile.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
-                add_term(sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2))
+                add_term(
+                    sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2), channels
+                )
 
-    def add_blocks(sums: dict, edges: Value, blocks: Value, *arguments: Value) -> None:
+    def add_blocks(sums: dict, edges: Value, blocks: Value, *arguments: Any) -> None:
         totals = Totals([*sums.values()], tile.compensated)
         totals.clear()
         for block in loop(0, blocks):
@@ -215,13 +227,15 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
     @unrolled
     def slide_tile(
         edges: Value, blocks: Value, entries: Value, start: Value, weights: Value,
-        target: Value, position_pitch: Value, output_pitch: Value, count: Value, bias: Value, slopes: Value,
+        target: Value, position_pitch: Value, output_pitch: Value, count: Value, lane_bytes: Value,
+        bias: Value, slopes: Value,
     ) -> None:  # fmt: skip
         sums = {cell: Register(constant(reduction.identity(dtype), dtype, width)) for cell in cells}
+        channels = lane_bytes // dtype.itemsize if tile.is_masked else None
         if tile.in_blocks:
-            add_blocks(sums, edges, blocks, entries, start, weights)
+            add_blocks(sums, edges, blocks, entries, start, weights, channels)
         else:
-            add_block(sums, edges, entries, start, weights)
+            add_block(sums, edges, entries, start, weights, channels)
         if group:
             epilogue = Epilogue(bias, slopes)
             epilogue.add_bias([[total] for total in sums.values()])
@@ -232,6 +246,6 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
             with when(count > (0 if along_row else position)):
                 for _, vector, output in cells[: vectors * outputs]:
                     result = convert(sums[position, vector, output].value, tile.target_dtype or dtype)
-                    store(row + output_pitch * output + vector * vector_bytes, result)
+                    store(row + output_pitch * output + vector * vector_bytes, result, channels)
 
     return slide_tile

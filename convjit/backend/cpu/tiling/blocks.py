@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.machine import lanes
 from convjit.counts import starts
 from convjit.problem import Problem
 
@@ -23,6 +27,11 @@ class Band(NamedTuple):
     channels: Block
     first_block: int
     stop_block: int
+
+
+def fitting_lanes(channels: int, dtype: np.dtype) -> int:
+    """Those of the narrowest vector that holds the channels, or of the widest."""
+    return min(max(1 << (channels - 1).bit_length(), tuning.NARROWEST_VECTOR), lanes(dtype))
 
 
 def blocks_in_groups(problem: Problem, width: int) -> list[Block]:

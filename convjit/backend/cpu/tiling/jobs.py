@@ -9,6 +9,7 @@ from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, Block, bands_of
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div
+from convjit.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ def limit_by_halos(cuts: Cuts, pixels: float, halo_cells: float) -> float:
     """At most `pixels`, and no more boxes than have `halo_cells` between them: small maps are mostly halo."""
     boxes = max(halo_cells // prod(cut.halo for cut in cuts), 1)
     return min(pixels, boxes * prod(cut.extent for cut in cuts))
+
+
+def is_distant(problem: Problem) -> bool:
+    """Whether a pass's cells come from beyond the caches, and so repay prefetching."""
+    return sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > tuning.DISTANT_BYTES
 
 
 def streaming_jobs(cycles: float) -> int:

@@ -8,12 +8,12 @@ from convjit.backend.cpu.kernels.depthwise_transpose.job import Transpose, job_r
 from convjit.backend.cpu.kernels.depthwise_transpose.phases import list_phases, plan_phases
 from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, row_routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch
+from convjit.backend.cpu.runtime.machine import pixel_pitch
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.records import size_of
 from convjit.backend.cpu.runtime.schedule import Step, place
 from convjit.backend.cpu.tiling import reach
-from convjit.backend.cpu.tiling.blocks import Block
+from convjit.backend.cpu.tiling.blocks import Block, fitting_lanes
 from convjit.backend.cpu.tiling.boxes import Cut, Strides
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, plan_jobs
 from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
@@ -62,7 +62,7 @@ def _staged_sides(problem: Problem, planar: bool) -> tuple[Side, Side] | None:
 def _design(problem: Problem, planar: bool) -> _Design:
     x, channels, result = problem.axes[2], problem.groups, reach.as_forward(problem)
     filled, planes = (list_phases(x, True)[:, 1].tolist(), channels) if planar else ([channels] * x.stride, 1)
-    width = min(max(1 << (max(filled) - 1).bit_length(), tuning.NARROWEST_VECTOR), lanes(problem.sum_dtype))
+    width = fitting_lanes(max(filled), problem.sum_dtype)
     rows, vectors = planes * result.pixels / x.size, sum(ceil_div(each, width) for each in filled)
     kernel_rows = prod(axis.kernel * axis.outputs / axis.size for axis in problem.axes[:2])
     taps = kernel_rows * x.kernel * x.outputs / x.size

@@ -114,11 +114,13 @@ def _design(problem: Problem, planar: bool) -> Design:
     per_run += tuning.SCATTER_ROW_CYCLES / reach.reaching(axes[2], cuts.x.extent) + 1
     sides = Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
     staging = move_cycles(*sides, None, axes[2].outputs, band_inputs) / axes[2].outputs
+    spills = not problem.reuses_weights and columns * min(inputs, tuning.LEAST_PACKED_INPUTS) * size > tuning.L2_ROOM
     cycles = (
         channels / slab * (products + pixels * columns / run * per_run)
         + problem.pixels * prod(halos) * bands * staging
         + finish_cycles(finish, planar, 1)
         + finish.pixels * channels / width
         + 2 * packing_cycles(problem, problem.taps)
+        + spills * channels * problem.taps * inputs * size * tuning.SPILLED_MATRIX_CYCLES
     )
     return Design(planar, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)

@@ -28,7 +28,7 @@ from convjit.backend.cpu.runtime.records import WORD, size_of
 from convjit.backend.cpu.runtime.schedule import Step, place
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides
-from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
+from convjit.backend.cpu.tiling.jobs import fit_box, is_distant, plan_jobs
 from convjit.backend.cpu.transfer.gather import plan_border
 from convjit.backend.cpu.transfer.pack import Dimension, packing_of, plan_copy
 from convjit.counts import ceil_div, round_up
@@ -161,7 +161,7 @@ def plan(problem: Problem) -> Pass:
 
     fill = np.append(_fill_rows(problem), problem.fill[~ZERO])[:1]
     pads_rows = any((border_table(axis)[1] < 0).any() for axis in (z, y))
-    cached_bytes = tuning.STENCIL_CACHED_BYTES if z.span > 1 else tuning.DISTANT_BYTES // 2
+    is_deep = z.span > 1 and prod(problem.x.shape) * tile.x_dtype.itemsize > tuning.STENCIL_CACHED_BYTES
     data = Stencil(
         cuts=tiling.cuts,
         boxes=tiling.boxes,
@@ -182,7 +182,7 @@ def plan(problem: Problem) -> Pass:
         terms=terms,
         all_terms=lists[-1][0] * screens,
         row_cells=x.size * row.channels,
-        prefetches=prod(problem.x.shape) * tile.x_dtype.itemsize > cached_bytes and y.size > 1,
+        prefetches=y.size > 1 and (is_deep or is_distant(problem)),
         box=tables.scratch(size_of(Box)),
         rows=tables.scratch(z_cut.halo * y_cut.halo * WORD),
     )
