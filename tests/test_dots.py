@@ -41,16 +41,12 @@ def assert_exact(function, *arrays, target=DIRECT, **arguments):
     return expected
 
 
-def check_integers(x, w):
+@pytest.mark.parametrize(("x", "w"), list(product(BYTES + SHORTS, repeat=2)))
+def test_integers_are_exact_in_every_mix_of_signs(x, w):
     for channels in CHANNELS:
         case = layer((5, 7), (3, 3), *channels, padding="SAME", padding_mode=("zeros", "constant"))
         arguments = arguments_of(case, x, w, extremes)
         assert_exact(case.function, **arguments, padding_value=np.iinfo(x).max)
-
-
-@pytest.mark.parametrize(("x", "w"), list(product(BYTES + SHORTS, repeat=2)))
-def test_integers_are_exact_in_every_mix_of_signs(x, w):
-    check_integers(x, w)
 
 
 @pytest.mark.parametrize(("x", "w"), [*product(BYTES, repeat=2), *product(SHORTS, repeat=2), ("uint8", "int16")])
@@ -59,6 +55,17 @@ def test_the_largest_products_add_up_past_int32(x, w):
     cells, weights = (np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype) for dtype in (x, w))
     arrays = np.repeat(cells[:, None], inputs, 1), np.repeat(weights[None, None], inputs, 1)
     assert np.abs(assert_exact(convjit.conv1d, *arrays)).max() > 2**31
+
+
+@pytest.mark.parametrize(("x", "w"), [("uint8", "int8"), ("int8", "uint8"), ("bfloat16", "bfloat16")])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_few_outputs_take_inner_products(x, w, layout):
+    if not has_dot(x, w):
+        pytest.skip("the processor has no such dot product")
+    for inputs, kernel in (21, 3), (150, 3), (150, 1):
+        case = layer((5, 7), (kernel, kernel), 1, inputs, 3, padding="SAME", layout=layout)
+        arguments = arguments_of(case, x, w, small_whole_numbers if x == "bfloat16" else extremes)
+        assert_exact(case.function, **arguments, bias=np.int32([1, -2, 3]), target=Target("cpu", "inner"))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

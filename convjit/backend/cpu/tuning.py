@@ -367,6 +367,7 @@ STREAMED_WEIGHT_CYCLES = 0.018
 AWAITED_WEIGHT_CYCLES = 0.08  # for a byte from beyond the last-level cache
 SPILLED_PATCH_CYCLES = 0.12  # for a transformed byte, if a batch outgrows the cache
 INNER_PRODUCT_CYCLES = 0.79  # inner products: for each that its tile should take
+INNER_DOT_CYCLES = 0.95  # likewise, of dot products
 INNER_RUN_CYCLES = 0.49  # for one pixel of a tile
 INNER_PART_CYCLES = 0.52  # for each load of a run's last vector, if that is not full
 INNER_SPILLED_CYCLES = 0.18  # for each load, if a tile's operands outgrow the first-level cache

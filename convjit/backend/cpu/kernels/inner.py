@@ -11,6 +11,7 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import direct
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
+from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.inner import InnerTile, Matrix, MultiplyInner, inner_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
@@ -26,7 +27,7 @@ from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, block_offse
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem, View
-from convjit.problem.dtypes import longest_chain
+from convjit.problem.dtypes import is_float, longest_chain
 
 
 class _Inner(NamedTuple):
@@ -37,10 +38,12 @@ class _Inner(NamedTuple):
     raw_weights: Place
     blocks: int
     block_offsets: int  # in the raw weights, or in shared memory
-    item_size: int
+    input_size: int
+    sum_size: int
 
 
 class _Design(NamedTuple):
+    dot: Dot
     tile: InnerTile
     staging: Staging
     merged: int  # taps along x whose inputs make one run
@@ -49,33 +52,42 @@ class _Design(NamedTuple):
     tiling: Tiling
 
 
+def _dot(problem: Problem) -> Dot:
+    """The tile neither shifts its inputs, nor splits its weights, nor carries its sums."""
+    dot = Dot.of(problem)
+    is_simple = not dot.shifts and dot.parts == 1 and dot.total == dot.accumulator
+    return dot if is_simple else Dot.plain(problem.sum_dtype)
+
+
 def _can_read_weights(problem: Problem) -> bool:
-    w = problem.w
-    return w is not None and w.dtype == problem.operand_dtype == problem.sum_dtype and w.strides[4] == w.dtype.itemsize
+    w, dot = problem.w, _dot(problem)
+    is_rounded = dot.bundle > 1 or problem.operand_dtype == dot.packed
+    return w is not None and w.dtype == dot.packed and is_rounded and w.strides[4] == w.dtype.itemsize
 
 
 def _weight_bytes(problem: Problem) -> int:
-    return problem.taps * problem.group_inputs * problem.y.shape[4] * problem.sum_dtype.itemsize
+    return problem.taps * problem.group_inputs * problem.y.shape[4] * _dot(problem).packed.itemsize
 
 
 def declines(problem: Problem) -> str | None:
     if reason := direct.declines(problem):
         return reason
-    if problem.sum_dtype.kind != "f":
-        return "it adds up floats"
+    if problem.sum_dtype.kind != "f" and _dot(problem).bundle == 1:
+        return "it adds up floats, and integers that a dot product takes as they are"
     too_many = not _can_read_weights(problem) and _weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
     return "one thread would pack too many weights" if too_many else None
 
 
 def _design(problem: Problem, cycles: float) -> _Design:
-    tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem)
+    dot = _dot(problem)
+    tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem, dot)
     merged, blocks = problem.axes[2].kernel if staging.dense else 1, blocks_in_groups(problem, tile.outputs)
     # Packing aligns the weights, which repays itself over many pixels.
     aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and _weight_bytes(problem) <= tuning.L2_ROOM
     packs = merged > 1 or aligns or not _can_read_weights(problem)
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.pixels, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.pixels
     tiling = direct.tile_pixels(problem, staging, blocks, [*map(Cut.along, problem.axes)], most, least, cycles)
-    return _Design(tile, staging, merged, packs, blocks, tiling)
+    return _Design(dot, tile, staging, merged, packs, blocks, tiling)
 
 
 def cost(problem: Problem) -> float:
@@ -84,9 +96,10 @@ def cost(problem: Problem) -> float:
 
 
 def _cycles(problem: Problem) -> float:
-    tile, staging, merged, packs, blocks, tiling = _design(problem, 0)
-    runs, vectors = problem.taps // merged, ceil_div(merged * problem.group_inputs, lanes(problem.sum_dtype))
-    per_run = vectors * tile.cycles * tuning.INNER_PRODUCT_CYCLES + tile.pixels * tuning.INNER_RUN_CYCLES
+    dot, tile, staging, merged, packs, blocks, tiling = _design(problem, 0)
+    runs, vectors = problem.taps // merged, ceil_div(merged * problem.group_inputs, lanes(dot.staged))
+    per_product = tuning.INNER_PRODUCT_CYCLES if dot.bundle == 1 else tuning.INNER_DOT_CYCLES
+    per_run = vectors * tile.cycles * per_product + tile.pixels * tuning.INNER_RUN_CYCLES
     loads, run_bytes = tile.pixels + tile.outputs, merged * problem.group_inputs * problem.sum_dtype.itemsize
     if run_bytes % VECTOR_BYTES:
         per_run += loads * tuning.INNER_PART_CYCLES
@@ -103,40 +116,42 @@ def _cycles(problem: Problem) -> float:
     )
 
 
-def _pack(problem: Problem, w: View, merged: int, tables: Tables) -> tuple[View, Packing]:
+def _pack(problem: Problem, w: View, dtype: np.dtype, merged: int, tables: Tables) -> tuple[View, Packing]:
     """By output, tap and input. Each run of inputs starts a vector."""
-    (depth, rows, columns, groups, inputs, outputs), size = w.shape, problem.sum_dtype.itemsize
+    (depth, rows, columns, groups, inputs, outputs), size = w.shape, dtype.itemsize
     run = round_up(merged * inputs * size, VECTOR_BYTES)
     row = columns // merged * run
     output = pixel_pitch(depth * rows * row)
     strides = rows * row, row, inputs * size if merged > 1 else run, outputs * output, size, output
     dimensions = [Dimension(w.shape[axis], strides[axis], w.strides[axis]) for axis in (3, 5, 0, 1, 2, 4)]
-    steps = [*plan_bias(problem, tables), plan_copy(problem, w, dimensions, tables, bias_bytes(problem))]
+    steps = [*plan_bias(problem, tables), plan_copy(problem, w, dimensions, tables, bias_bytes(problem), dtype)]
     nbytes = bias_bytes(problem) + groups * outputs * output
-    return w._replace(strides=strides), packing_of(problem, steps, nbytes, "inner", strides)
+    return w._replace(strides=strides), packing_of(problem, steps, nbytes, "inner", strides, dtype)
 
 
 def plan(problem: Problem) -> Pass:
     assert problem.w is not None
-    dtype, tables, cycles = problem.sum_dtype, Tables(), _cycles(problem)
-    tile, staging, merged, packs, blocks, tiling = _design(problem, cycles)
+    tables, cycles = Tables(), _cycles(problem)
+    dot, tile, staging, merged, packs, blocks, tiling = _design(problem, cycles)
     w, packing = problem.w, packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
     if packs:
-        w, packing = _pack(problem, w, merged, tables)
+        w, packing = _pack(problem, w, dot.packed, merged, tables)
     kz, ky, kx = np.indices((*w.shape[:2], w.shape[2] // merged)).reshape(3, -1)
     entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
     taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
-    inputs, width = merged * problem.group_inputs, lanes(dtype)
-    in_blocks = taps.length * ceil_div(inputs, width) + width.bit_length() > longest_chain(dtype)
+    inputs, width = merged * problem.group_inputs, lanes(dot.accumulator)
+    chain = taps.length * ceil_div(inputs, width) + width.bit_length()
+    in_blocks = is_float(dot.accumulator) and chain > longest_chain(dot.accumulator)
     data = _Inner(
-        multiply=inner_routine(dtype, tile, in_blocks),
+        multiply=inner_routine(dot, problem.sum_dtype, tile, in_blocks),
         matrix=Matrix(taps, inputs, w.strides[5]),
         pixels=PixelList.of(tiling, tile.pixels, tables),
         packs=packs,
         raw_weights=place(w),
         blocks=tables.list(blocks).address,
         block_offsets=tables.list([block_offset(w, block) + packs * bias_bytes(problem) for block in blocks]).address,
-        item_size=dtype.itemsize,
+        input_size=dot.staged.itemsize,
+        sum_size=problem.sum_dtype.itemsize,
     )
     return plan_forward(problem, staging, tiling, Core(_core_routine(), tables.add(data)), packing, tables, cycles)
 
@@ -151,8 +166,8 @@ def _core_routine() -> Compute:
             plan.multiply(
                 plan.matrix, weights + get(plan.block_offsets, number),
                 scratch + plan.pixels.entries, scratch + plan.pixels.targets, pixels,
-                (block.first_input - band.channels.first_input) * plan.item_size,
-                (block.first_output - band.channels.first_output) * plan.item_size,
+                (block.first_input - band.channels.first_input) * plan.input_size,
+                (block.first_output - band.channels.first_output) * plan.sum_size,
             )  # fmt: skip
 
     return inner

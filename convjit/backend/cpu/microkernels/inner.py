@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List
@@ -14,10 +15,10 @@ from convjit.backend.cpu.simd import (
     Register,
     Value,
     constant,
+    convert,
     load,
     loop,
     minimum,
-    multiply_add,
     shuffle,
     store,
     unrolled,
@@ -92,8 +93,9 @@ def _add_lanes(vectors: list[Value]) -> Value:
 
 
 @routine
-def inner_routine(dtype: np.dtype, tile: InnerTile, in_blocks: bool) -> MultiplyInner:
-    width, size, tile_pixels = lanes(dtype), dtype.itemsize, tile.pixels
+def inner_routine(dot: Dot, sum_dtype: np.dtype, tile: InnerTile, in_blocks: bool) -> MultiplyInner:
+    dtype, tile_pixels = dot.accumulator, tile.pixels
+    width, cells_per_vector = lanes(dtype), lanes(dot.staged)
     # A block ends once it is this long, so it is shorter than twice that. The rest of the chain is left to the lanes.
     block_bytes = longest_chain(dtype) // 3 * VECTOR_BYTES
 
@@ -105,17 +107,18 @@ def inner_routine(dtype: np.dtype, tile: InnerTile, in_blocks: bool) -> Multiply
         cells = list(product(range(tile.pixels), range(tile.outputs)))
         sums = {cell: Register(constant(0, dtype, width)) for cell in cells}
         totals, added = Totals([*sums.values()], compensated=True), Register(inputs.like(0))
-        whole = (inputs & -width) * size
+        whole = (inputs & -cells_per_vector) * dot.staged.itemsize
 
         def add(pixels: list[Value], rows: list[Value], offset: Value, count: Value | None = None) -> None:
             # The fewer of the two kinds of operand stay in registers.
             held, streamed = (rows, pixels) if tile.outputs <= tile.pixels else (pixels, rows)
-            vectors = [load(start + offset, dtype, width, count) for start in held]
+            held_type, streamed_type = (dot.packed, dot.staged) if held is rows else (dot.staged, dot.packed)
+            vectors = [load(start + offset, held_type, cells_per_vector, count) for start in held]
             for one, start in enumerate(streamed):
-                factor = load(start + offset, dtype, width, count)
+                factor = load(start + offset, streamed_type, cells_per_vector, count)
                 for other, vector in enumerate(vectors):
                     total = sums[(one, other) if held is rows else (other, one)]
-                    total.value = multiply_add(factor, vector, total.value)
+                    total.value = dot.add(factor, vector, total.value)
 
         def end_long_block(nbytes: Value | int) -> None:
             added.value += nbytes
@@ -134,8 +137,8 @@ def inner_routine(dtype: np.dtype, tile: InnerTile, in_blocks: bool) -> Multiply
                     add(pixels, rows, offset)
                 if in_blocks:
                     end_long_block(stop - start)
-            with when(inputs & (width - 1) > 0):
-                add(pixels, rows, whole, inputs & (width - 1))
+            with when(inputs & (cells_per_vector - 1) > 0):
+                add(pixels, rows, whole, inputs & (cells_per_vector - 1))
                 if in_blocks:
                     end_long_block(VECTOR_BYTES)
         if in_blocks:
@@ -146,7 +149,7 @@ def inner_routine(dtype: np.dtype, tile: InnerTile, in_blocks: bool) -> Multiply
             vector = _add_lanes([sums[cell].value for cell in product(pixels, outputs)])
             for number, pixel in enumerate(pixels):
                 own = shuffle([vector], range(number * len(outputs), (number + 1) * len(outputs)))
-                store(word(targets, pixel) + output_offset + output * size, own)
+                store(word(targets, pixel) + output_offset + output * sum_dtype.itemsize, convert(own, sum_dtype))
 
     def multiply(
         matrix: Matrix, weights: int, entries: int, targets: int, pixels: int, inputs: int, outputs: int

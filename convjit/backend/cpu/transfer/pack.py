@@ -148,9 +148,16 @@ def plan_block(problem: Problem, block: Block, layout: Format, inputs: int, tabl
     return plan_transfer(problem.w, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
 
 
-def plan_copy(problem: Problem, raw: View, dimensions: Sequence[Dimension], tables: Tables, offset: int = 0) -> Step:
-    """Pack a small array whole."""
-    copy = plan_transfer(raw, dimensions, problem.sum_dtype, problem.operand_dtype, tables)
+def plan_copy(
+    problem: Problem,
+    raw: View,
+    dimensions: Sequence[Dimension],
+    tables: Tables,
+    offset: int = 0,
+    dtype: np.dtype | None = None,
+) -> Step:
+    """Pack a small array whole, in the sum's type unless it is given another."""
+    copy = plan_transfer(raw, dimensions, dtype or problem.sum_dtype, problem.operand_dtype, tables)
     return Step(_pack_routine(), *tables.list([_Chunk(tables.add(copy), offset, 0, 0)]))
 
 
