@@ -15,6 +15,9 @@ from bench.networks.blocks import Residual
 from tests.peers.resnet import ResNet18
 from tests.peers.tensors import saved_bytes
 
+# A heap grows for several steps before it fits them, and its new pages would cost more than the two sides differ.
+HEAP_BYTES = 3 << 30
+
 
 def style_network() -> nn.Module:
     """The usual network for fast style transfer: down twice, five residual blocks, and up twice."""
@@ -42,6 +45,7 @@ def race_step(network: Network, device: str, clock: Clock, batch: int) -> Outcom
     formats = {"torch": torch.contiguous_format}
     if inputs.ndim > 3:
         formats["torch-nhwc"] = torch.channels_last if inputs.ndim == 4 else torch.channels_last_3d
+    torch.ones(HEAP_BYTES, dtype=torch.uint8)  # `keep_freed_memory` keeps its pages
 
     def step(convert: Callable, memory_format: torch.memory_format, samples: int = batch) -> Gradients:
         twin = convert(deepcopy(model).to(device, memory_format=memory_format))

@@ -1,7 +1,8 @@
 """PyTorch layers, and gradients for tensors.
 
 A call goes `layers -> rules -> calls -> dispatch`, and its backward pass `rules -> gradients -> rules`. Where PyTorch
-has to see it, the operators in `composite` and `kernel` stand before and after `rules`.
+has to see it, the operators in `composite` and `kernel` stand before and after `rules`. `convert` gives a
+model's layers the classes in `layers`, `subclasses` and `stand_ins`.
 """
 
 from convjit.torch import batching as batching  # these two register themselves

@@ -29,13 +29,13 @@ def route(operation: Operation, operands: Sequence[Any], options: Mapping[str, A
     """A public call with a tensor among its operands."""
     if operands[OUT] is None and packs is None and (result := _attempt(operation, operands[:OUT], options)) is not None:
         return result
-    if is_needed(operands) or _needs_gradient([activations.learned_slopes(options.get("activation"))]):
+    if _is_needed(operands) or _needs_gradient([activations.learned_slopes(options.get("activation"))]):
         return execute(operation, operands, options)
     with hosting.at_most_threads(torch.get_num_threads()):
         return dispatch.execute(operation, operands, options, packs)
 
 
-def is_needed(operands: Sequence[Any]) -> bool:
+def _is_needed(operands: Sequence[Any]) -> bool:
     """Whether PyTorch has to see the call: for a gradient, a trace or autocast, or since a tensor is not plain."""
     if hides_values(operands) or _needs_gradient(operands):
         return True

@@ -13,11 +13,11 @@ from convjit.problem import Sliding
 from convjit.torch.memory import TensorSpec, format_strides, preferring
 
 Strides = tuple[int, ...]
-Sides = Sequence[Sequence[int]]
+_Sides = Sequence[Sequence[int]]
 
 
 def like_nn(
-    x: TensorSpec, w: TensorSpec, shape: Sequence[int], sliding: Sliding, folded: Sides, transposed: bool, on_gpu: bool
+    x: TensorSpec, w: TensorSpec, shape: Sequence[int], sliding: Sliding, folded: _Sides, transposed: bool, on_gpu: bool
 ) -> tuple[Strides, Strides, Strides]:
     """The strides of a result of `shape`, of x's gradient and of w's."""
     axes, rank = sliding.axes, len(sliding.axes)

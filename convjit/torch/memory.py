@@ -17,21 +17,21 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+def _dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Without gaps, with the axes in `order`, outermost first."""
     return Spec.dense(shape, np.dtype("uint8"), order).strides
 
 
 def format_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     """In one of PyTorch's two memory formats."""
-    return dense_strides(shape, (0, *range(2, len(shape)), 1) if channels_last else None)
+    return _dense_strides(shape, (0, *range(2, len(shape)), 1) if channels_last else None)
 
 
 def strides_like(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
     """Without gaps, with the axes in the order of the strides `like`."""
     spread = [axis for axis, extent in enumerate(shape) if extent != 1]
     order = sorted(range(len(shape)), key=lambda axis: (like[axis], axis not in spread), reverse=True)
-    return preferring(like, shape, dense_strides(shape, order if all(like[axis] != 0 for axis in spread) else None))
+    return preferring(like, shape, _dense_strides(shape, order if all(like[axis] != 0 for axis in spread) else None))
 
 
 def preferring(preferred: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from convjit.torch.recipe import Recipe, decode
 
 
 class Rule(NamedTuple):
-    """Rules compute with `step` and PyTorch's operators, so they can be traced and differentiated again."""
+    """Rules compute with `derive` and PyTorch's operators, so they can be traced and differentiated again."""
 
     # (call, first, second, needs) -> the first two operands, or None for one that `backward` will not read
     keep: Callable[..., tuple[Any, Any]]
@@ -42,6 +42,11 @@ def step(operands: Operands, recipe: Recipe, size: Any = None, strides: Any = No
     if call := shortcut.direct_call(settings, operands, lambda operands: parse(operands, recipe, size, strides)):
         return run(operands, call, call.compute)
     return kernel(*operands, recipe.text, *parse(operands, recipe, size, strides).result)
+
+
+def derive(recipe: Recipe, first: Tensor, second: Any = None, shape: Any = None, strides: Any = None) -> Tensor:
+    """`step` for a rule, which needs no bias or residual."""
+    return step((first, second, None, None), recipe, shape, strides)
 
 
 def run(operands: Operands, call: TensorCall, compute: Callable[..., Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every operation's rule, built from convolutions so that it is deterministic and can be differentiated again."""
+"""Every operation's rule, built from operations so that it is deterministic and can be differentiated again."""
 
 from convjit.torch.gradients import convolution, filters, pooling
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convjit.torch.calls import TensorCall
 from convjit.torch.recipe import Recipe, decode, encode
-from convjit.torch.rules import Rule, register, step
+from convjit.torch.rules import Rule, derive, register
 
 
 class Role(IntEnum):
@@ -22,12 +22,7 @@ _GIVEN_BY = {Role.X: "conv_grad_input", Role.W: "conv_grad_weight", Role.Y: "Con
 _OPERANDS = {Role.X: (Role.Y, Role.W), Role.W: (Role.X, Role.Y), Role.Y: (Role.X, Role.W)}
 
 
-def product(first: Tensor, second: Tensor, recipe: Recipe, shape: Sequence[int], strides: Any = None) -> Tensor:
-    """A convolution, a filter or a gradient of one, without bias or residual."""
-    return step((first, second, None, None), recipe, shape, strides)
-
-
-def keep_the_other(_call: TensorCall, first: Tensor, second: Tensor, needs: Sequence[bool]) -> tuple[Any, Any]:
+def _keep_the_other(_call: TensorCall, first: Tensor, second: Tensor, needs: Sequence[bool]) -> tuple[Any, Any]:
     """The gradient of one factor of a product reads the other."""
     return first if needs[1] else None, second if needs[0] else None
 
@@ -41,7 +36,7 @@ def _backward(gives: Role, call: TensorCall, grad: Tensor, first: Any, second: A
             left, right = (known[other] for other in _OPERANDS[role])
             left = left if left.dtype == grad.dtype else left.to(grad.dtype)
             recipe = _giving(role, call.recipe, len(call.sliding.axes), reads_constant=gives is not Role.X)
-            grads[slot] = product(left, right, recipe, call.operands[slot].shape, call.gradient_strides[slot])
+            grads[slot] = derive(recipe, left, right, call.operands[slot].shape, call.gradient_strides[slot])
     return grads
 
 
@@ -50,9 +45,8 @@ def _tangent(gives: Role, call: TensorCall, first: Tensor, second: Tensor, *tang
     terms, (shape, strides, dtype), rank = [], call.result, len(call.sliding.axes)
     for left, right, reads_constant in (tangents[0], second, False), (first, tangents[1], gives is not Role.X):
         if left is not None and right is not None:
-            terms.append(
-                product(left.to(dtype), right, _giving(gives, call.recipe, rank, reads_constant), shape, strides)
-            )
+            recipe = _giving(gives, call.recipe, rank, reads_constant)
+            terms.append(derive(recipe, left.to(dtype), right, shape, strides))
     return terms
 
 
@@ -72,7 +66,7 @@ def _bias_gradient(call: TensorCall, grad: Tensor) -> Tensor:
         shape = units[1:]
     else:
         shape = (*units, grad.shape[channel_axis]) if is_last else (grad.shape[channel_axis], *units)
-    return product(ones, grad, _summing(call.recipe, rank), shape).reshape(call.operands[2].shape)
+    return derive(_summing(call.recipe, rank), ones, grad, shape).reshape(call.operands[2].shape)
 
 
 @lru_cache(maxsize=512)
@@ -81,7 +75,7 @@ def _summing(recipe: Recipe, rank: int) -> Recipe:
 
 
 def _rule(gives: Role) -> Rule:
-    return Rule(keep_the_other, partial(_backward, gives), partial(_tangent, gives), mixes_batch=gives is Role.W)
+    return Rule(_keep_the_other, partial(_backward, gives), partial(_tangent, gives), mixes_batch=gives is Role.W)
 
 
 register(_rule(Role.Y), "convNd", "Conv")

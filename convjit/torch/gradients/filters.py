@@ -10,9 +10,8 @@ from torch import Tensor
 from convjit.problem import Sliding
 from convjit.problem.factors import split_factors
 from convjit.torch.calls import TensorCall
-from convjit.torch.gradients.convolution import product
 from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
-from convjit.torch.rules import Rule, register
+from convjit.torch.rules import Rule, derive, register
 
 
 def _keep(_call: TensorCall, x: Tensor, taps: Tensor, needs: Sequence[bool]) -> tuple[Any, Tensor]:
@@ -44,12 +43,12 @@ def _tangent(call: TensorCall, x: Tensor, taps: Tensor, x_tangent: Any, taps_tan
     """A filter is linear in x without its constant, and in each factor."""
     terms, shape = [], call.result.shape
     if x_tangent is not None:
-        terms.append(product(x_tangent, taps, call.recipe.changed(padding_value=0), shape))
+        terms.append(derive(call.recipe.changed(padding_value=0), x_tangent, taps, shape))
     if taps_tangent is not None:
         factors = _factors(taps, call.sliding)
         for number, tangent in enumerate(_factors(taps_tangent, call.sliding)):
             varied = [factor.flatten() for factor in (*factors[:number], tangent, *factors[number + 1 :])]
-            terms.append(product(x, torch.cat(varied).view(taps.shape), call.recipe, shape))
+            terms.append(derive(call.recipe, x, torch.cat(varied).view(taps.shape), shape))
     return terms
 
 
@@ -67,7 +66,7 @@ def _oriented(taps: Tensor, sliding: Sliding) -> Tensor:
 def _kernel_gradient(call: TensorCall, x: Tensor, grad: Tensor) -> Tensor:
     axes, channels = call.sliding.axes, x.shape[1]
     recipe = on_planes(call, "conv_grad_weight", axes, groups=int(channels), padding_value=call.sliding.padding_value)
-    return product(x, grad, recipe, (channels, 1, *(axis.kernel for axis in axes))).sum((0, 1))
+    return derive(recipe, x, grad, (channels, 1, *(axis.kernel for axis in axes))).sum((0, 1))
 
 
 register(Rule(_keep, _backward, _tangent), "filterNd", "separable_filter")

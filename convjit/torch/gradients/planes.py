@@ -1,4 +1,4 @@
-"""Pools, `pad` and filters treat each channel on its own, so their gradients are depthwise convolutions."""
+"""Pools and filters treat each channel on its own, so their gradients work on planes, whatever the caller's axes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,8 +9,8 @@ from torch import Tensor
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import OPERATIONS
 from convjit.torch.calls import TensorCall
-from convjit.torch.gradients.convolution import product
 from convjit.torch.recipe import Recipe
+from convjit.torch.rules import derive
 
 
 def to_planes(array: Tensor, spatial: Sequence[int]) -> Tensor:
@@ -56,4 +56,4 @@ def spread(call: TensorCall, grad: Tensor, taps: Tensor, axes: Sequence[Axis]) -
     batch, channels = grad.shape[:2]
     recipe = on_planes(call, "conv_grad_input", axes, groups=int(channels))
     shape, weights = (batch, channels, *(axis.size for axis in axes)), (channels, 1, *(axis.kernel for axis in axes))
-    return product(grad, taps.expand(weights), recipe, shape)
+    return derive(recipe, grad, taps.expand(weights), shape)

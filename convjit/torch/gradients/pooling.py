@@ -9,21 +9,19 @@ import torch
 from torch import Tensor
 
 from convjit.geometry import Axis, period
-from convjit.problem import FIRST, SECOND
+from convjit.problem import FIRST, SECOND, Reduction
 from convjit.torch.calls import TensorCall
 from convjit.torch.gradients.planes import from_planes, on_planes, only, spread, to_planes
 from convjit.torch.recipe import Recipe
-from convjit.torch.rules import Rule, register, step
+from convjit.torch.rules import Rule, derive, register
 
 # Beyond these, the extremes are found axis by axis.
 _MOST_WINDOW_CELLS = 32
 _LEAST_CHANNELS = 3
 
+_POOLS = {Reduction.MAXIMUM: "max_pool", Reduction.MINIMUM: "min_pool"}
+
 _Stages = Sequence[tuple[Sequence[Axis], Tensor]]
-
-
-def _run(recipe: Recipe, x: Tensor, keys: Tensor | None = None) -> Tensor:
-    return step((x, keys, None, None), recipe)
 
 
 def _backward(unpool: Callable[..., Tensor], call: TensorCall, grad: Tensor, x: Any, *_: Any) -> tuple[Any, ...]:
@@ -53,7 +51,7 @@ def _on_border(name: str, call: TensorCall, planes: Tensor, value: Any = 0) -> T
     border = [_split(axis)[0] for axis in call.sliding.axes]
     if not any(axis.before or axis.after for axis in border):
         return planes
-    return _run(on_planes(call, name, border, padding_value=value), planes)
+    return derive(on_planes(call, name, border, padding_value=value), planes)
 
 
 def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
@@ -69,7 +67,7 @@ def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
 
 def _average_tangent(call: TensorCall, _x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
     """A window with no cell is NaN whatever x is."""
-    tangent, spatial_axes = _run(call.recipe.changed(padding_value=0), tangent), call.sliding.spatial_axes
+    tangent, spatial_axes = derive(call.recipe.changed(padding_value=0), tangent), call.sliding.spatial_axes
     planes = torch.where(_counts(_window(call), tangent) > 0, to_planes(tangent, spatial_axes), 0)
     return [from_planes(planes, spatial_axes, tangent.shape)]
 
@@ -103,10 +101,10 @@ def _stages(call: TensorCall, x: Tensor) -> _Stages:
     keys = _on_border("pad", call, to_planes(x.detach(), sliding.spatial_axes), sliding.padding_value)
     if prod(max(axis.span, axis.stride) for axis in axes) <= _MOST_WINDOW_CELLS and keys.shape[1] >= _LEAST_CHANNELS:
         return [(axes, keys)]
-    name, stages = f"{sliding.reduction[:3]}_pool{len(axes)}d", [(only(len(axes) - 1, axes), keys)]
+    name, stages = f"{_POOLS[sliding.reduction]}{len(axes)}d", [(only(len(axes) - 1, axes), keys)]
     for number in reversed(range(len(axes) - 1)):
         done, keys = stages[-1]
-        stages.append((only(number, axes), _run(_pool_recipe(call, name, done), keys)))
+        stages.append((only(number, axes), derive(_pool_recipe(call, name, done), keys)))
     return stages
 
 
@@ -115,7 +113,7 @@ def _select(name: str, call: TensorCall, values: Tensor, stages: _Stages) -> Ten
     if len(stages) > 1:  # so that sums are rounded once
         values = values.to(torch.promote_types(dtype, torch.float32))
     for axes, keys in stages:
-        values = _run(_pool_recipe(call, name, axes), values, keys)
+        values = derive(_pool_recipe(call, name, axes), values, keys)
     return values.to(dtype)
 
 
@@ -135,10 +133,10 @@ def _moving(adjoint: str) -> Rule:
     """For what moves values between cells, perhaps by keys, which never have a gradient. A constant is not moved."""
 
     def backward(call: TensorCall, grad: Tensor, _values: None, keys: Any, _needs: Any) -> tuple[Any, ...]:
-        return _run(call.recipe.shared_with(adjoint, len(call.sliding.axes), padding_value=0), grad, keys), None, None
+        return derive(call.recipe.shared_with(adjoint, len(call.sliding.axes), padding_value=0), grad, keys), None, None
 
     def tangent(call: TensorCall, _values: Tensor, keys: Any, values: Tensor | None, _: Any) -> list[Tensor]:
-        return [] if values is None else [_run(call.recipe.changed(padding_value=0), values, keys)]
+        return [] if values is None else [derive(call.recipe.changed(padding_value=0), values, keys)]
 
     return Rule(lambda _call, _values, keys, _needs: (None, keys), backward, tangent, batched=(FIRST, SECOND))
 
