@@ -34,6 +34,7 @@ from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
+from convjit.lowering.unfolding import can_unfold, unfold
 from convjit.problem import Direction, Problem, Selection, View
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
@@ -68,12 +69,33 @@ PLANNERS = {
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    return [simplify(part) for part in lowering.lower(problem, spare, _takes_whole)]
+    parts = unfold(problem, spare) if prefers_unfolding(problem) else lowering.lower(problem, spare, _takes_whole)
+    return [*map(simplify, parts)]
 
 
 def _takes_whole(problem: Problem) -> bool:
     is_transpose = problem.direction is Direction.INPUT_GRADIENT
     return prefers_one_pass(problem) if is_transpose else separable.takes_whole(simplify(problem))
+
+
+def prefers_unfolding(problem: Problem) -> bool:
+    """Whether copying the windows is cheaper than packing the weights."""
+    w, is_small = problem.w, problem.pixels <= tuning.MOST_UNPACKED_PIXELS and problem.taps <= tuning.MOST_UNFOLDED_TAPS
+    if not (w and is_small and w.end - w.offset > tuning.LEAST_UNFOLDED_BYTES) or problem.reuses_weights:
+        return False
+    if not (w.dtype == problem.operand_dtype == problem.sum_dtype and w.dtype.kind == "f" and can_unfold(problem)):
+        return False
+    import os
+
+    if "UF" in os.environ:
+        return os.environ["UF"] == "1"
+    *copies, product = unfold(problem, -1)
+    copying = prod(product.x.shape) * tuning.UNFOLDED_CELL_CYCLES + len(copies) * tuning.PASS_CYCLES[1]
+    return copying + inner.cost(simplify(product)) < _least_cycles(simplify(problem))
+
+
+def _least_cycles(problem: Problem) -> float:
+    return min(kernel.cost(problem) for kernel in KERNELS if not kernel.declines(problem))
 
 
 def prefers_one_pass(problem: Problem) -> bool:
@@ -94,8 +116,7 @@ def prefers_one_pass(problem: Problem) -> bool:
 def _phase_cycles(phase: Problem) -> float:
     """A phase reads all of dy again. It writes scattered cells, but fetches their whole lines."""
     x, y, w = phase.x, phase.y, phase.w
-    cycles = min(kernel.cost(phase) for kernel in KERNELS if not kernel.declines(phase))
-    cycles += prod(x.shape) * x.dtype.itemsize / tuning.REREAD_BYTES_PER_CYCLE
+    cycles = _least_cycles(phase) + prod(x.shape) * x.dtype.itemsize / tuning.REREAD_BYTES_PER_CYCLE
     if w and _gap(w) and not phase.reuses_weights:
         cycles += prod(w.shape) * tuning.SPACED_WEIGHT_CYCLES
     return cycles + prod(y.shape) * _gap(y) / tuning.GAP_BYTES_PER_CYCLE

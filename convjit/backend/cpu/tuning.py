@@ -41,6 +41,7 @@ MOST_HALO_ROOMS = 8  # a halo may outgrow its room this many times before its bo
 
 # Moves
 MOST_WAYS = 8  # the longest distance, in elements, that shuffles follow faster than a transposition does
+MOST_MASKED_WAYS = 5  # likewise for part of a vector, against single cells
 MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked stores write faster than single ones
 
 # Packing
@@ -153,6 +154,9 @@ INNER_PIXELS = (1, 2, 4, 5, 6, 8)  # of a tile; each needs a general register fo
 MOST_INNER_OUTPUTS = 8  # likewise
 MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
 MOST_UNPACKED_PIXELS = 64
+MOST_UNFOLDED_TAPS = 27  # each is a pass
+LEAST_UNFOLDED_BYTES = 256 << 10  # of weights
+UNFOLDED_CELL_CYCLES = 2
 
 # The shallow kernel
 MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with the next pixels'

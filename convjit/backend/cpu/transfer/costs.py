@@ -64,7 +64,7 @@ def move_cycles(target: Side, source: Side, last_count: int | None, columns: int
     if lane_axis and target.ways(0) == source.ways(0) == channels:
         lanes, lines = lanes * lines, 1
     vectors = lines * ceil_div(lanes, width)
-    if name == "scalar" or (name != "across" and ways > 1 and lanes < width):
+    if name == "scalar" or (name != "across" and lanes < width and not pattern.masks_short_rows(source.dtype)):
         return lines * (tuning.MOVED_LINE_CYCLES + lanes * tuning.MOVED_CELL_CYCLES)
     spreading = vectors * (spread - 1) * tuning.SPREAD_CYCLES
     if name == "across":

@@ -60,6 +60,12 @@ class Pattern(NamedTuple):
     ways: int = 1
     spread: int = 1
 
+    def masks_short_rows(self, source: np.dtype) -> bool:
+        """Otherwise a row that is shorter than a vector is moved cell by cell."""
+        return self.ways <= 1 or (
+            self.name == "along" and self.ways <= tuning.MOST_MASKED_WAYS and source.itemsize >= 4
+        )
+
     def width(self, *types: np.dtype) -> int:
         """In lanes. A whole vector of a narrow type would make a square that outgrows the registers."""
         return VECTOR_BYTES // max(*(dtype.itemsize for dtype in types), INT32.itemsize * (self.name == "across"))
@@ -144,7 +150,9 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
             return read(source, width, count)
         # The last load steps back, so that nothing beyond the last element is touched.
         starts = [min(part * width, (width - 1) * ways + 1 - width) for part in range(ways)]
-        parts = [load(source + start * source_size, types[0], width) for start in starts]
+        parts = [
+            load(source + at * source_size, types[0], width, count and (count - 1) * ways + 1 - at) for at in starts
+        ]
         picks = [cell // width * width + cell - starts[cell // width] for cell in range(0, width * ways, ways)]
         return reduce(convert, types, shuffle(parts, picks))
 
@@ -156,7 +164,7 @@ def _move_routine(types: tuple[np.dtype, ...], pattern: Pattern) -> Mover:
                     value = read_spaced(source + row * plane.source_row + lane * (ways * source_size), None)
                     write(target + row * plane.target_row + lane * (spread * target_size), value)
         with when(plane.lanes < width):
-            if ways > 1:
+            if not pattern.masks_short_rows(types[0]):
                 return scalar(target, source, plane)
             for row in loop(0, plane.rows):
                 value = read_spaced(source + row * plane.source_row, plane.lanes)
