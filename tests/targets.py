@@ -119,11 +119,15 @@ def _emulated_targets():
 
 
 def _cpu_targets():
-    """Lowering settles whether a transpose takes one pass, before any kernel is chosen."""
+    """Lowering settles whether a transpose takes one pass, or windows are copied, before any kernel is chosen."""
 
     def lowered_for(kernel):
         forced = [each for each in cpu.TRANSPOSE_KERNELS if each.name == kernel]
-        return patch.object(cpu, "prefers_one_pass", lambda problem: any(not each.declines(problem) for each in forced))
+        return patch.multiple(
+            cpu,
+            prefers_one_pass=lambda problem: any(not each.declines(problem) for each in forced),
+            prefers_unfolding=lambda _: False,
+        )
 
     chosen, *forced = Target("cpu").with_each_kernel()
     return [chosen, *(replace(target, environment=partial(lowered_for, target.kernel)) for target in forced)]

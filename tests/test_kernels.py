@@ -126,3 +126,21 @@ def test_shallow_sums_finish_each_output_once(outputs):
         case = layer((9, 21), kernel, groups, inputs, outputs, padding="SAME")
         case.operands["bias"] = Operand((groups * outputs,), "float32")
         check(Target("cpu", "shallow"), case.with_options(activation=("prelu", np.linspace(0, 1, groups * outputs))))
+
+
+@pytest.mark.parametrize("mode", ["zeros", "constant", "reflect", "symmetric", "replicate", "circular"])
+def test_a_few_pixels_copy_their_windows_rather_than_pack_many_weights(mode):
+    options = {"layout": "channels_first", "padding_mode": mode} | ({"padding_value": 3} if mode == "constant" else {})
+    for sizes, window in (
+        (((3, 4), (3, 2), 2, 130, 150), {"padding": (1, 2), "stride": 2, "dilation": (1, 2)}),
+        (((7,), (5,), 1, 200, 301), {"padding": 3, "stride": 3, "batch": 2}),
+    ):
+        case = layer(*sizes, **window, **options)
+        assert Target("cpu").planned(case.function, **case.arguments())[-2:] == ["copy", "inner"]
+        check(Target("cpu"), case)
+
+
+def test_short_strided_rows():
+    for stride, outputs in product((2, 3, 5), (1, 2, 7, 15)):
+        size = 3, (outputs - 1) * stride + 1
+        check(Target("cpu", "planar"), layer(size, (2, 1), 1, 2, 2, layout="channels_first", stride=(1, stride)))

@@ -12,6 +12,7 @@ import numpy as np
 from bench.harness.draws import draw_layer
 from bench.harness.workloads import Workload, empty, to_first, to_oihw
 from convjit import backend, dispatch
+from convjit.backend.cpu.simplify import simplify
 from convjit.problem import OPERATIONS, Problem, Spec
 
 _MOST_FLOP, _MOST_BYTES = 5e8, 20 << 20
@@ -39,8 +40,8 @@ class Layer(NamedTuple):
         options = {**self.row.options, "layout": self.layout, "reuses_weights": self.keeps_weights}
         specs = [Spec.dense(shape, np.dtype(self.row.dtype)) for shape in self.shapes[:2]]
         call = OPERATIONS[f"conv{self.row.rank}d"].describe([*specs, None, None, None], options)
-        ((problem,),) = dispatch.lower(call.problems, "cpu")
-        return problem
+        ((problem,),) = call.problems
+        return simplify(problem)
 
 
 def layers(seed: int, count: int) -> list[Layer]:

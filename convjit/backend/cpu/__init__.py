@@ -35,7 +35,7 @@ from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.lowering.unfolding import can_unfold, unfold
-from convjit.problem import Direction, Problem, Selection, View
+from convjit.problem import Direction, Problem, Selection, View, temporaries
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
 # These take a transpose in one pass.
@@ -69,8 +69,9 @@ PLANNERS = {
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    parts = unfold(problem, spare) if prefers_unfolding(problem) else lowering.lower(problem, spare, _takes_whole)
-    return [*map(simplify, parts)]
+    parts = lowering.lower(problem, spare, _takes_whole)
+    spare = min(spare, -1 - len(temporaries(parts)))
+    return [simplify(each) for part in parts for each in (unfold(part, spare) if prefers_unfolding(part) else [part])]
 
 
 def _takes_whole(problem: Problem) -> bool:
@@ -80,16 +81,13 @@ def _takes_whole(problem: Problem) -> bool:
 
 def prefers_unfolding(problem: Problem) -> bool:
     """Whether copying the windows is cheaper than packing the weights."""
-    w, is_small = problem.w, problem.pixels <= tuning.MOST_UNPACKED_PIXELS and problem.taps <= tuning.MOST_UNFOLDED_TAPS
-    if not (w and is_small and w.end - w.offset > tuning.LEAST_UNFOLDED_BYTES) or problem.reuses_weights:
+    if problem.reuses_weights or problem.pixels > tuning.MOST_UNPACKED_PIXELS or not can_unfold(problem):
         return False
-    if not (w.dtype == problem.operand_dtype == problem.sum_dtype and w.dtype.kind == "f" and can_unfold(problem)):
+    if problem.taps > tuning.MOST_UNFOLDED_TAPS or inner.weight_bytes(problem) < tuning.LEAST_UNFOLDED_BYTES:
         return False
-    import os
-
-    if "UF" in os.environ:
-        return os.environ["UF"] == "1"
     *copies, product = unfold(problem, -1)
+    if inner.declines(product) or not inner.can_read_weights(product):
+        return False
     copying = prod(product.x.shape) * tuning.UNFOLDED_CELL_CYCLES + len(copies) * tuning.PASS_CYCLES[1]
     return copying + inner.cost(simplify(product)) < _least_cycles(simplify(problem))
 

@@ -156,7 +156,7 @@ MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
 MOST_UNPACKED_PIXELS = 64
 MOST_UNFOLDED_TAPS = 27  # each is a pass
 LEAST_UNFOLDED_BYTES = 256 << 10  # of weights
-UNFOLDED_CELL_CYCLES = 2
+UNFOLDED_CELL_CYCLES = 1
 
 # The shallow kernel
 MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with the next pixels'

@@ -59,13 +59,13 @@ def _dot(problem: Problem) -> Dot:
     return dot if is_simple else Dot.plain(problem.sum_dtype)
 
 
-def _can_read_weights(problem: Problem) -> bool:
+def can_read_weights(problem: Problem) -> bool:
     w, dot = problem.w, _dot(problem)
     is_rounded = dot.bundle > 1 or problem.operand_dtype == dot.packed
     return w is not None and w.dtype == dot.packed and is_rounded and w.strides[4] == w.dtype.itemsize
 
 
-def _weight_bytes(problem: Problem) -> int:
+def weight_bytes(problem: Problem) -> int:
     return problem.taps * problem.group_inputs * problem.y.shape[4] * _dot(problem).packed.itemsize
 
 
@@ -74,7 +74,7 @@ def declines(problem: Problem) -> str | None:
         return reason
     if problem.sum_dtype.kind != "f" and _dot(problem).bundle == 1:
         return "it adds up floats, and integers that a dot product takes as they are"
-    too_many = not _can_read_weights(problem) and _weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
+    too_many = not can_read_weights(problem) and weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
     return "one thread would pack too many weights" if too_many else None
 
 
@@ -83,8 +83,8 @@ def _design(problem: Problem, cycles: float) -> _Design:
     tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem, dot)
     merged, blocks = problem.axes[2].kernel if staging.dense else 1, blocks_in_groups(problem, tile.outputs)
     # Packing aligns the weights, which repays itself over many pixels.
-    aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and _weight_bytes(problem) <= tuning.L2_ROOM
-    packs = merged > 1 or aligns or not _can_read_weights(problem)
+    aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and weight_bytes(problem) <= tuning.L2_ROOM
+    packs = merged > 1 or aligns or not can_read_weights(problem)
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.pixels, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.pixels
     tiling = direct.tile_pixels(problem, staging, blocks, [*map(Cut.along, problem.axes)], most, least, cycles)
     return _Design(dot, tile, staging, merged, packs, blocks, tiling)
@@ -106,7 +106,7 @@ def _cycles(problem: Problem) -> float:
     if loads * runs * run_bytes > tuning.L1_ROOM:
         per_run += loads * vectors * tuning.INNER_SPILLED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
-    nbytes = _weight_bytes(problem)
+    nbytes = weight_bytes(problem)
     packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES if packs and not problem.reuses_weights else 0
     return (
         len(blocks) * ceil_div(problem.pixels, tile.pixels) * per_tile
