@@ -17,7 +17,7 @@ from convjit.problem import OPERATIONS, Operation
 from convjit.problem.dtypes import is_float
 from convjit.problem.factors import factors_of, gain_of, join_factors, split_factors
 from convjit.problem.missing import check_kernel_sum, omits_nan
-from convjit.shortcut.separable import attempt as attempt_separable
+from convjit.shortcut.host import attempt_separable
 
 _MANY_TAPS = 2000  # NumPy counts this many quicker as bools
 

@@ -21,6 +21,9 @@ class ChecksOperands(Protocol):
     def checking(self, specs: Sequence[Spec | None]) -> Callable[[Sequence[Any], Packs | None], int]:
         """The same runner, but if the operands are not NumPy arrays like these, it only returns a status above 0."""
 
+    def fingerprinter(self) -> Callable[[Any, tuple, Any], bytes]:
+        """What makes an exact key of an operation, its operands and its options, or else an empty one."""
+
 
 @runtime_checkable
 class QueuesAddresses(Protocol):

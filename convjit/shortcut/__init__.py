@@ -1,6 +1,6 @@
 """The short ways through a call that is like an earlier one. They decide the speed of small calls.
 
-`host` and `separable` have those for NumPy's arrays, and `cupy` that for CuPy's. Here are the key and table of all.
+`host` has the one for NumPy's arrays and `cupy` that for CuPy's. Here are their table, and keys that Python makes.
 """
 
 import marshal

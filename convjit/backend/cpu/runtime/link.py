@@ -12,6 +12,7 @@ from convjit.backend import Packs
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime import threads
 from convjit.backend.cpu.runtime.entry import python_entry
+from convjit.backend.cpu.runtime.fingerprint import fingerprinter
 from convjit.backend.cpu.runtime.machine import LINE
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.operands import check_routine, expect
@@ -73,6 +74,8 @@ class Linked:
 
     def checking(self, specs: Sequence[Spec | None]) -> "Linked":
         return Linked(self._passes, self._temporaries, specs)
+
+    fingerprinter = staticmethod(fingerprinter)
 
     def plan(self, keeps_weights: bool) -> Plan:
         sizes, kept = [spec.nbytes for spec in self._temporaries], [*self._keepable] if keeps_weights else []

@@ -18,7 +18,7 @@ FITS, DIFFERS, OVERLAPS = range(3)
 TYPE_OFFSET = object.__basicsize__ - WORD  # of every Python object's type
 WRITEABLE = 0x400
 ITEMS_OFFSET = tuple.__basicsize__
-_KIND_OFFSET = object.__basicsize__ + WORD  # of the word that holds a dtype's kind, byte order and number
+KIND_OFFSET = object.__basicsize__ + WORD  # of the word that holds a dtype's kind, byte order and number
 
 
 class ArrayObject(NamedTuple):
@@ -84,7 +84,7 @@ def check_routine() -> Check:
             if array.type != wanted.type:
                 return DIFFERS
             if wanted.dtype:
-                same_kind = get(array.dtype + _KIND_OFFSET, 0) == get(wanted.dtype + _KIND_OFFSET, 0)
+                same_kind = get(array.dtype + KIND_OFFSET, 0) == get(wanted.dtype + KIND_OFFSET, 0)
                 if not same_kind or array.ndim & C_INT_MASK != wanted.shape.length:
                     return DIFFERS
                 for axis in range(wanted.shape.length):
