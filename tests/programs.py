@@ -389,6 +389,7 @@ def print_routines_for_new_sizes():
 
     from convjit.backend.cpu.runtime import compiler, link
 
+    link.fingerprinter()  # the one routine that does run
     image, layer, signal = (np.ones(shape, np.float32) for shape in ((400, 400), (1, 400, 400, 16), 20000))
 
     def calls(n):

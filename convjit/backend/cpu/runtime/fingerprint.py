@@ -45,12 +45,12 @@ class _Writer(NamedTuple):
     boolean: int = id(bool)
     none: int = id(NoneType)
     octets: int = id(bytes)
-    tuple: int = id(tuple)
-    list: int = id(list)
-    dict: int = id(dict)
+    tuple_type: int = id(tuple)
+    list_type: int = id(list)
+    dict_type: int = id(dict)
     array: int = id(np.ndarray)
     dtype_type: int = id(type(np.dtype))
-    type: int = id(type)
+    metatype: int = id(type)
 
 
 @cache
@@ -115,12 +115,13 @@ def _write_routine() -> _Write:
         if kind == writer.integer:
             number = _integer(value, words)
             return 0 if get(words, 0) & C_INT_MASK else _write_word(_write_word(start, _INTEGER), number)
-        if kind == writer.none or kind == writer.boolean or kind == writer.type or _type_of(kind) == writer.dtype_type:
+        is_constant = kind == writer.none or kind == writer.boolean
+        if is_constant or kind == writer.metatype or _type_of(kind) == writer.dtype_type:
             return _write_word(start, value)
         if kind == writer.real:
             return _write_word(_write_word(start, _REAL), get(value + _VALUE_OFFSET, 0))
-        if kind == writer.tuple or kind == writer.list:
-            length, is_tuple = get(value + _VALUE_OFFSET, 0), kind == writer.tuple
+        if kind == writer.tuple_type or kind == writer.list_type:
+            length, is_tuple = get(value + _VALUE_OFFSET, 0), kind == writer.tuple_type
             start = _write_tag(start, _TUPLE if is_tuple else _LIST, length)
             for number in range(length):
                 each = _tuple_item(value, number) if is_tuple else _list_item(value, number)
@@ -128,7 +129,7 @@ def _write_routine() -> _Write:
                 if not start:
                     break
             return start
-        if kind == writer.dict:
+        if kind == writer.dict_type:
             start = _write_tag(start, _DICT, _count_items(value))
             put(words, 0, 0)
             while start and _next_item(value, words, words + WORD, words + 2 * WORD):
