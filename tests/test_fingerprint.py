@@ -24,7 +24,7 @@ def test_unlike_options_have_unlike_keys():
         ]  # fmt: skip
 
     keys = [key(X, option=value) for value in values()]
-    assert all(keys) and len(set(keys)) == len(keys)
+    assert len(set(keys) - {b""}) == len(keys)
     assert keys == [key(X, option=value) for value in values()]
 
 
