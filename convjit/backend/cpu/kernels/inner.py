@@ -100,7 +100,7 @@ def _cycles(problem: Problem) -> float:
     runs, vectors = problem.taps // merged, ceil_div(merged * problem.group_inputs, lanes(dot.staged))
     per_product = tuning.INNER_PRODUCT_CYCLES if dot.bundle == 1 else tuning.INNER_DOT_CYCLES
     per_run = vectors * tile.cycles * per_product + tile.pixels * tuning.INNER_RUN_CYCLES
-    loads, run_bytes = tile.pixels + tile.outputs, merged * problem.group_inputs * problem.sum_dtype.itemsize
+    loads, run_bytes = tile.pixels + tile.outputs, merged * problem.group_inputs * dot.staged.itemsize
     if run_bytes % VECTOR_BYTES:
         per_run += loads * tuning.INNER_PART_CYCLES
     if loads * runs * run_bytes > tuning.L1_ROOM:
