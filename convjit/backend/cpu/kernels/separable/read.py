@@ -18,7 +18,7 @@ from convjit.backend.cpu.runtime.machine import lanes, skewed
 from convjit.backend.cpu.runtime.memory import Tables, put
 from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
 from convjit.backend.cpu.tiling.boxes import Strip
-from convjit.backend.cpu.transfer.gather import Border, look_up, next_run, plan_border
+from convjit.backend.cpu.transfer.gather import Border, next_run, plan_border
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.geometry import period
 from convjit.problem import Problem
@@ -143,6 +143,27 @@ def list_runs(x: Border, position: int, cells: int, runs: int) -> int:
     return count
 
 
+@helper
+def _list_lines(reader: Reader, scratch: int, strip: Strip, start: int, marker: int, fill: int, pixels: int) -> None:
+    """Fill the table with a line for each cell of the strip, which is in the input, a copy, or a row of fill values."""
+    table, channels, size, cell = scratch + reader.table, reader.channels, reader.item_size, 0
+    while cell < strip.cells:
+        index, change, lines = next_run(reader.along, strip.position + cell * reader.along.spacing, strip.cells - cell)
+        line, pitch = start + index * reader.pitch, change * reader.pitch
+        if min(index, marker) < 0:
+            line, pitch = fill + ~min(index, marker) * reader.fill_row, 0
+        elif reader.stage:
+            copy = scratch + reader.staged + cell * reader.staged_pitch
+            reader.stage(
+                copy, reader.staged_pitch, channels * size, size,
+                line, pitch, reader.x_pitch, reader.channel_pitch, lines, pixels, channels,
+            )  # fmt: skip
+            line, pitch = copy, reader.staged_pitch
+        for number in range(lines):
+            put(table, cell + number, line + number * pitch)
+        cell += lines
+
+
 @routine
 def _read_routine() -> Read:
     def read(
@@ -150,26 +171,14 @@ def _read_routine() -> Read:
         start: int, marker: int, channel: int, target: int, has_fill: int,
     ) -> None:  # fmt: skip
         """With `has_fill`, the rows already hold the cells that are fill values."""
-        fold, table, channels, size = reader.fold, scratch + reader.table, reader.channels, reader.item_size
+        fold, table, channels = reader.fold, scratch + reader.table, reader.channels
         fill, factors = reader.fill + channel * reader.channel_fill, record(Factors, scratch + reader.factors)
         for number in range(runs):
             run = item(CellRun, scratch + reader.runs, number)
             done = run.length if run.is_copy or run.is_fill * has_fill else 0
             while done < run.length:
                 column, pixels = run.source + done * run.change, run.length if run.change == 1 else 1
-                for cell in range(strip.cells):
-                    index = look_up(reader.along, strip.position + cell * reader.along.spacing)
-                    line, lowest = start + index * reader.pitch + column * reader.x_pitch, min(index, column, marker)
-                    if lowest < 0:
-                        line = fill + ~lowest * reader.fill_row
-                    elif reader.stage:
-                        copy = scratch + reader.staged + cell * reader.staged_pitch
-                        reader.stage(
-                            copy, 0, channels * size, size,
-                            line, 0, reader.x_pitch, reader.channel_pitch, 1, pixels, channels,
-                        )  # fmt: skip
-                        line = copy
-                    put(table, cell, line)
+                _list_lines(reader, scratch, strip, start + column * reader.x_pitch, min(column, marker), fill, pixels)
                 cells = target + (run.cell + done) * reader.pixel_bytes
                 fold.run(fold, factors, table, 0, cells, 1, strip.length, pixels * channels)
                 done += pixels
