@@ -34,11 +34,13 @@ class Moments:
 
     The members of a group have no gaps, and unless there is just one row, nor have a row's groups. y is (1, sets,
     groups) and gets the mean. With an `epsilon` it is (2, sets, groups), and also gets 1 / sqrt(variance + epsilon).
+    Unless it `averages`, y gets the sum, and there is no epsilon.
     """
 
     x: View
     y: View
     epsilon: float | None
+    averages: bool
 
     @property
     def views(self) -> list[View]:

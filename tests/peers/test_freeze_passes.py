@@ -269,6 +269,16 @@ def test_other_types(dtype, tolerance):
     assert not steps(checked(model, image().to(dtype), tolerance=tolerance))[1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_sums_of_whole_numbers_are_exact(dtype):
+    model = Model(lambda _, x: (x.sum(1).long(), x.sum(0).long(), x.norm(dim=1).ge(1), x.view(7, 7, 7, 7).sum((0, 3))))
+    assert "sum" not in steps(checked(model, torch.ones(49, 49, dtype=dtype).tril(), tolerance=0))[1]
+
+
+def test_a_padding_is_rounded_before_it_is_widened():
+    checked(Model(lambda _, x: functional.pad(x, (1, 1), value=0.1).double()), image().half(), tolerance=0)
+
+
 def test_values_that_are_not_finite_go_where_pytorch_takes_them():
     model, x = chain(conv(1), nn.BatchNorm2d(C), nn.ReLU(), nn.MaxPool2d(2), nn.InstanceNorm2d(C)), image()
     frozen = checked(model, x)

@@ -92,13 +92,14 @@ def _paddings(cells: np.ndarray, size: int) -> Iterator[tuple[tuple[int, int], s
 
 
 def pad_after_cast(node: Node) -> None:
-    """Autocast puts a cast between a pad and its convolution."""
+    """Autocast puts a cast between a pad and its convolution. A wider type would not round the pad's value."""
     pad = node.kwargs["self"] if node.target is aten.to.dtype and is_supported(node) else None
     if (
         pad is not None
         and pad.target in (aten.pad.default, aten.constant_pad_nd.default)
         and only_user(pad)
         and is_supported(pad)
+        and form(node).dtype.itemsize < form(pad).dtype.itemsize
     ):
         x = pad.kwargs["self"]
         cast = insert(node, node.target, **{**node.kwargs, "self": x})

@@ -48,6 +48,7 @@ WINDOW = Ours("window")
 # An `expression`, as in `formulas`, whose leaves broadcast.
 FORMULA = Ours("formula")
 # The mean of x over `axes`, with those axes kept. With an `epsilon`, 1 / sqrt(variance + epsilon) is stacked on it.
+# Unless it `averages`, it is the sum.
 MOMENTS = Ours("moments")
 # x at `positions` along `axis`, by linear interpolation.
 RESAMPLE = Ours("resample")

@@ -170,5 +170,5 @@ class Lowering:
         y = self._new(shape_of(node), form(node).dtype, order)
         sets, _, groups, _ = split.view.shape
         results = y.seen_as(y.layout.permute(order).view(-1, sets, groups))
-        self.passes.append(Moments(split.view, results.view, epsilon))
+        self.passes.append(Moments(split.view, results.view, epsilon, node.kwargs["averages"]))
         return y

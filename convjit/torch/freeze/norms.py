@@ -1,7 +1,6 @@
 """Reads means and sums as moments, and the norms that take their statistics from the input as moments and a formula."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -45,26 +44,27 @@ def recognize(node: Node) -> None:
         _normalize(node, x, _group_statistics(node, x, arguments["num_groups"]), *_affine(node, x))
 
 
-def _moments(node: Node, x: Node, axes: Sequence[int], epsilon: float | None) -> Node:
+def _moments(node: Node, x: Node, axes: Sequence[int], epsilon: float | None = None, averages: bool = True) -> Node:
     shape = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
-    moments = insert(node, MOMENTS, shape if epsilon is None else [2, *shape], x=x, axes=[*axes], epsilon=epsilon)
+    shape = shape if epsilon is None else [2, *shape]
+    moments = insert(node, MOMENTS, shape, x=x, axes=[*axes], epsilon=epsilon, averages=averages)
     moments.meta["names"] = [name_of(node) if epsilon is None else f"statistics of {name_of(node)}"]
     return moments
 
 
 def _mean(node: Node, x: Node, axes: Sequence[int]) -> None:
-    replace(node, reshaped(_moments(node, x, axes, None), shape_of(node), node))
+    replace(node, reshaped(_moments(node, x, axes), shape_of(node), node))
 
 
-def _total(node: Node, x: Node, axes: Sequence[int]) -> formulas.Expression:
-    mean = _moments(node, x, axes, None)
-    mean.meta["form"] = form(mean)._replace(dtype=formulas.working_type(node))
-    flat = insert(node, aten.reshape.default, shape_of(node), self=mean, shape=[*shape_of(node)])
-    return "multiply", flat, prod(shape_of(x)[axis] for axis in axes)
+def _total(node: Node, x: Node, axes: Sequence[int]) -> Node:
+    """In x's type. A mean times the count would miss whole numbers, such as the length of a mask."""
+    total = _moments(node, x, axes, averages=False)
+    total.meta["form"] = form(total)._replace(dtype=form(x).dtype)
+    return insert(node, aten.reshape.default, shape_of(node), self=total, shape=[*shape_of(node)])
 
 
 def _sum(node: Node, x: Node, axes: Sequence[int]) -> None:
-    formulas.substitute(node, _total(node, x, axes))
+    replace(node, _total(node, x, axes))
 
 
 def _length(node: Node, x: Node, axes: Sequence[int]) -> None:

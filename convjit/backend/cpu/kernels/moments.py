@@ -82,7 +82,7 @@ def plan(moments: Moments) -> Pass:
         parts=parts,
         pitch=round_up(columns, vectors * _WIDTH) * _SIZE,
     )
-    address, types = tables.add(data), (x.dtype, moments.y.dtype, spreads)
+    address, types = tables.add(data), (x.dtype, moments.y.dtype, spreads, moments.averages)
     if rows == 1:
         return Pass(tables, [Step(_groups_routine(*types), address, data.shares)], cycles)
     steps = [
@@ -111,8 +111,10 @@ def _total(registers: Sequence[Register]) -> Value:
     return splat(across_lanes(reduce(add, (register.value for register in registers))), _WIDTH)
 
 
-def _as_floats(count: Value) -> Value:
-    return splat(convert(count, FLOAT64), _WIDTH)
+def _share(count: Value, averages: bool) -> Value:
+    """What each of `count` terms weighs."""
+    one = constant(1, FLOAT64, _WIDTH)
+    return one / splat(convert(count, FLOAT64), _WIDTH) if averages else one
 
 
 def _write(
@@ -125,7 +127,7 @@ def _write(
 
 
 @routine
-def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool) -> Job:
+def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool, averages: bool) -> Job:
     """For a single row, where each group is summed along its members."""
     size, result_size, chains = dtype.itemsize, result.itemsize, 2
 
@@ -142,7 +144,7 @@ def _groups_routine(dtype: np.dtype, result: np.dtype, spreads: bool) -> Job:
             beyond = constant([*range(_WIDTH)], INT64, _WIDTH) >= splat(members - member, _WIDTH)
             cells = _read(x + member * size, dtype, members - member)
             _add_cells(totals[0], squares[0], select(beyond, 0, cells - origin), spreads)
-        share = origin.like(1) / _as_floats(members)
+        share = _share(members, averages)
         mean = _total(totals) * share
         variance = _total(squares) * share - mean * mean if spreads else None
         _write(y, to_scale, result, members.like(1), epsilon, origin + mean, variance)
@@ -201,14 +203,14 @@ def _columns_routine(dtype: np.dtype, spreads: bool, vectors: int, ragged: bool)
 
 
 @routine
-def _combine_routine(dtype: np.dtype, result: np.dtype, spreads: bool, has_members: bool) -> Job:
+def _combine_routine(dtype: np.dtype, result: np.dtype, spreads: bool, averages: bool, has_members: bool) -> Job:
     """Adds up a set's parts, and then the columns of each group."""
     size, result_size = dtype.itemsize, result.itemsize
 
     @unrolled
     def combine(x: Value, sums: Value, y: Value, to_scale: Value, epsilon: Value, *sizes: Value) -> None:
         rows, groups, members, parts, pitch = sizes
-        share, columns = constant(1, FLOAT64, _WIDTH) / _as_floats(rows), groups * members
+        share, columns = _share(rows, averages), groups * members
         for column in loop(0, columns, _WIDTH):
             total, squares = _zeros(2)
             for part in loop(sums + column * _SIZE, sums + parts * pitch * 2, pitch * 2):
@@ -226,7 +228,7 @@ def _combine_routine(dtype: np.dtype, result: np.dtype, spreads: bool, has_membe
             else:
                 _write(y + column * result_size, to_scale, result, columns - column, epsilon, mean, variance)
         for group in loop(0, groups) if has_members else ():
-            first, share = sums + group * members * _SIZE, share.like(1) / _as_floats(members)
+            first, share = sums + group * members * _SIZE, _share(members, averages)
             total, squares = _zeros(2)
             for address in loop(first, first + members * _SIZE, _SIZE):
                 total.value += splat(load(address, FLOAT64), _WIDTH)
