@@ -1,6 +1,6 @@
 """Narrow types on the processor's dot products, or on plain multiply-adds where it has none."""
 
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -19,6 +19,10 @@ BYTES, SHORTS = ("uint8", "int8"), ("uint16", "int16")
 LAYOUTS = ("channels_last", "channels_first")
 # Groups, inputs and outputs: runs that are merged or read in place, that fill their bundles or do not.
 CHANNELS = (1, 3, 64), (1, 64, 100), (1, 67, 64), (2, 5, 64)
+OTHER_KERNELS = {  # with the window before the channels
+    "inner": [((3, 3), 1, 21, 3), ((3, 3), 1, 150, 3), ((1, 1), 1, 150, 3)],
+    "shallow": [((2, 3), 1, 1, 100), ((1, 3), 1, 3, 3), ((1, 1), 2, 7, 21), ((1, 1), 1, 8, 16)],
+}
 
 
 def extremes(rng, shape, dtype):
@@ -58,14 +62,17 @@ def test_the_largest_products_add_up_past_int32(x, w):
 
 
 @pytest.mark.parametrize(("x", "w"), [("uint8", "int8"), ("int8", "uint8"), ("bfloat16", "bfloat16")])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_few_outputs_take_inner_products(x, w, layout):
+@pytest.mark.parametrize("kernel", OTHER_KERNELS)
+def test_few_inputs_or_outputs_take_dot_products_too(x, w, kernel):
     if not has_dot(x, w):
         pytest.skip("the processor has no such dot product")
-    for inputs, kernel in (21, 3), (150, 3), (150, 1):
-        case = layer((5, 7), (kernel, kernel), 1, inputs, 3, padding="SAME", layout=layout)
+    for (taps, *channels), layout in zip(OTHER_KERNELS[kernel], cycle(LAYOUTS)):
+        case = layer((5, 7), taps, *channels, padding="SAME", layout=layout)
         arguments = arguments_of(case, x, w, small_whole_numbers if x == "bfloat16" else extremes)
-        assert_exact(case.function, **arguments, bias=np.int32([1, -2, 3]), target=Target("cpu", "inner"))
+        if x == "bfloat16":
+            arguments["x"].flat[arguments["x"].size // 3] = np.inf
+        bias = np.arange(channels[0] * channels[2], dtype=np.int32)
+        assert_exact(case.function, **arguments, bias=bias, target=Target("cpu", kernel))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

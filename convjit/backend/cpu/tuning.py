@@ -160,6 +160,8 @@ UNFOLDED_CELL_CYCLES = 1
 
 # The shallow kernel
 MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with the next pixels'
+MOST_SHALLOW_BUNDLES = REGISTERS // 2
+LONGEST_DOT_CHAIN = 6
 MOST_SHALLOW_VECTORS = 8
 SHALLOW_JOB_PIXELS = 64, 4096  # the least and the most
 

@@ -80,17 +80,18 @@ def staging_for(problem: Problem, dot: Dot | None = None) -> Staging:
     return Staging(planar=False, dtype=dot.staged, always_copy=copies, dense=merges)
 
 
-def _merged_taps(problem: Problem, staging: Staging) -> int:
+def merged_taps(problem: Problem, staging: Staging) -> int:
     """Those whose inputs make one run."""
     return problem.axes[2].kernel if staging.dense else 1
 
 
-def _plan_weights(
-    problem: Problem, tile: ProductTile, staging: Staging, blocks: Sequence[Block], tables: Tables
+def plan_weights(
+    problem: Problem, dot: Dot, width: int, staging: Staging, blocks: Sequence[Block], tables: Tables
 ) -> Packing:
-    if tile.dot.bundle == 1:
-        return plan_packing(problem, blocks, Format.of(problem, tile.width), tables)
-    return plan_bundling(problem, blocks, tile.width, tile.dot.packed, _merged_taps(problem, staging), tables)
+    """Each block is a row of `width` lanes for each bundle of each run."""
+    if dot.bundle == 1:
+        return plan_packing(problem, blocks, Format.of(problem, width), tables)
+    return plan_bundling(problem, blocks, width, dot.packed, merged_taps(problem, staging), tables)
 
 
 def _choose_tile(problem: Problem) -> tuple[ProductTile, Staging]:
@@ -136,7 +137,7 @@ def _tiling(problem: Problem, tile: ProductTile, staging: Staging, blocks: Seque
 def cost(problem: Problem) -> float:
     tile, staging = _choose_tile(problem)
     blocks, pixels = blocks_in_groups(problem, tile.width), round_up(problem.pixels, tile.tail.rows)
-    tiling, merged = _tiling(problem, tile, staging, blocks, 0), _merged_taps(problem, staging)
+    tiling, merged = _tiling(problem, tile, staging, blocks, 0), merged_taps(problem, staging)
     runs, bundles = problem.taps // merged, ceil_div(merged * problem.group_inputs, tile.dot.bundle)
     share, finishes = _share_multiplied(problem, tile, staging), can_finish(problem, converts=tile.dot.bundle > 1)
     products = share * problem.groups * tile.cycles(problem.group_outputs) * runs * bundles
@@ -158,7 +159,7 @@ def plan(problem: Problem) -> Pass:
     direct = plan_direct(problem, staging, tiling, tile, blocks, tables, activation, EndTypes.of(problem, finishes))
     data = _Core(direct, Finishing.of(problem, finishes, tile.width, tables))
     core = Core(_core_routine(), tables.add(data))
-    packing = _plan_weights(problem, tile, staging, blocks, tables)
+    packing = plan_weights(problem, tile.dot, tile.width, staging, blocks, tables)
     if finishes:
         return plan_forward(left_to_finish(problem), staging, tiling, core, packing, tables, cycles)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles, tile.width - blocks[0].outputs)
@@ -213,7 +214,7 @@ def plan_direct(
     types: EndTypes | None = None,
 ) -> Direct:
     _, y, x = tiling.cuts
-    merged = _merged_taps(problem, staging)
+    merged = merged_taps(problem, staging)
     depth, rows, columns = (
         range(0, c.window, max(a.dilation // c.spacing, 1)) for a, c in zip(problem.axes, tiling.cuts, strict=True)
     )

@@ -52,36 +52,29 @@ class _Design(NamedTuple):
     tiling: Tiling
 
 
-def _dot(problem: Problem) -> Dot:
-    """The tile neither shifts its inputs, nor splits its weights, nor carries its sums."""
-    dot = Dot.of(problem)
-    is_simple = not dot.shifts and dot.parts == 1 and dot.total == dot.accumulator
-    return dot if is_simple else Dot.plain(problem.sum_dtype)
-
-
 def can_read_weights(problem: Problem) -> bool:
-    w, dot = problem.w, _dot(problem)
+    w, dot = problem.w, Dot.simple(problem)
     is_rounded = dot.bundle > 1 or problem.operand_dtype == dot.packed
     return w is not None and w.dtype == dot.packed and is_rounded and w.strides[4] == w.dtype.itemsize
 
 
 def weight_bytes(problem: Problem) -> int:
-    return problem.taps * problem.group_inputs * problem.y.shape[4] * _dot(problem).packed.itemsize
+    return problem.taps * problem.group_inputs * problem.y.shape[4] * Dot.simple(problem).packed.itemsize
 
 
 def declines(problem: Problem) -> str | None:
     if reason := direct.declines(problem):
         return reason
-    if problem.sum_dtype.kind != "f" and _dot(problem).bundle == 1:
+    if problem.sum_dtype.kind != "f" and Dot.simple(problem).bundle == 1:
         return "it adds up floats, and integers that a dot product takes as they are"
     too_many = not can_read_weights(problem) and weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
     return "one thread would pack too many weights" if too_many else None
 
 
 def _design(problem: Problem, cycles: float) -> _Design:
-    dot = _dot(problem)
+    dot = Dot.simple(problem)
     tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem, dot)
-    merged, blocks = problem.axes[2].kernel if staging.dense else 1, blocks_in_groups(problem, tile.outputs)
+    merged, blocks = direct.merged_taps(problem, staging), blocks_in_groups(problem, tile.outputs)
     # Packing aligns the weights, which repays itself over many pixels.
     aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and weight_bytes(problem) <= tuning.L2_ROOM
     packs = merged > 1 or aligns or not can_read_weights(problem)

@@ -50,6 +50,13 @@ class Dot(NamedTuple):
                     return cls(staged, packed, INT32, total, cell != staged, parts)
         return cls.plain(problem.sum_dtype)
 
+    @classmethod
+    def simple(cls, problem: Problem) -> "Dot":
+        """For a tile that neither shifts its inputs, nor splits its weights, nor carries its sums."""
+        dot = cls.of(problem)
+        is_simple = not dot.shifts and dot.parts == 1 and dot.total == dot.accumulator
+        return dot if is_simple else cls.plain(problem.sum_dtype)
+
     @property
     def bundle(self) -> int:
         return self.accumulator.itemsize // self.staged.itemsize
