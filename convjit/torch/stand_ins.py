@@ -20,7 +20,7 @@ from convjit.torch.memory import TensorSpec, format_strides, preferring
 from convjit.torch.recipe import Recipe, decode, encode, per_axis
 
 # Below these, a call of ours costs more than its kernel saves.
-LEAST_CELLS = 2**15
+LEAST_CELLS = 2**16
 LEAST_PRODUCTS = 2**22
 LEAST_ROWS = 16  # that share the packing of a linear layer's weights
 
@@ -106,8 +106,9 @@ class _AdaptivePool(_Pool):
         if not has_plain_result(self) or len(wanted) != len(sizes):
             return None
         pairs = [(size, size if outputs is None else outputs) for size, outputs in zip(sizes, wanted, strict=True)]
-        is_mean = self._averages and all(outputs == 1 for _, outputs in pairs)  # which PyTorch does at memory speed
-        if is_mean or any(outputs < 1 or size % outputs for size, outputs in pairs):
+        # PyTorch takes a plane's mean at memory speed, and its maximum's gradient without reading the plane again.
+        is_theirs = all(outputs == 1 for _, outputs in pairs) and (self._averages or torch.is_grad_enabled())
+        if is_theirs or any(outputs < 1 or size % outputs for size, outputs in pairs):
             return None
         return {"window": tuple(size // outputs for size, outputs in pairs)}
 

@@ -84,3 +84,11 @@ def test_mapped_gradients():
 
     for transform in slopes, jacobian:
         assert_close(transform(partial(convjit.max_pool2d, layout="channels_first")), transform(functional.max_pool2d))
+
+
+@pytest.mark.parametrize("mode", [None, "reflect"])
+@pytest.mark.parametrize("pool", [convjit.max_pool1d, convjit.avg_pool1d])
+def test_a_window_that_holds_only_cropped_cells_gives_them_nothing(pool, mode):
+    x = torch.ones(2, requires_grad=True)
+    pool(x, 2, stride=7, padding=(1, -3), padding_mode=mode, ceil_mode=True).backward(torch.ones(1))
+    assert x.grad.tolist() == [0, 0]

@@ -64,6 +64,12 @@ def test_a_pool_runs_our_kernels(calls, stem, options, rank, channels_last):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
+def test_an_average_of_whole_planes(calls, channels_last):
+    compare(nn.AvgPool2d((9, 8)), volume(2, channels_last))
+    assert calls == ["avg_pool2d"]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     ("pad", "pool"),
     [
@@ -89,6 +95,7 @@ def test_a_padding_layer_stays_before_a_pool_that_would_read_it_otherwise(calls,
     [
         (nn.AvgPool2d(2, divisor_override=3), volume(2)),
         (nn.AdaptiveAvgPool2d((2, None)), volume(2)),
+        (nn.AdaptiveMaxPool2d(1), volume(2)),
         (nn.MaxPool2d(2), volume(2).transpose(2, 3)),
         (nn.MaxPool1d(2), volume(1, channels_last=True)),
         (nn.Linear(8, 3).double(), volume(2)),

@@ -16,7 +16,8 @@ from convjit.torch.recipe import Recipe
 from convjit.torch.rules import Rule, derive, register
 
 # Beyond these, the extremes are found axis by axis.
-_MOST_WINDOW_CELLS = 32
+_MOST_WINDOW_CELLS = 64
+_MOST_OVERLAP = 9  # windows over a cell
 _LEAST_CHANNELS = 3
 
 _POOLS = {Reduction.MAXIMUM: "max_pool", Reduction.MINIMUM: "min_pool"}
@@ -27,15 +28,20 @@ _Stages = Sequence[tuple[Sequence[Axis], Tensor]]
 def _backward(unpool: Callable[..., Tensor], call: TensorCall, grad: Tensor, x: Any, *_: Any) -> tuple[Any, ...]:
     """`unpool(call, grad, x)` gives the gradient of the planes."""
     shape, spatial_axes = call.operands[0].shape, call.sliding.spatial_axes
-    if not grad.numel():
-        return grad.new_zeros(shape), None, None
+    if not grad.numel() or _is_cropped_away(call):
+        return grad.new_zeros(shape) + grad[..., :0].sum(), None, None  # zeros that can be differentiated again
     return from_planes(unpool(call, to_planes(grad, spatial_axes), x), spatial_axes, shape), None, None
+
+
+def _is_cropped_away(call: TensorCall) -> bool:
+    """`ceil_mode` may give a window even then."""
+    return any(first >= stop for first, stop in (axis.counted for axis in call.sliding.axes))
 
 
 def _split(axis: Axis) -> tuple[Axis, Axis]:
     """A one-tap window that pads, and the window on its result."""
     before, after, mode = (0, 0, "zeros") if axis.mode == "ignore" else (axis.before, axis.after, axis.mode)
-    if axis.mode == "ignore" and axis.after < 0 < axis.size + axis.after:  # the overhang must not reach cropped cells
+    if axis.mode == "ignore" and axis.after < 0:  # the overhang must not reach cropped cells
         after = axis.after
     padded = axis.size + before + after
     rest = axis._replace(size=padded, before=axis.before - before, after=axis.after - after, mode="ignore")
@@ -56,8 +62,11 @@ def _on_border(name: str, call: TensorCall, planes: Tensor, value: Any = 0) -> T
 
 def _unaverage(call: TensorCall, grad: Tensor, _x: None) -> Tensor:
     axes, window = call.sliding.axes, _window(call)
+    taps = prod(axis.kernel for axis in axes)
+    if all(axis.is_whole for axis in axes):
+        return (grad / taps).expand(-1, -1, *(axis.size for axis in axes))
     if grad.itemsize >= 4 and not any(axis.is_padded for axis in window):
-        weight = grad.new_full((), 1 / prod(axis.kernel for axis in axes))
+        weight = grad.new_full((), 1 / taps)
     else:  # an empty window's share reaches no cell
         grad, weight = (grad / _counts(window, grad).clamp(min=1)).to(grad.dtype), grad.new_ones(())
     if any(axis.end > axis.size + axis.after and (period(axis) or axis.after < 0) for axis in axes):
@@ -99,7 +108,9 @@ def _stages(call: TensorCall, x: Tensor) -> _Stages:
         )
     sliding, axes = call.sliding, _window(call)
     keys = _on_border("pad", call, to_planes(x.detach(), sliding.spatial_axes), sliding.padding_value)
-    if prod(max(axis.span, axis.stride) for axis in axes) <= _MOST_WINDOW_CELLS and keys.shape[1] >= _LEAST_CHANNELS:
+    cells = prod(max(axis.span, axis.stride) for axis in axes)
+    overlap = prod(axis.kernel / axis.stride for axis in axes)
+    if cells <= _MOST_WINDOW_CELLS and overlap <= _MOST_OVERLAP and keys.shape[1] >= _LEAST_CHANNELS:
         return [(axes, keys)]
     name, stages = f"{_POOLS[sliding.reduction]}{len(axes)}d", [(only(len(axes) - 1, axes), keys)]
     for number in reversed(range(len(axes) - 1)):
@@ -122,7 +133,7 @@ def _to_extremes(call: TensorCall, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _from_extremes(call: TensorCall, x: Tensor, _second: None, tangent: Tensor, _: None) -> list[Tensor]:
-    if not x.numel():
+    if not x.numel() or _is_cropped_away(call):
         return []
     spatial_axes = call.sliding.spatial_axes
     taken = _select("from_extremes", call, _on_border("pad", call, to_planes(tangent, spatial_axes)), _stages(call, x))
