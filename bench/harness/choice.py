@@ -40,7 +40,7 @@ class Layer(NamedTuple):
         options = {**self.row.options, "layout": self.layout, "reuses_weights": self.keeps_weights}
         specs = [Spec.dense(shape, np.dtype(self.row.dtype)) for shape in self.shapes[:2]]
         call = OPERATIONS[f"conv{self.row.rank}d"].describe([*specs, None, None, None], options)
-        ((problem,),) = call.problems
+        (problem,) = call.problems
         return simplify(problem)
 
 

@@ -90,6 +90,7 @@ LONGEST_DEPTHWISE_POOL = 3
 NARROWEST_VECTOR = 4  # lanes
 MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one has twice as many
+MOST_DEPTHWISE_TAPS = REGISTERS - 2 * SHORT_POSITIONS - 1  # of a term
 MOST_DEPTHWISE_ROWS = 64
 LEAST_TILES_ACROSS = 8
 

@@ -11,9 +11,9 @@ from convjit.backend.cpu.microkernels.epilogue import can_finish, left_to_finish
 from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Term, plan_terms, slide_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups, fitting_lanes
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
@@ -25,8 +25,6 @@ from convjit.counts import ceil_div, split_taps
 from convjit.problem import Direction, Problem
 from convjit.problem.activations import activation_name
 from convjit.problem.dtypes import is_bfloat16
-
-_MOST_TAPS = REGISTERS - 2 * tuning.SHORT_POSITIONS - 1
 
 
 class _Ahead(NamedTuple):
@@ -75,10 +73,6 @@ def declines(problem: Problem) -> str | None:
     return "it needs a whole kernel of weights" if problem.factors else groups_fit_vectors(problem)
 
 
-def _width(problem: Problem) -> int:
-    return fitting_lanes(problem.y.shape[4], problem.sum_dtype)
-
-
 def _short_tile(problem: Problem) -> int:
     return 1 if Cut.along(problem.axes[2]).is_sparse else tuning.SHORT_POSITIONS
 
@@ -98,13 +92,13 @@ def _finishes(problem: Problem) -> bool:
 
 
 def cost(problem: Problem) -> float:
-    width, staging = _width(problem), _staging(problem)
+    width, staging = fitting_lanes(problem.y.shape[4], problem.sum_dtype), _staging(problem)
     blocks = blocks_across_groups(problem, width)
     tiling = _tiling(problem, staging, blocks, 0)
     x, rows = tiling.cuts.x, problem.pixels / problem.axes[2].outputs
     positions = rows * x.subgrids * x.units * x.unit
     tiles = rows * x.subgrids * x.strips * ceil_div(ceil_div(x.units, x.strips), 2 if x.unit > 1 else 1)
-    pieces = len(split_taps(x.window, x.cell_stride if x.unit > 1 else 1, _MOST_TAPS))
+    pieces = len(split_taps(x.window, x.cell_stride if x.unit > 1 else 1, tuning.MOST_DEPTHWISE_TAPS))
     terms, taps = problem.taps / x.window * pieces * problem.group_inputs, problem.taps * problem.group_inputs
     per_tap = tuning.DEPTHWISE_TAP_CYCLES if problem.group_outputs == 1 else tuning.GROUPED_TAP_CYCLES
     per_position = taps * (per_tap if x.unit > 1 else tuning.SPARSE_TAP_CYCLES) + tuning.DEPTHWISE_SUM_CYCLES
@@ -151,36 +145,27 @@ def _plan_ahead(problem: Problem, cuts: Cuts) -> _Ahead:
     if not is_distant(problem) or y.outputs == 1 or y.cell_stride > 1 or x.cell_stride > 1:
         return _Ahead()
     # The first cells of a row may be padding, whose addresses say nothing.
-    entry, pitch = (
-        (((z.window - 1) * y.halo + y.window - 1) * x.halo + x.window - 1) * WORD,
-        problem.x.strides[3] * x.spacing,
-    )
-    return _Ahead(
-        entry,
-        problem.x.strides[2] * y.spacing,
-        pitch,
-        problem.y.strides[2] * y.subgrids,
-        problem.y.strides[3] * x.subgrids,
-    )
+    (*_, x_row, x_pitch, _), (*_, y_row, y_pitch, _) = problem.x.strides, problem.y.strides
+    entry = cuts.entry(z.window - 1, y.window - 1, x.window - 1)
+    return _Ahead(entry, x_row * y.spacing, x_pitch * x.spacing, y_row * y.subgrids, y_pitch * x.subgrids)
 
 
 def plan(problem: Problem) -> Pass:
     dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
-    width, size = _width(problem), dtype.itemsize
+    width, size = fitting_lanes(problem.y.shape[4], problem.sum_dtype), dtype.itemsize
     blocks, layout = blocks_across_groups(problem, width), Format.of(problem, width, order=(3, 0, 1, 2))
     tiling = _tiling(problem, staging, blocks, cycles)
     z, y, x = tiling.cuts
     z_pitch, y_pitch, x_pitch, input_pitch = layout.strides
     short = x.unit
     long, stride = (1, 1) if short == 1 else (2 * short, x.cell_stride)
-    pieces = split_taps(x.window, stride, _MOST_TAPS)
-    rows, columns = y.halo, x.halo
+    pieces = split_taps(x.window, stride, tuning.MOST_DEPTHWISE_TAPS)
     window = product(range(problem.group_inputs), range(z.window), range(y.window), pieces)
     terms = [
         (
             Section(taps, group_input),
             Term(
-                entry=((kz * rows + ky) * columns + kx) * WORD,
+                entry=tiling.cuts.entry(kz, ky, kx),
                 start=0,
                 weights=kz * z_pitch + ky * y_pitch + kx * x_pitch + group_input * input_pitch,
             ),

@@ -16,11 +16,11 @@ from convjit.backend.cpu.microkernels.inner import InnerTile, Matrix, MultiplyIn
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, pixel_pitch
-from convjit.backend.cpu.runtime.memory import Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item
+from convjit.backend.cpu.runtime.memory import List, Tables, get
+from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.tiling.boxes import Cut
+from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels
 from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, block_offset, packing_of, plan_bias, plan_copy
@@ -40,6 +40,16 @@ class _Inner(NamedTuple):
     block_offsets: int  # in the raw weights, or in shared memory
     input_size: int
     sum_size: int
+
+
+class Products(NamedTuple):
+    """A microkernel, and the weights that it reads: the caller's own, unless there is a `packing`."""
+
+    multiply: MultiplyInner
+    matrix: Matrix
+    tile_pixels: int
+    w: View
+    packing: Packing | None = None
 
 
 class _Design(NamedTuple):
@@ -126,26 +136,45 @@ def plan(problem: Problem) -> Pass:
     assert problem.w is not None
     tables, cycles = Tables(), _cycles(problem)
     dot, tile, staging, merged, packs, blocks, tiling = _design(problem, cycles)
-    w, packing = problem.w, packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
-    if packs:
-        w, packing = _pack(problem, w, dot.packed, merged, tables)
-    kz, ky, kx = np.indices((*w.shape[:2], w.shape[2] // merged)).reshape(3, -1)
-    entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
-    taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
-    inputs, width = merged * problem.group_inputs, lanes(dot.accumulator)
-    chain = taps.length * ceil_div(inputs, width) + width.bit_length()
+    w, packing = _pack(problem, problem.w, dot.packed, merged, tables) if packs else (problem.w, None)
+    taps, inputs = list_taps(w, tiling.cuts, merged, tables), merged * problem.group_inputs
+    chain = taps.length * ceil_div(inputs, lanes(dot.accumulator)) + lanes(dot.accumulator).bit_length()
     in_blocks = is_float(dot.accumulator) and chain > longest_chain(dot.accumulator)
+    multiply = inner_routine(dot, problem.sum_dtype, tile, in_blocks)
+    products = Products(multiply, Matrix(taps, inputs, tile.outputs, w.strides[5]), tile.pixels, w, packing)
+    return plan_products(problem, products, staging, blocks, tiling, tables, cycles)
+
+
+def list_taps(w: View, cuts: Cuts, merged: int, tables: Tables) -> List:
+    """A `Tap` for each run of `merged` taps along x."""
+    taps = np.indices((*w.shape[:2], w.shape[2] // merged)).reshape(3, -1)
+    return tables.list(np.c_[cuts.entry(*taps), np.dot(w.strides[:3], taps)])
+
+
+def plan_products(
+    problem: Problem,
+    products: Products,
+    staging: Staging,
+    blocks: list[Block],
+    tiling: Tiling,
+    tables: Tables,
+    cycles: float,
+) -> Pass:
+    """A pass that takes each block in turn over all the pixels of a job."""
+    multiply, matrix, tile_pixels, w, packing = products
+    start = bias_bytes(problem) if packing else 0
     data = _Inner(
-        multiply=inner_routine(dot, problem.sum_dtype, tile, in_blocks),
-        matrix=Matrix(taps, inputs, w.strides[5]),
-        pixels=PixelList.of(tiling, tile.pixels, tables),
-        packs=packs,
+        multiply=multiply,
+        matrix=matrix,
+        pixels=PixelList.of(tiling, tile_pixels, tables),
+        packs=packing is not None,
         raw_weights=place(w),
         blocks=tables.list(blocks).address,
-        block_offsets=tables.list([block_offset(w, block) + packs * bias_bytes(problem) for block in blocks]).address,
-        input_size=dot.staged.itemsize,
+        block_offsets=tables.list([start + block_offset(w, block) for block in blocks]).address,
+        input_size=staging.dtype.itemsize,
         sum_size=problem.sum_dtype.itemsize,
     )
+    packing = packing or packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
     return plan_forward(problem, staging, tiling, Core(_core_routine(), tables.add(data)), packing, tables, cycles)
 
 

@@ -4,20 +4,18 @@ Packing takes longer than the sums of a few pixels, as in a classifier's last la
 those must be adjacent in the weights.
 """
 
-from typing import NamedTuple, Protocol
-
 import numpy as np
 
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import direct
-from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.kernels.inner import Products, list_taps, plan_products
+from convjit.backend.cpu.microkernels.inner import Matrix, MultiplyInner
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import List, Tables, get
-from convjit.backend.cpu.runtime.records import WORD, item
-from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
+from convjit.backend.cpu.runtime.memory import Tables, get
+from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.simd import (
     Register,
@@ -34,38 +32,14 @@ from convjit.backend.cpu.simd import (
     word,
 )
 from convjit.backend.cpu.simd.summation import Totals
-from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
+from convjit.backend.cpu.tiling.blocks import blocks_in_groups
+from convjit.backend.cpu.tiling.boxes import Cut
 from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
 from convjit.backend.cpu.transfer.costs import finish_cycles, stage_cycles
-from convjit.backend.cpu.transfer.pack import bias_bytes, block_offset, packing_of, plan_bias
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div
 from convjit.problem import Problem
 from convjit.problem.dtypes import longest_chain
-
-
-class _Matrix(NamedTuple):
-    """The weights of one block."""
-
-    taps: List  # for each, its entry's offset in the table of sources, and its weights'
-    inputs: int
-    outputs: int
-    pitch: int  # from one input to the next
-
-
-class _Multiply(Protocol):
-    def __call__(self, matrix: _Matrix, weights: int, entries: int, input_offset: int, target: int) -> None: ...
-
-
-class _Matvec(NamedTuple):
-    multiply: _Multiply
-    matrix: _Matrix
-    weights: Place
-    blocks: int
-    block_offsets: int
-    item_size: int
-    entry_pitches: Entries
 
 
 def declines(problem: Problem) -> str | None:
@@ -109,25 +83,13 @@ def plan(problem: Problem) -> Pass:
     cuts = fit_box([*map(Cut.along, problem.axes)], pixels, tuning.L2_ROOM / WORD, widest=pixels)
     # Threads share out the weights, and each reads a block once for all pixels.
     tiling = plan_jobs(problem.batch, cuts, blocks, cycles, pixels, pixels, min(useful_threads(cycles), len(blocks)))
-    kz, ky, kx = np.indices(w.shape[:3]).reshape(3, -1)
-    entries = ((kz * tiling.cuts.y.halo + ky) * tiling.cuts.x.halo + kx) * WORD
-    taps = tables.list(np.c_[entries, kz * w.strides[0] + ky * w.strides[1] + kx * w.strides[2]])
-    data = _Matvec(
-        multiply=_multiply_routine(problem.sum_dtype, vectors),
-        matrix=_Matrix(taps, problem.group_inputs, blocks[0].outputs, w.strides[4]),
-        weights=place(w),
-        blocks=tables.list(blocks).address,
-        block_offsets=tables.list([block_offset(w, block) for block in blocks]).address,
-        item_size=problem.sum_dtype.itemsize,
-        entry_pitches=Entries.of(tiling.cuts),
-    )
-    packing = packing_of(problem, plan_bias(problem, tables), bias_bytes(problem))
-    core, staging = Core(_core_routine(), tables.add(data)), Staging(planar=False, dtype=problem.sum_dtype)
-    return plan_forward(problem, staging, tiling, core, packing, tables, cycles)
+    matrix = Matrix(list_taps(w, tiling.cuts, 1, tables), problem.group_inputs, blocks[0].outputs, w.strides[4])
+    products = Products(_multiply_routine(problem.sum_dtype, vectors), matrix, 1, w)
+    return plan_products(problem, products, Staging(False, problem.sum_dtype), blocks, tiling, tables, cycles)
 
 
 @routine
-def _multiply_routine(dtype: np.dtype, vectors: int) -> _Multiply:
+def _multiply_routine(dtype: np.dtype, vectors: int) -> MultiplyInner:
     width, size = lanes(dtype), dtype.itemsize
     run = longest_chain(dtype) // 2  # the other half of the chain is left to the carries
 
@@ -139,7 +101,6 @@ def _multiply_routine(dtype: np.dtype, vectors: int) -> _Multiply:
         sums = [Register(constant(0, dtype, width)) for _ in range(vectors)]
         totals = Totals(sums, compensated=True)
         last_lanes = {vectors - 1: outputs - (vectors - 1) * width}
-
         totals.clear()
         for tap in loop(0, count):
             cells, rows = word(entries + word(taps, 2 * tap)) + input_offset, weights + word(taps, 2 * tap + 1)
@@ -155,37 +116,16 @@ def _multiply_routine(dtype: np.dtype, vectors: int) -> _Multiply:
         for number, total in enumerate(sums):
             store(target + number * VECTOR_BYTES, total.value, last_lanes.get(number))
 
-    def multiply(matrix: _Matrix, weights: int, entries: int, input_offset: int, target: int) -> None:
-        taps = matrix.taps
-        sum_taps(
-            taps.address, taps.length, matrix.inputs, matrix.outputs, matrix.pitch,
-            weights, entries, input_offset, target,
-        )  # fmt: skip
+    def multiply(
+        matrix: Matrix, weights: int, entries: int, targets: int, pixels: int, inputs: int, outputs: int
+    ) -> None:
+        for pixel in range(pixels):
+            sum_taps(
+                matrix.taps.address, matrix.taps.length, matrix.inputs, matrix.outputs, matrix.pitch,
+                weights, get(entries, pixel), inputs, get(targets, pixel) + outputs,
+            )  # fmt: skip
 
     return multiply
-
-
-@routine
-def _core_routine() -> Compute:
-    def matvec(plan: _Matvec, context: Context, boxes: int, count: int, band: Band) -> None:
-        pitches = plan.entry_pitches
-        for number in range(band.first_block, band.stop_block):
-            block, weights = (
-                item(Block, plan.blocks, number),
-                locate(context, plan.weights) + get(plan.block_offsets, number),
-            )
-            input_offset = (block.first_input - band.channels.first_input) * plan.item_size
-            output_offset = (block.first_output - band.channels.first_output) * plan.item_size
-            for box_number in range(count):
-                box = item(Box, boxes, box_number)
-                for z in range(box.z.length):
-                    for y in range(box.y.length):
-                        for x in range(box.x.length):
-                            entries = box.sources + z * pitches.z + y * pitches.y + x * pitches.x
-                            target = box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x
-                            plan.multiply(plan.matrix, weights, entries, input_offset, target + output_offset)
-
-    return matvec
 
 
 KERNEL = Kernel("matvec", declines, cost, plan)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
-from convjit.backend.cpu.microkernels.sweep import Sweep, SweepTile, count_terms, plan_sweep, run_sweep, shape_for
+from convjit.backend.cpu.microkernels.sweep import Sweep, SweepTile, plan_sweep, run_sweep, shape_for
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import lanes
@@ -44,16 +44,16 @@ def _staging(problem: Problem, row: Row) -> Staging:
     return Staging(planar=True, dtype=problem.sum_dtype, segments=row.segments, lends_rows=as_it_is and is_unstrided)
 
 
-def _lay_out(problem: Problem, cycles: float) -> tuple[SweepTile, Row, list[Block], Tiling]:
-    shape = shape_for(problem)
+def _lay_out(problem: Problem, shape: SweepTile, cycles: float) -> tuple[Row, Staging, list[Block], Tiling]:
     row = Row.along(problem.axes[2], shape.row_vectors * lanes(problem.sum_dtype))
     cuts = Cut.along(problem.axes[0]), Cut.along(problem.axes[1], shape.rows), row.cut
-    blocks = blocks_in_groups(problem, shape.outputs)
-    return shape, row, blocks, tile_rows(problem, cuts, row, blocks, cycles, _staging(problem, row).lends_rows)
+    staging, blocks = _staging(problem, row), blocks_in_groups(problem, shape.outputs)
+    return row, staging, blocks, tile_rows(problem, cuts, row, blocks, cycles, staging.lends_rows)
 
 
 def cost(problem: Problem) -> float:
-    shape, row, blocks, tiling = _lay_out(problem, 0)
+    shape, terms = shape_for(problem)
+    row, staging, blocks, tiling = _lay_out(problem, shape, 0)
     (_, y, x), taps = tiling.cuts, problem.taps * problem.group_inputs
     slides = len(blocks) * problem.batch * problem.axes[0].outputs * y.subgrids * y.units
     # A row ends in one more whole tile, or in narrow ones, which wait for their few sums.
@@ -61,7 +61,7 @@ def cost(problem: Problem) -> float:
     # A short signal is cut for the threads, which leaves its last tile no room to step back.
     steps_back = whole > (2 if shape.along_row and slides == 1 else 0) and 2 * narrow > shape.row_vectors
     whole, narrow = (whole + 1, 0) if steps_back else (whole, narrow)
-    sums, terms = shape.rows * shape.outputs, count_terms(problem, shape)
+    sums = shape.rows * shape.outputs
     products = taps * sums * shape.cycles / covered(problem.group_outputs, shape.outputs)
     per_vector = products * (tuning.SIGNAL_PRODUCT_CYCLES if shape.along_row else tuning.SWEEP_PRODUCT_CYCLES)
     rows = problem.group_inputs * problem.axes[0].kernel * ((shape.rows - 1) * y.cell_stride + y.window)
@@ -74,7 +74,7 @@ def cost(problem: Problem) -> float:
     packed_cells = 0 if problem.reuses_weights or problem.w is None else taps * problem.y.shape[4]
     return (
         slides * (per_slide + x.strips * tuning.SWEEP_CYCLES)
-        + forward_cycles(problem, _staging(problem, row), tiling, 0, False)
+        + forward_cycles(problem, staging, tiling, 0, False)
         + packed_cells * tuning.PACKED_CELL_CYCLES
         + (terms + len(blocks)) * tuning.LISTED_TERM_CYCLES
     )
@@ -82,18 +82,18 @@ def cost(problem: Problem) -> float:
 
 def plan(problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(problem)
-    shape, row, blocks, tiling = _lay_out(problem, cycles)
+    shape, _ = shape_for(problem)
+    row, staging, blocks, tiling = _lay_out(problem, shape, cycles)
     layout = Format.of(problem, shape.outputs, order=(3, 0, 2, 1))
     z, y, x = tiling.cuts
     data = _Planar(
-        sweep=plan_sweep(problem, shape, z, y, y.halo, row.starts(x.halo, dtype.itemsize), layout.strides, tables),
+        sweep=plan_sweep(problem, shape, tiling.cuts, row.starts(x.halo, dtype.itemsize), layout.strides, tables),
         item_size=dtype.itemsize,
         blocks=tables.list(blocks).address,
         weights=bias_bytes(problem),
         block_bytes=layout.nbytes,
         channel_entries=z.halo * y.halo * WORD,
     )
-    staging = _staging(problem, row)
     core, packing = Core(_core_routine(), tables.add(data)), plan_packing(problem, blocks, layout, tables)
     return plan_forward(problem, staging, tiling, core, packing, tables, cycles)
 

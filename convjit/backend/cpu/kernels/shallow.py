@@ -146,8 +146,8 @@ def cost(problem: Problem) -> float:
 def plan(problem: Problem) -> Pass:
     tables, cycles, finishes = Tables(), cost(problem), _finishes(problem)
     tile, staging, blocks, tiling = _lay_out(problem, cycles)
-    (z, y, x), width = tiling.cuts, sum(tile.widths)
-    kernel_rows = [(kz * y.halo + ky) * x.halo * WORD for kz, ky in product(range(z.window), range(y.window))]
+    (z, y, _), width = tiling.cuts, sum(tile.widths)
+    kernel_rows = [tiling.cuts.entry(kz, ky, 0) for kz, ky in product(range(z.window), range(y.window))]
     data = _Shallow(
         sum_row=_row_routine(tile),
         kernel_rows=tables.list(kernel_rows).address,

@@ -40,7 +40,8 @@ class Matrix(NamedTuple):
 
     taps: List
     inputs: int  # under each tap
-    output_pitch: int
+    outputs: int
+    pitch: int  # between the channels that are not in the lanes
 
 
 class MultiplyInner(Protocol):
@@ -156,7 +157,7 @@ def inner_routine(dot: Dot, sum_dtype: np.dtype, tile: InnerTile, in_blocks: boo
     ) -> None:
         for first in range(0, pixels * WORD, tile_pixels * WORD):
             multiply_tile(
-                matrix.taps.address, matrix.taps.length, matrix.inputs, matrix.output_pitch, weights,
+                matrix.taps.address, matrix.taps.length, matrix.inputs, matrix.pitch, weights,
                 entries + first, targets + first, inputs, outputs,
             )  # fmt: skip
 

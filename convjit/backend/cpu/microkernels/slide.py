@@ -1,4 +1,4 @@
-"""The register tile under the depthwise, planar and separable cores: a window sliding along a table of addresses.
+"""The register tile under the depthwise and planar cores: a window sliding along a table of addresses.
 
 Each loaded vector feeds every output of the tile that it lies under. The window comes as `Term`s: a few taps along the
 sliding axis, for one input channel and one position on the other axes.

@@ -11,7 +11,7 @@ from convjit.backend.cpu.runtime.jit import helper
 from convjit.backend.cpu.runtime.machine import REGISTERS, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables
 from convjit.backend.cpu.runtime.records import WORD
-from convjit.backend.cpu.tiling.boxes import Box, Cut
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts
 from convjit.counts import covered, split_taps
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
@@ -69,54 +69,39 @@ def _most_taps(stride: int) -> int:
     return tuning.MOST_SWEEP_TAPS if stride <= tuning.LONGEST_COMPILED_STRIDE else 1
 
 
-def _row_pieces(problem: Problem) -> list[tuple[int, int]]:
-    """Pieces of the taps along x that lie a whole vector apart, and so read the same vectors."""
-    x = problem.axes[2]
-    return split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), _most_taps(x.stride) if x.dilation == 1 else 1)
-
-
-def shape_for(problem: Problem) -> SweepTile:
-    y, along_row = Cut.along(problem.axes[1]), problem.axes[1] == UNIT_AXIS
-    pieces = _row_pieces(problem) if along_row else split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
-    return _fastest_shape(problem.group_outputs, pieces[0][1], along_row, 1 if y.is_sparse else tuning.MOST_SWEEP_ROWS)
-
-
-def count_terms(problem: Problem, shape: SweepTile) -> int:
-    depth, y, x = problem.axes[0].kernel, Cut.along(problem.axes[1]), problem.axes[2]
+def _pieces(problem: Problem) -> tuple[int, list[tuple[int, int, int]]]:
+    """The stride of the axis that the window slides along, and the first ky, first kx and taps of each piece of it."""
+    y, x = Cut.along(problem.axes[1]), problem.axes[2]
+    if problem.axes[1] == UNIT_AXIS:  # taps along x that lie a whole vector apart read the same vectors
+        longest = _most_taps(x.stride) if x.dilation == 1 else 1
+        return x.stride, [(0, *piece) for piece in split_taps(x.kernel, x.stride * lanes(problem.sum_dtype), longest)]
     along_y = split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
-    return problem.group_inputs * depth * (len(_row_pieces(problem)) if shape.along_row else len(along_y) * x.kernel)
+    return y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(x.kernel)]
+
+
+def shape_for(problem: Problem) -> tuple[SweepTile, int]:
+    """The tile, and the terms of its sums."""
+    y, (_, pieces) = problem.axes[1], _pieces(problem)
+    most_rows = 1 if Cut.along(y).is_sparse else tuning.MOST_SWEEP_ROWS
+    shape = _fastest_shape(problem.group_outputs, pieces[0][2], y == UNIT_AXIS, most_rows)
+    return shape, problem.group_inputs * problem.axes[0].kernel * len(pieces)
 
 
 def plan_sweep(
-    problem: Problem,
-    shape: SweepTile,
-    z: Cut,
-    y: Cut,
-    rows: int,
-    starts: Sequence[int],
-    strides: Sequence[int],
-    tables: Tables,
+    problem: Problem, shape: SweepTile, cuts: Cuts, starts: Sequence[int], strides: Sequence[int], tables: Tables
 ) -> Sweep:
-    """A sweep over planes of `rows` table entries, whose taps along x read from `starts`.
-
-    `strides` are the weights', along (KD, KH, KW, input).
-    """
-    if shape.along_row:
-        stride, pieces = problem.axes[2].stride, [(0, *piece) for piece in _row_pieces(problem) if len(starts) > 1]
-    else:
-        along_y = split_taps(y.window, y.cell_stride, _most_taps(y.cell_stride))
-        stride, pieces = y.cell_stride, [(ky, kx, taps) for ky, taps in along_y for kx in range(len(starts))]
-    depth = z.halo
+    """The taps along x read from `starts`. `strides` are the weights', along (KD, KH, KW, input)."""
+    (z, y, _), (stride, pieces) = cuts, _pieces(problem)
     terms = [
         (
             Section(taps),
             Term(
-                entry=((channel * depth + kz) * rows + ky) * WORD,
+                entry=((channel * z.halo + kz) * y.halo + ky) * WORD,
                 start=starts[kx],
                 weights=kz * strides[0] + ky * strides[1] + kx * strides[2] + channel * strides[3],
             ),
         )
-        for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces or [(0, 0, 1)])
+        for channel, kz, (ky, kx, taps) in product(range(problem.group_inputs), range(z.window), pieces)
     ]
     dtype, pixels = problem.sum_dtype, shape.row_vectors * lanes(problem.sum_dtype) * shape.outputs
     reads = min(problem.group_inputs * problem.axes[2].stride / shape.outputs, 2)
@@ -134,7 +119,7 @@ def plan_sweep(
         along_row=shape.along_row,
     )
     tile, edges = plan_terms(tile, terms, tables)
-    return Sweep(slide_routine(tile), edges, shape.rows, z.cell_stride * rows * WORD, y.cell_stride * WORD)
+    return Sweep(slide_routine(tile), edges, shape.rows, z.cell_stride * y.halo * WORD, y.cell_stride * WORD)
 
 
 @helper

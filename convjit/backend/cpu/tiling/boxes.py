@@ -5,7 +5,7 @@ see dilation. The input cells that a box reads are its halo.
 """
 
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper
@@ -75,6 +75,10 @@ class Cuts(NamedTuple):
     y: Cut
     x: Cut
 
+    def entry(self, z: Any, y: Any, x: Any) -> Any:
+        """The bytes into a table of halo pixels at which that one is listed. They may be arrays."""
+        return ((z * self.y.halo + y) * self.x.halo + x) * WORD
+
 
 class Entries(NamedTuple):
     """Bytes in a table of halo pixels, from one output's first cell to the next's."""
@@ -85,8 +89,8 @@ class Entries(NamedTuple):
 
     @classmethod
     def of(cls, cuts: Cuts) -> "Entries":
-        z, y, x = cuts
-        return cls(z.cell_stride * y.halo * x.halo * WORD, y.cell_stride * x.halo * WORD, x.cell_stride * WORD)
+        z, y, x = (cut.cell_stride for cut in cuts)
+        return cls(cuts.entry(z, 0, 0), cuts.entry(0, y, 0), cuts.entry(0, 0, x))
 
 
 class Strip(NamedTuple):

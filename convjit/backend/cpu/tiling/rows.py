@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 
 def tile_rows(
-    problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float, in_place: bool = False
+    problem: Problem, cuts: Sequence[Cut], row: Row, blocks: Sequence[Block], cycles: float, in_place: bool
 ) -> Tiling:
     # Channels that share cache lines are staged together, and planes one at a time unless they are small.
     size, x = problem.sum_dtype.itemsize, problem.x
