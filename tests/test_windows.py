@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 from math import prod
 from unittest.mock import patch
 
@@ -268,3 +269,13 @@ def test_lengthwise_sums_of_long_windows(dtype):
 def test_few_or_distant_windows_are_summed_lengthwise(size, taps, stride):
     x, w = np.zeros(size, np.float32), np.ones(taps, np.float32)
     assert Target("cpu").planned(convjit.filter1d, x, w, stride=stride, padding="VALID")[-1:] == ["lengthwise"]
+
+
+@pytest.mark.parametrize(("dtype", "channels", "dilation"), [("float32", 1, 5), ("float64", 3, 7), ("uint8", 2, 3)])
+def test_long_dilated_pools_skip_what_lies_between_their_taps(dtype, channels, dilation):
+    rng = np.random.default_rng(0)
+    for taps, pool in product((*range(200, 212), 1000), (convjit.avg_pool1d, convjit.max_pool1d)):
+        cells = rng.integers(200, size=(3 * taps, channels)).astype(dtype)
+        x = np.full((len(cells) * dilation - dilation + 1, channels), 255 if dtype == "uint8" else np.nan, dtype)
+        x[::dilation] = cells
+        np.testing.assert_allclose(pool(x, taps, stride=taps * dilation, dilation=dilation), pool(cells, taps), 1e-6)

@@ -75,7 +75,7 @@ def plan_row(
         if method == "direct":
             fold = fold._replace(run=direct_routine(own, total, None, shifts_for(taps, line)))
         elif method == "totals":
-            fold = fold._replace(run=totals_routine(plain, channels), stride=axis.stride)
+            fold = fold._replace(run=totals_routine(plain, channels, spacing), stride=axis.stride)
             length, entries = cells * channels, 1
         elif method == "scan":
             fold = fold._replace(run=scan_routine(plain, False), target_pitch=line * size)

@@ -72,7 +72,8 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
     along, axis, channels = grid.z if design.is_deep else grid.y, grid.x.axis, grid.channels.axis.size
     cells, size = axis.cells_under(design.pixels), dtype.itemsize
     if design.totals_first:
-        fold = Fold(totals_routine(arithmetic(problem, dtype, total), channels), axis.kernel, axis.stride, design.pitch)
+        run = totals_routine(arithmetic(problem, dtype, total), channels, axis.dilation)
+        fold = Fold(run, axis.kernel, axis.stride, design.pitch)
     elif design.is_square:
         kind, square = arithmetic(problem, dtype, total, weights is not None), Square.of(axis, channels, lanes(total))
         run = square_routine(kind, problem.y.dtype, design.types.division, square)

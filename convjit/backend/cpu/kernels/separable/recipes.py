@@ -124,10 +124,14 @@ class _Row(NamedTuple):
             yield self.ending(cycles, [Level("direct", axis.kernel, axis.dilation)], [Taps(1, range(1))], axis.stride)
 
     def in_totals(self) -> Iterator[Recipe]:
-        taps = self.axis.kernel
-        if self.channels <= tuning.MOST_TOTALLED_CHANNELS and self.axis.dilation == 1 and taps > 1:
-            cycles = self.channels * (taps / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES)
-            yield self.ending(cycles, [Level("totals", taps, 1)], [Taps(1, range(1))], 1)
+        axis, channels = self.axis, self.channels
+        if (
+            channels <= tuning.MOST_TOTALLED_CHANNELS
+            and axis.dilation <= tuning.MOST_TOTALLED_DILATION
+            and axis.kernel > 1
+        ):
+            cycles = channels * (axis.span / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES)
+            yield self.ending(cycles, [Level("totals", axis.kernel, axis.dilation)], [Taps(1, range(1))], 1)
 
     def in_parts(self) -> Iterator[Recipe]:
         axis = self.axis
