@@ -165,6 +165,7 @@ MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with
 MOST_SHALLOW_BUNDLES = REGISTERS // 2
 LONGEST_DOT_CHAIN = 6
 MOST_SHALLOW_VECTORS = 8
+LEAST_SHALLOW_COLUMNS = 32
 SHALLOW_JOB_PIXELS = 64, 4096  # the least and the most
 
 # The matvec kernel

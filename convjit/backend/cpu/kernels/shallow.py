@@ -122,11 +122,14 @@ def _lay_out(problem: Problem, cycles: float) -> tuple[_Tile, Staging, list[Bloc
     whole, rest = divmod(blocks[0].outputs - 1, lanes(dtype))
     last = fitting_lanes(rest + 1, dtype) if tile.dot.bundle == 1 else lanes(dtype)
     tile = tile._replace(widths=(*[lanes(dtype)] * whole, last), is_masked=outputs < last)
-    # Each block goes over a box's results, which should stay in the cache.
-    pixels = np.clip(tuning.L2_ROOM // (problem.y.shape[4] * dtype.itemsize), *tuning.SHALLOW_JOB_PIXELS)
+    pixel_bytes = problem.y.shape[4] * dtype.itemsize
+    pixels = np.clip(tuning.L2_ROOM // pixel_bytes, *tuning.SHALLOW_JOB_PIXELS)
     copied_bytes = 0 if staging.reads_in_place(problem) else problem.x.shape[4] * staging.dtype.itemsize
     cells = tuning.L2_ROOM / (WORD + copied_bytes)
-    cuts = fit_box([*map(Cut.along, problem.axes)], pixels, cells, widest=pixels, flat=True)
+    # Blocks take turns on a row, each writing a part of every pixel.
+    cached = max(tuning.L1_ROOM // pixel_bytes, tuning.LEAST_SHALLOW_COLUMNS)
+    across = pixels if len(blocks) == 1 else cached
+    cuts = fit_box([*map(Cut.along, problem.axes)], pixels, cells, widest=across, flat=True)
     return tile, staging, blocks, plan_jobs(problem.batch, cuts, blocks, cycles, limit_by_halos(cuts, pixels, cells), 1)
 
 
