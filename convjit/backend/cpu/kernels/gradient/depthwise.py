@@ -121,7 +121,7 @@ def _design(problem: Problem) -> tuple[Staging, Division, Tiling, int]:
     widens = is_bfloat16(problem.operand_dtype) and x.dtype == problem.operand_dtype and not copies
     staging = Staging(False, x.dtype if widens and x.strides[4] == x.dtype.itemsize else dtype, always_copy=copies)
     rows = problem.taps * problem.group_inputs
-    blocks = tuning.DEPTHWISE_SUM_BYTES // (rows * VECTOR_BYTES)
+    blocks = min(tuning.L1_ROOM // (rows * VECTOR_BYTES), tuning.DEPTHWISE_GRADIENT_BLOCKS)
     if problem.taps > tuning.MANY_TAPS:
         blocks = 1
     elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small

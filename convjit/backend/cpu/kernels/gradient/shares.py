@@ -14,7 +14,7 @@ from convjit.backend.cpu.kernels.gradient.division import Division
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import Tables, clear, get, quotient
+from convjit.backend.cpu.runtime.memory import List, Tables, clear, get, quotient
 from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.simd import Register, Value, convert, load, loop, store, unrolled, when
@@ -45,7 +45,7 @@ class _Shares(NamedTuple):
     rounds: int  # a long share is summed in several steps, so that no job outlasts Ctrl-C
     round: int
     is_alone: bool
-    bands: int
+    bands: List
     unpack: Transfer
     raw_offsets: int
     block_bytes: int  # of the core's sums
@@ -88,7 +88,7 @@ def plan_shares(
         rounds=rounds,
         round=0,
         is_alone=tiling.stacks == 1 and not is_long,
-        bands=tables.list(tiling.bands).address,
+        bands=tables.list(tiling.bands),
         unpack=plan_transfer(w, dimensions, total_dtype, total_dtype, tables, unpack=True),
         raw_offsets=tables.list(offsets).address,
         block_bytes=block_bytes,
@@ -127,8 +127,8 @@ def _share_routine(dtype: np.dtype, total_dtype: np.dtype) -> Job:
             store(totals + offset * growth, total.value)
 
     def sum_share(plan: _Shares, context: Context, job: int) -> None:
-        core, sums, band_number = plan.core, context.scratch + plan.sums, quotient(job, plan.shares)
-        share, band = job - band_number * plan.shares, item(Band, plan.bands, band_number)
+        core, sums, share = plan.core, context.scratch + plan.sums, quotient(job, plan.bands.length)
+        band = item(Band, plan.bands.address, job - share * plan.bands.length)
         part, parts = share * plan.rounds + plan.round, plan.shares * plan.rounds
         start, stop = quotient(part * plan.boxes, parts), quotient((part + 1) * plan.boxes, parts)
         totals = context.shared + share * plan.share_bytes + band.first_block * plan.total_bytes
@@ -170,7 +170,7 @@ def _addition_routine(dtype: np.dtype) -> Job:
 @routine
 def _unpacking_routine() -> Job:
     def unpack_band(plan: _Shares, context: Context, job: int) -> None:
-        band = item(Band, plan.bands, job)
+        band = item(Band, plan.bands.address, job)
         _unpack(plan, context, band, context.shared + band.first_block * plan.total_bytes)
 
     return unpack_band
