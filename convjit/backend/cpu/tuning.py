@@ -279,6 +279,7 @@ PLANAR_GRADIENT_CHANNELS = 16  # in one band
 BAND_SUM_BYTES = L2_ROOM // 2
 BAND_SLOT_BYTES = 2 * L2_BYTES  # Winograd's, which are fetched a tile ahead of their use
 DEPTHWISE_GRADIENT_BLOCKS = 4  # in a band; the pixels of a wider one push each other out of the first-level cache
+DEPTHWISE_HALO_BYTES = L2_ROOM // 2
 MOST_GRADIENT_READS = 9  # each needs a general register for its offset
 MOST_ADJACENT_READS = 16
 MOST_GRADIENT_COLUMNS = 4

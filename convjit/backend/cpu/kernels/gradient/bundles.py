@@ -3,17 +3,20 @@
 A tile then takes two outputs in each step, from a copy that is laid out like one of float32.
 """
 
+from math import prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.simd import Value, load, loop, minimum, store, unrolled, when
-from convjit.backend.cpu.tiling.boxes import Box, Strides
+from convjit.backend.cpu.tiling.boxes import Box, Cut, Strides
 from convjit.backend.cpu.tiling.jobs import Tiling
 from convjit.counts import ceil_div
+from convjit.problem import Problem
 from convjit.problem.dtypes import INT32
 
 _HALF = np.dtype("uint16")
@@ -32,9 +35,20 @@ class BundleBox(Protocol):
     def __call__(self, plan: Bundling, box: Box, strides: Strides, channels: int, target: int) -> None: ...
 
 
+def _kept(cut: Cut) -> int:
+    return min(cut.window, 2 * cut.cell_stride)
+
+
+def bundling_cycles(problem: Problem, tiling: Tiling) -> float:
+    """For each channel of x once."""
+    cells = problem.batch * prod(cut.subgrids * cut.strips * cut.mean_halo for cut in tiling.cuts)
+    bundles = cells * _kept(tiling.cuts.x) / (2 * tiling.cuts.x.cell_stride)
+    return bundles * ceil_div(problem.x.shape[4], lanes(INT32)) * tuning.BUNDLE_CYCLES
+
+
 def plan_bundling(tiling: Tiling, dense: bool, batch: int, width: int, tables: Tables) -> Bundling:
     (z, y, x), size = tiling.cuts, INT32.itemsize
-    kept, pixel = min(x.window, 2 * x.cell_stride), tiling.inputs_per_job * size
+    kept, pixel = _kept(x), tiling.inputs_per_job * size
     pixel = pixel if dense else pixel_pitch(pixel)
     row = ceil_div(x.halo, 2 * x.cell_stride) * kept * pixel
     strides = Strides(z.halo * y.halo * row, y.halo * row, row, pixel, size)

@@ -14,8 +14,7 @@ import numpy as np
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.depthwise import groups_fit_vectors
-from convjit.backend.cpu.kernels.gradient import division
-from convjit.backend.cpu.kernels.gradient.division import Division, divide, share_boxes
+from convjit.backend.cpu.kernels.gradient.division import Division, declines_other_passes, divide, share_boxes
 from convjit.backend.cpu.kernels.gradient.operands import (
     Operands,
     Reading,
@@ -99,7 +98,7 @@ class _Depthwise(NamedTuple):
 
 
 def declines(problem: Problem) -> str | None:
-    return division.declines(problem) or groups_fit_vectors(problem)
+    return declines_other_passes(problem) or groups_fit_vectors(problem)
 
 
 def _lengths(cut: Cut) -> list[int]:
@@ -114,54 +113,65 @@ def _count_tiles(cut: Cut, positions: int) -> int:
     return tiles
 
 
-def _design(problem: Problem) -> tuple[Staging, Division, Tiling, int]:
-    """The last is the most boxes in a stretch, to whose sums each tile adds once."""
-    dtype, x, width = problem.sum_dtype, problem.x, lanes(problem.sum_dtype)
-    copies = problem.y.shape[4] < width or problem.taps > tuning.MANY_TAPS
-    widens = is_bfloat16(problem.operand_dtype) and x.dtype == problem.operand_dtype and not copies
-    staging = Staging(False, x.dtype if widens and x.strides[4] == x.dtype.itemsize else dtype, always_copy=copies)
-    rows = problem.taps * problem.group_inputs
-    blocks = min(tuning.L1_ROOM // (rows * VECTOR_BYTES), tuning.DEPTHWISE_GRADIENT_BLOCKS)
-    if problem.taps > tuning.MANY_TAPS:
-        blocks = 1
-    elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
-        blocks = min(blocks, ceil_div(tuning.L1_ROOM, prod(x.shape[1:4]) * VECTOR_BYTES))
-    cycles = problem.pixels * ceil_div(problem.y.shape[4], width) * (rows + tuning.STREAMED_VECTOR_CYCLES)
-    band = problem.group_inputs, max(blocks, 1) * width
-    parts = divide(problem, blocks_across_groups(problem, width), band, tuning.LEAST_DEPTHWISE_SHARE_PIXELS, cycles)
+def _staging(problem: Problem) -> Staging:
+    """bfloat16 is widened as it is read, which costs less than a copy."""
+    copies = problem.y.shape[4] < lanes(problem.sum_dtype) or problem.taps > tuning.MANY_TAPS
+    as_it_is = Staging(False, problem.operand_dtype, always_copy=copies)
+    widens = is_bfloat16(as_it_is.dtype) and as_it_is.reads_in_place(problem)
+    return as_it_is if widens else as_it_is._replace(dtype=problem.sum_dtype)
 
-    cuts = [Cut.along(axis) for axis in problem.axes]
-    lengths, chain = _lengths(cuts[2]), longest_chain(dtype) - _LONGEST - 1
-    cuts[2] = cuts[2]._replace(unit=lengths[0])
-    cell_bytes = WORD if staging.reads_in_place(problem) else parts.band_blocks * VECTOR_BYTES
-    cells = tuning.L2_ROOM / cell_bytes * (1 if cuts[1].window > tuning.WINDOWS_PER_BOX * 2 else 0.5)
-    tiles = chain // 2 if cuts[1].outputs == 1 else tuning.LEAST_TILES_ACROSS
-    z, y, x_cut = fit_box(cuts, chain * lengths[0], cells, tiles * lengths[0])
-    across = max(_count_tiles(x_cut, min(x_cut.extent, x_cut.outputs) - short) for short in range(lengths[0]))
-    z = z.limited(min(z.extent, chain // across))
-    y = y.limited(min(y.extent, chain // across // z.extent))
-    tiling = share_boxes(problem, parts, Cuts(z, y, x_cut))
-    return staging, parts, tiling, chain // (across * tiling.cuts.z.extent * tiling.cuts.y.extent)
+
+def _divide(problem: Problem) -> Division:
+    x, width, rows = problem.x, lanes(problem.sum_dtype), problem.taps * problem.group_inputs
+    blocks = 1 if rows > tuning.MANY_TAPS else tuning.DEPTHWISE_GRADIENT_BLOCKS
+    if abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
+        blocks = min(blocks, ceil_div(tuning.L1_ROOM, prod(x.shape[1:4]) * VECTOR_BYTES))
+    cycles = problem.pixels * ceil_div(problem.y.shape[4], width) * (rows + tuning.GRADIENT_PIXEL_CYCLES)
+    band = problem.group_inputs, blocks * width
+    return divide(problem, blocks_across_groups(problem, width), band, tuning.LEAST_DEPTHWISE_SHARE_PIXELS, cycles)
+
+
+def _tiling(problem: Problem, division: Division) -> tuple[Tiling, int]:
+    """With the most boxes in a stretch. Each tile adds to its sums once, so the error bound limits them."""
+    z, y, x = map(Cut.along, problem.axes)
+    longest, most_tiles = _lengths(x)[0], longest_chain(problem.sum_dtype) - _LONGEST - 1
+    cell_bytes = WORD if _staging(problem).reads_in_place(problem) else division.band_blocks * VECTOR_BYTES
+    widest = longest * (most_tiles // 2 if y.outputs == 1 else tuning.LEAST_TILES_ACROSS)
+    z, y, x = fit_box(
+        (z, y, x._replace(unit=longest)), most_tiles * longest, tuning.DEPTHWISE_HALO_BYTES / cell_bytes, widest
+    )
+    across = max(_count_tiles(x, positions) for positions in range(x.extent - longest + 1, x.extent + 1))
+    z = z.limited(min(z.extent, most_tiles // across))
+    y = y.limited(min(y.extent, most_tiles // across // z.extent))
+    tiling = share_boxes(problem, division, Cuts(z, y, x))
+    return tiling, most_tiles // (across * tiling.cuts.z.extent * tiling.cuts.y.extent)
+
+
+def _look_ahead(problem: Problem, cuts: Cuts) -> _Ahead:
+    z, y, x = cuts
+    row_pitch, new_rows = x.halo * WORD, min(y.cell_stride, y.window) * _staging(problem).reads_in_place(problem)
+    stop_row, pixels = ((z.window - 1) * y.halo + y.window) * row_pitch, _LONGEST * x.subgrids
+    x_bytes, dy_bytes = pixels * x.stride * problem.x.strides[3], pixels * problem.y.strides[3]
+    return _Ahead(stop_row - new_rows * row_pitch, stop_row, row_pitch, x_bytes, dy_bytes)
 
 
 def cost(problem: Problem) -> float:
-    staging, parts, tiling, _ = _design(problem)
+    staging, division = _staging(problem), _divide(problem)
+    tiling, _ = _tiling(problem, division)
     cut, rows = tiling.cuts.x, problem.taps * problem.group_inputs
     tiles = problem.pixels / cut.outputs * cut.subgrids * _count_tiles(cut, ceil_div(cut.outputs, cut.subgrids))
     per_pixel = rows * tuning.GRADIENT_TAP_CYCLES + tuning.GRADIENT_PIXEL_CYCLES
     return (
-        len(parts.blocks) * ((problem.pixels + 1) * per_pixel + tiles * rows * tuning.GRADIENT_SUM_CYCLES)
-        + staging_cycles(problem, Reading(staging), tiling)
-        + sharing_cycles(problem, parts, lanes(problem.sum_dtype))
+        len(division.blocks) * ((problem.pixels + 1) * per_pixel + tiles * rows * tuning.GRADIENT_SUM_CYCLES)
+        + staging_cycles(problem, Reading(staging), division, tiling)
+        + sharing_cycles(problem, division, lanes(problem.sum_dtype))
     )
 
 
 def plan(problem: Problem) -> Pass:
-    (staging, parts, tiling, stretch), tables, width = _design(problem), Tables(), lanes(problem.sum_dtype)
-    operands, layout = (
-        plan_operands(problem, Reading(staging), tiling, 1, width, tables),
-        format_of(problem, parts, width),
-    )
+    staging, division, tables, width = _staging(problem), _divide(problem), Tables(), lanes(problem.sum_dtype)
+    (tiling, stretch), layout = _tiling(problem, division), format_of(problem, division, width)
+    operands = plan_operands(problem, Reading(staging), division, tiling, 1, width, tables)
     z, y, x = tiling.cuts
     z_pitch, y_pitch, x_pitch, input_pitch = layout.strides
     pieces = split_taps(x.window, 1, _MOST_TAPS)
@@ -177,25 +187,22 @@ def plan(problem: Problem) -> Pass:
     edges = [terms + count * size_of(_Term) for count in accumulate(map(len, sections.values()), initial=0)]
     group = problem.group_inputs, problem.group_outputs
     shape = _Shape(problem.sum_dtype, staging.dtype, group, 1 if x.is_sparse else x.cell_stride, (*sections,))
-    stop_row, row_pitch = z.window * y.halo * x.halo * WORD - (y.halo - y.window) * x.halo * WORD, x.halo * WORD
-    new_rows = min(y.cell_stride, y.window) if staging.reads_in_place(problem) else 0
-    distances = (_LONGEST * x.subgrids * pitch for pitch in (problem.x.strides[3] * x.stride, problem.y.strides[3]))
-    ahead = _Ahead(stop_row - new_rows * row_pitch, stop_row, row_pitch, *distances)
+    blocks = tables.list(division.blocks).address
     data = _Depthwise(
         operands=operands,
         x_entries=Entries.of(operands.x.cuts),
         dy_entries=Entries.of(operands.dy.cuts),
         sums=_Sums(
-            ahead, tables.list(edges).address, x_pitch, input_pitch, tables.list(parts.blocks).address, layout.nbytes
+            _look_ahead(problem, tiling.cuts), tables.list(edges).address, x_pitch, input_pitch, blocks, layout.nbytes
         ),
-        tiles=tables.list([_Tile(length, _tile_routine(shape, length)) for length in _lengths(x)]).address,
+        tiles=tables.list([_Tile(length, _window_routine(shape, length)) for length in _lengths(x)]).address,
     )
     core = Core(_core_routine(), tables.add(data), stretch)
-    return plan_shares(problem, parts, tiling, width, core, tables, cost(problem))
+    return plan_shares(problem, division, tiling, width, core, tables, cost(problem))
 
 
 @routine
-def _tile_routine(shape: _Shape, positions: int) -> _AddTile:
+def _window_routine(shape: _Shape, positions: int) -> _AddTile:
     dtype, cell_dtype, group, stride, pieces = shape
     width, size = lanes(dtype), cell_dtype.itemsize
 
@@ -220,9 +227,8 @@ def _tile_routine(shape: _Shape, positions: int) -> _AddTile:
                 for number in range(group[0]):
 
                     def read(cell: int, entries: Value = entries, number: int = number) -> Value:
-                        return convert(
-                            load_grouped(word(entries, cell) + x_start, cell_dtype, group, number, width), dtype
-                        )
+                        cells = load_grouped(word(entries, cell) + x_start, cell_dtype, group, number, width)
+                        return convert(cells, dtype)
 
                     for tap, value in enumerate(slide(read, gradients, taps)):
                         total = row + input_pitch * number + tap_pitch * tap

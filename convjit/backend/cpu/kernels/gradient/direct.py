@@ -9,7 +9,14 @@ import numpy as np
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import direct
-from convjit.backend.cpu.kernels.gradient.division import Division, declines, divide, share_boxes, square_band
+from convjit.backend.cpu.kernels.gradient.division import (
+    Division,
+    declines_other_passes,
+    direct_cycles,
+    divide,
+    share_boxes,
+    square_band,
+)
 from convjit.backend.cpu.kernels.gradient.operands import (
     Operands,
     Reading,
@@ -82,8 +89,7 @@ def _design(planar: bool, problem: Problem) -> _Design:
         staging = direct.staging_for(problem)._replace(always_copy=True)
         merged, pixels = problem.axes[2].kernel if staging.dense else 1, tuning.DENSE_GRADIENT_PIXELS
         band = square_band(problem, width, tuning.BAND_SUM_BYTES / problem.taps / dtype.itemsize)
-    products = problem.pixels * problem.taps * problem.group_inputs * problem.y.shape[4]
-    cycles = products / lanes(dtype) / tuning.MULTIPLY_ADDS_PER_CYCLE
+    cycles = direct_cycles(problem)
     division = divide(problem, blocks_in_groups(problem, width), band, tuning.LEAST_SHARE_PIXELS, cycles)
     cell_bytes = division.band_inputs * dtype.itemsize * len(staging.segments)
     if not planar:
@@ -101,12 +107,12 @@ def _design(planar: bool, problem: Problem) -> _Design:
 
 def cost(planar: bool, problem: Problem) -> float:
     tile, run, reading, division, tiling, _ = _design(planar, problem)
-    rows, idle = len(division.blocks) * problem.taps * division.inputs, 1.0
+    rows, idle = division.block_count * problem.taps * division.inputs, 1.0
     if planar:  # rows are whole vectors, and each batch ends with a sum across the lanes
         idle = tiling.cuts.x.units * tiling.cuts.x.unit * tiling.cuts.x.subgrids / problem.axes[2].outputs
     return (
         rows * (problem.pixels * idle + 1) * tile.cycles(run) * tuning.GRADIENT_PRODUCT_CYCLES
-        + staging_cycles(problem, reading, tiling)
+        + staging_cycles(problem, reading, division, tiling)
         + sharing_cycles(problem, division, tile.width)
     )
 
@@ -124,15 +130,13 @@ def plan(planar: bool, problem: Problem) -> Pass:
     compensated = is_float(tile.dtype) and blocks > spare // 2
     batches = spare - (2 if compensated else blocks) if is_float(tile.dtype) else max(tiling.boxes, 1)
 
-    operands, layout = (
-        plan_operands(problem, reading, tiling, batch, tile.width, tables),
-        format_of(problem, division, tile.width),
-    )
+    operands = plan_operands(problem, reading, division, tiling, batch, tile.width, tables)
+    layout = format_of(problem, division, tile.width)
     copy, dy = operands.x.cells, operands.dy
-    kz, ky, kx, inputs = indices = np.ix_(*map(range, (*(axis.kernel for axis in problem.axes), division.inputs)))
+    kz, ky, kx, inputs = np.ix_(*map(range, (*(axis.kernel for axis in problem.axes), division.inputs)))
     along_x = np.array(Row.along(problem.axes[2], 1).starts(cuts.x.halo, copy.x))[kx] if planar else kx * copy.x
     reads = kz * copy.z + ky * copy.y + along_x + inputs * copy.channel
-    targets = sum(map(np.multiply, indices, layout.strides))
+    targets = np.moveaxis(np.indices(reads.shape), 0, -1) @ layout.strides
     terms = tile.terms(run, reads, targets, reads.size * tile.width * tile.dtype.itemsize)
     data = _Direct(
         operands=operands,
@@ -141,7 +145,7 @@ def plan(planar: bool, problem: Problem) -> Pass:
         pixel_bytes=dy.cells.x // (2 if reading.bundles else 1),
         add_terms=tile_routine(tile, compensated),
         terms=tables.list(terms),
-        blocks=tables.list(division.blocks).address,
+        blocks=tables.list(division.all_blocks()).address,
         block_bytes=layout.nbytes,
         rows=tables.scratch((rows + blocks) * size_of(PixelRow)),
     )
@@ -178,6 +182,6 @@ def _core_routine() -> SumBoxes:
 
 
 KERNELS = [
-    Kernel(f"{name}-gradient", declines, partial(cost, planar), partial(plan, planar))
+    Kernel(f"{name}-gradient", declines_other_passes, partial(cost, planar), partial(plan, planar))
     for name, planar in (("direct", False), ("planar", True))
 ]

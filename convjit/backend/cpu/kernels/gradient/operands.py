@@ -6,9 +6,16 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.gradient.bundles import BundleBox, Bundling, bundle_routine, plan_bundling
+from convjit.backend.cpu.kernels.gradient.bundles import (
+    BundleBox,
+    Bundling,
+    bundle_routine,
+    bundling_cycles,
+    plan_bundling,
+)
+from convjit.backend.cpu.kernels.gradient.division import Division
 from convjit.backend.cpu.runtime.jit import helper
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, locate
@@ -18,7 +25,6 @@ from convjit.backend.cpu.tiling.jobs import Tiling, fit_box
 from convjit.backend.cpu.transfer.costs import stage_cycles
 from convjit.backend.cpu.transfer.gather import Source
 from convjit.backend.cpu.transfer.stage import Stage, Staging, plan_source, stage_routine, table_entries
-from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 
@@ -101,35 +107,28 @@ def _sides(problem: Problem, reading: Reading, tiling: Tiling) -> list[_Side]:
     return [_Side(each, how, cut, borrows and _can_lend(each, how, cut.cuts.x)) for (each, how, cut), borrows in sides]
 
 
-def staging_cycles(problem: Problem, reading: Reading, tiling: Tiling) -> float:
+def staging_cycles(problem: Problem, reading: Reading, division: Division, tiling: Tiling) -> float:
     """Bands that share channels each stage them."""
-    cycles = tiling.boxes * len(tiling.bands) * tuning.BOX_CYCLES
+    bands = len(division.first_inputs) * len(division.bands)
+    cycles: float = tiling.boxes * bands * tuning.BOX_CYCLES
     for side in _sides(problem, reading, tiling):
         distinct = max(round(side.problem.x.shape[4] / side.tiling.inputs_per_job), 1)
         once = 0 if side.is_lent else stage_cycles(side.problem, side.staging, side.tiling.cuts, distinct)
-        if reading.bundles:
-            vectors = distinct * ceil_div(side.tiling.inputs_per_job, lanes(problem.sum_dtype))
-            cells = problem.batch * prod(cut.subgrids * cut.strips * cut.mean_halo for cut in side.tiling.cuts)
-            once += (
-                cells
-                * vectors
-                * min(side.tiling.cuts.x.window / side.tiling.cuts.x.cell_stride / 2, 1)
-                * tuning.BUNDLE_CYCLES
-            )
-        cycles += once * len(tiling.bands) / distinct
+        once += bundling_cycles(side.problem, side.tiling) if reading.bundles else 0
+        cycles += once * bands / distinct
     return cycles
 
 
 def plan_operands(
-    problem: Problem, reading: Reading, tiling: Tiling, batch: int, width: int, tables: Tables
+    problem: Problem, reading: Reading, division: Division, tiling: Tiling, batch: int, width: int, tables: Tables
 ) -> Operands:
     """In a copy, a core may read `width` channels from the start of any block."""
 
     def plan_operand(problem: Problem, staging: Staging, tiling: Tiling, is_lent: bool) -> Operand:
         source = plan_source(problem, staging._replace(always_copy=staging.always_copy and not is_lent), tiling, tables)
         if is_lent:
-            spaced = (stride * cut.spacing for stride, cut in zip(source.strides[1:4], tiling.cuts, strict=True))
-            source = source._replace(copy=Strides(0, *spaced, source.strides.channel))
+            z, y, x = (stride * cut.spacing for stride, cut in zip(source.strides[1:4], tiling.cuts, strict=True))
+            source = source._replace(copy=Strides(0, z, y, x, source.strides.channel))
         bundling = plan_bundling(tiling, staging.dense, batch, width, tables) if reading.bundles else None
         cells = bundling.strides if bundling else source.copy
         z, y, x = (pitch * cut.cell_stride for pitch, cut in zip(cells[1:4], tiling.cuts, strict=True))
@@ -148,7 +147,7 @@ def plan_operands(
             copies=tables.scratch(batch * source.copy.image + width * staging.dtype.itemsize if source.gather else 0),
         )
 
-    x, dy = (plan_operand(*side) for side in _sides(problem, reading, tiling))
+    x, dy = (plan_operand(*side) for side in _sides(problem, reading, replace(tiling, bands=division.all_bands())))
     return Operands(x, dy, batch)
 
 

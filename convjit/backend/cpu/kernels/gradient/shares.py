@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.gradient.division import Division
+from convjit.backend.cpu.kernels.gradient.division import Division, result_offsets
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
@@ -20,7 +20,7 @@ from convjit.backend.cpu.runtime.schedule import Context, Job, Step
 from convjit.backend.cpu.simd import Register, Value, convert, load, loop, store, unrolled, when
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.jobs import Tiling
-from convjit.backend.cpu.transfer.pack import Format, Transfer, block_dimensions, block_offset, plan_transfer, transfer
+from convjit.backend.cpu.transfer.pack import Format, Transfer, block_dimensions, plan_transfer, transfer
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64, is_float
@@ -64,7 +64,7 @@ def format_of(problem: Problem, division: Division, width: int) -> Format:
 
 
 def sharing_cycles(problem: Problem, division: Division, width: int) -> float:
-    nbytes = len(division.blocks) * format_of(problem, division, width).nbytes
+    nbytes = division.block_count * format_of(problem, division, width).nbytes
     return nbytes * (tuning.PACKED_BYTE_CYCLES + (division.shares > 1) * division.shares * tuning.PARTIAL_BYTE_CYCLES)
 
 
@@ -72,7 +72,8 @@ def plan_shares(
     problem: Problem, division: Division, tiling: Tiling, width: int, core: Core, tables: Tables, cycles: float
 ) -> Pass:
     assert problem.w is not None
-    w, dtype, jobs = problem.w, problem.sum_dtype, tiling.stacks * len(tiling.bands)
+    w, dtype, bands = problem.w, problem.sum_dtype, division.all_bands()
+    jobs = tiling.stacks * len(bands)
     rounds = max(min(int(cycles / jobs / tuning.MOST_CYCLES_PER_JOB) + 1, tiling.boxes_per_job), 1)
     is_long = rounds > 1 or tiling.boxes_per_job > core.stretch
     total_dtype = FLOAT64 if is_long and dtype == FLOAT32 else dtype
@@ -80,7 +81,6 @@ def plan_shares(
     total_bytes = block_bytes * total_dtype.itemsize // dtype.itemsize
     totals = format_of(replace(problem, sum_dtype=total_dtype), division, width)
     dimensions = block_dimensions(w, division.blocks[0], totals, division.inputs, total_dtype.itemsize)
-    offsets = [block_offset(w, block) + block.first_input % w.shape[4] * w.strides[4] for block in division.blocks]
     data = _Shares(
         core=core,
         boxes=tiling.boxes,
@@ -88,12 +88,12 @@ def plan_shares(
         rounds=rounds,
         round=0,
         is_alone=tiling.stacks == 1 and not is_long,
-        bands=tables.list(tiling.bands),
+        bands=tables.list(bands),
         unpack=plan_transfer(w, dimensions, total_dtype, total_dtype, tables, unpack=True),
-        raw_offsets=tables.list(offsets).address,
+        raw_offsets=tables.list(result_offsets(problem, division)).address,
         block_bytes=block_bytes,
         total_bytes=total_bytes,
-        share_bytes=len(division.blocks) * total_bytes,
+        share_bytes=division.block_count * total_bytes,
         sums=tables.scratch(division.band_blocks * block_bytes),
     )
     share = _share_routine(dtype, total_dtype)
@@ -103,7 +103,7 @@ def plan_shares(
     if data.shares > 1:
         additions = ceil_div(data.share_bytes, tuning.BYTES_PER_ADDITION)
         steps.append(Step(_addition_routine(total_dtype), tables.add(data), additions))
-    steps.append(Step(_unpacking_routine(), tables.add(data), len(tiling.bands)))
+    steps.append(Step(_unpacking_routine(), tables.add(data), len(bands)))
     return Pass(tables, steps, cycles, shared_bytes=data.shares * data.share_bytes)
 
 

@@ -96,7 +96,7 @@ class GradientTile(NamedTuple):
 
     def cycles(self, run: int) -> float:
         """For one row of one block's gradient, and one pixel."""
-        slots = max(self.reads * self.columns, tuning.SUMS_TO_HIDE_LATENCY)
+        slots: float = max(self.reads * self.columns, tuning.SUMS_TO_HIDE_LATENCY)
         if self.planar:
             slots = max(slots, 2 * self.reads + self.columns) * tuning.PLANAR_GRADIENT_SLOWDOWN / lanes(self.dtype)
         slots /= 1 if self.bundled is None else 2

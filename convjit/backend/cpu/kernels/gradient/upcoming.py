@@ -1,5 +1,6 @@
 """The lines of x and dy that the next batch will stage. Tiles prefetch a few at a time, so that memory keeps busy."""
 
+from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
@@ -32,7 +33,9 @@ class Cursor(NamedTuple):
 
 
 def plan_lookahead(problem: Problem, bursts: int, tables: Tables) -> Lookahead:
-    is_near = problem.x.end - problem.x.offset + problem.y.end - problem.y.offset < tuning.PREFETCHED_OPERAND_BYTES
+    is_near = (
+        sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) < tuning.PREFETCHED_OPERAND_BYTES
+    )
     nbytes = 0 if is_near else tuning.L2_ROOM // LINE * WORD
     return Lookahead(nbytes, max(bursts, 1), tables.scratch(nbytes), tables.scratch(size_of(Box)))
 

@@ -6,6 +6,7 @@ and takes its plain products. No tap's gradient then depends on a cell that it d
 """
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.gradient.winograd.core import cost, declines, plan
+from convjit.backend.cpu.kernels.gradient.winograd.core import plan
+from convjit.backend.cpu.kernels.gradient.winograd.design import cost, declines
 
 KERNEL = Kernel("winograd-gradient", declines, cost, plan)

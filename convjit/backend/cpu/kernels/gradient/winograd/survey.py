@@ -94,7 +94,7 @@ def lows_routine(dtype: np.dtype) -> LowerLows:
     new_bound = stack_bytes(VECTOR_BYTES)
 
     def lower_lows(operand: Operand, box: Box, channels: int, taps: List, lows: int, pitch: int) -> None:
-        cells, bound = operand.source.copy, new_bound()
+        cells, bound = operand.cells, new_bound()
         for channel in range(0, channels, width):
             # One look at the whole halo spares the taps their own, in channels that are never negative.
             start, has_looked = box.target + channel * size, taps.length == 1

@@ -1,6 +1,6 @@
 """From rows of x and dy to the factors of the products, and from the slots' sums to the taps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -39,7 +39,7 @@ class Mix(NamedTuple):
     is_paired: bool
 
 
-class Span(NamedTuple):
+class Pairing(NamedTuple):
     """The outputs of a box along an axis: those from `start` to `stop` are in pairs, and the others are single."""
 
     start: int
@@ -60,10 +60,10 @@ class Factors(NamedTuple):
 class TransformRow(Protocol):
     """`pairs` and `singles` are where the row's first go, in the first region."""
 
-    def __call__(self, factors: Factors, mix: Mix, row: int, span: Span, pairs: int, singles: int) -> None: ...
+    def __call__(self, factors: Factors, mix: Mix, row: int, pairing: Pairing, pairs: int, singles: int) -> None: ...
 
 
-class Share(NamedTuple):
+class Addend(NamedTuple):
     """A slot's part in a tap."""
 
     slot: int  # in bytes
@@ -71,8 +71,8 @@ class Share(NamedTuple):
 
 
 class Tap(NamedTuple):
-    first_share: int
-    stop_share: int
+    first_addend: int
+    stop_addend: int
     target: int
 
 
@@ -108,7 +108,7 @@ def bits(number: float, dtype: np.dtype) -> int:
 def row_routine(dtype: np.dtype, of_pair: Sums, of_single: Sums) -> TransformRow:
     width = lanes(dtype)
 
-    def transformer(sums: Sums, outputs: int, first_region: int) -> object:
+    def transformer(sums: Sums, outputs: int, first_region: int) -> Callable[..., None]:
         @unrolled
         def transform(factors: Value, mix: Value, row: Value, count: Value, target: Value) -> None:
             _, pitch, region_bytes, channel_bytes, cell_pitch = (word(factors, n) for n in range(len(Factors._fields)))
@@ -137,11 +137,13 @@ def row_routine(dtype: np.dtype, of_pair: Sums, of_single: Sums) -> TransformRow
 
     transform_pairs, transform_singles = transformer(of_pair, 2, 0), transformer(of_single, 1, len(of_pair))
 
-    def transform_row(factors: Factors, mix: Mix, row: int, span: Span, pairs: int, singles: int) -> None:
+    def transform_row(factors: Factors, mix: Mix, row: int, pairing: Pairing, pairs: int, singles: int) -> None:
         step = factors.cell_pitch
-        transform_pairs(address(factors), address(mix), row + span.start * step, (span.stop - span.start) >> 1, pairs)
+        transform_pairs(
+            address(factors), address(mix), row + pairing.start * step, (pairing.stop - pairing.start) >> 1, pairs
+        )
         for side in range(2):
-            first, stop = (span.stop, span.length) if side else (0, span.start)
+            first, stop = (pairing.stop, pairing.length) if side else (0, pairing.start)
             transform_singles(address(factors), address(mix), row + first * step, stop - first, singles)
             singles += (stop - first) * factors.pitch
 
@@ -162,8 +164,8 @@ def gather_routine(dtype: np.dtype, vectors: int) -> GatherTaps:
         repairs: Value,
     ) -> Value:  # fmt: skip
         totals = [Register(constant(0, dtype, width)) for _ in offsets]
-        for share in loop(first, stop, size_of(Share)):
-            weight, row = splat(load(share + WORD, dtype), width), slots + word(share)
+        for addend in loop(first, stop, size_of(Addend)):
+            weight, row = splat(load(addend + WORD, dtype), width), slots + word(addend)
             for offset, total in zip(offsets, totals, strict=True):
                 total.value = multiply_add(load(row + offset, dtype, width), weight, total.value)
         with when(load(x_low, dtype).equals(0)):
@@ -191,7 +193,7 @@ def gather_routine(dtype: np.dtype, vectors: int) -> GatherTaps:
             for index in range(plan.taps.length):
                 tap = item(Tap, plan.taps.address, index)
                 flaws |= gather_tap(
-                    tap.first_share, tap.stop_share, slots + number * row_bytes,
+                    tap.first_addend, tap.stop_addend, slots + number * row_bytes,
                     x_lows + index * low_pitch + number * size, dy_lows, outputs,
                     sums + tap.target + number * plan.input_pitch, repairs,
                 )  # fmt: skip

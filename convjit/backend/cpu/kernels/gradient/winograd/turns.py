@@ -10,8 +10,8 @@ import numpy as np
 from convjit.backend.cpu.kernels.gradient.operands import Operand, Operands
 from convjit.backend.cpu.kernels.gradient.winograd.slots import Slot, products, slots_along_axes
 from convjit.backend.cpu.kernels.gradient.winograd.transforms import (
+    Addend,
     Factors,
-    Share,
     Sums,
     Tap,
     TransformRow,
@@ -36,7 +36,7 @@ class Mixing(NamedTuple):
     transform_row: TransformRow
 
 
-class Run(NamedTuple):
+class Regions(NamedTuple):
     """The regions, in scratch memory, that hold the factors of a product along x."""
 
     x: int
@@ -44,9 +44,9 @@ class Run(NamedTuple):
     is_paired: bool
 
 
-class SlotRuns(NamedTuple):
+class SlotProducts(NamedTuple):
     offset: int
-    runs: List
+    regions: List
 
 
 class Turn(NamedTuple):
@@ -71,7 +71,7 @@ def _regions(piece: list[Slot], field: str) -> tuple[Sums, Sums]:
 
 def plan_turns(problem: Problem, operands: Operands, x: Factors, dy: Factors, slot_bytes: int, tables: Tables) -> List:
     along_z, along_y, along_x = slots_along_axes(problem)
-    dtype, copy, dy_regions = problem.sum_dtype, operands.x.source.copy, _regions([*chain(*along_x)], "outputs")
+    dtype, copy, dy_regions = problem.sum_dtype, operands.x.cells, _regions([*chain(*along_x)], "outputs")
     by_dy, number = defaultdict(list), 0
     for z, y, piece in product(chain(*along_z), chain(*along_y), along_x):
         x_regions, start, slots = (
@@ -80,15 +80,15 @@ def plan_turns(problem: Problem, operands: Operands, x: Factors, dy: Factors, sl
             [],
         )
         for slot in piece:
-            runs = [
-                Run(
+            regions = [
+                Regions(
                     x.start + sum(x_regions, ()).index(each.cells) * x.region_bytes,
                     dy.start + sum(dy_regions, ()).index(each.outputs) * dy.region_bytes,
                     each.is_paired,
                 )
                 for each in slot.products
             ]
-            slots.append(SlotRuns(number * slot_bytes, tables.list(runs)))
+            slots.append(SlotProducts(number * slot_bytes, tables.list(regions)))
             number += 1
         mixes = [mix_of(each.cells, start, operands.x.y_pitch, each.is_paired) for each in y.products]
         dy_mixes = [mix_of(each.outputs, 0, operands.dy.y_pitch, each.is_paired) for each in y.products]
@@ -102,14 +102,14 @@ def plan_turns(problem: Problem, operands: Operands, x: Factors, dy: Factors, sl
 
 
 def plan_taps(problem: Problem, layout: Format, slot_bytes: int, tables: Tables) -> List:
-    strides, shares = [Cut.along(axis).cell_stride for axis in problem.axes], defaultdict(list)
+    strides, addends = [Cut.along(axis).cell_stride for axis in problem.axes], defaultdict(list)
     for number, slots in enumerate(product(*(chain(*pieces) for pieces in slots_along_axes(problem)))):
         for steps in product(*(np.flatnonzero(slot.weights) for slot in slots)):
             tap = tuple(slot.first + step * stride for slot, step, stride in zip(slots, steps, strides, strict=True))
-            shares[tap].append((prod(slot.weights[step] for slot, step in zip(slots, steps, strict=True)), number))
+            addends[tap].append((prod(slot.weights[step] for slot, step in zip(slots, steps, strict=True)), number))
     # With the smallest weights first, sums of whole numbers lose their fractions before they grow.
-    ordered = [sorted(shares[tap], key=lambda share: abs(share[0])) for tap in sorted(shares)]
-    listed = [Share(number * slot_bytes, bits(weight, problem.sum_dtype)) for weight, number in chain(*ordered)]
-    edges = tables.list(listed).address + np.array([*accumulate(map(len, ordered), initial=0)]) * size_of(Share)
-    targets = np.array(sorted(shares)) @ layout.strides[:3]
+    ordered = [sorted(addends[tap], key=lambda addend: abs(addend[0])) for tap in sorted(addends)]
+    listed = [Addend(number * slot_bytes, bits(weight, problem.sum_dtype)) for weight, number in chain(*ordered)]
+    edges = tables.list(listed).address + np.array([*accumulate(map(len, ordered), initial=0)]) * size_of(Addend)
+    targets = np.array(sorted(addends)) @ layout.strides[:3]
     return tables.list([*map(Tap, edges, edges[1:], targets)])
