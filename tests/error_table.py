@@ -13,6 +13,7 @@ ROWS = {
     "7x7 depthwise, 96 channels, 56x56": ((56, 56), (7, 7), 96, 1, 1),
     "63x63, one channel, 512x512": ((512, 512), (63, 63), 1, 1, 1),
     "4,096 taps, 200,000 samples": ((200_000,), (4096,), 1, 1, 1),
+    "3x3 weight gradient, 128 channels, 56x56": ((56, 56), (3, 3), 1, 128, 128, "conv_grad_weight"),
     "3x3 weight gradient, 16 channels, 1000x1000": ((1000, 1000), (3, 3), 1, 16, 16, "conv_grad_weight"),
 }
 

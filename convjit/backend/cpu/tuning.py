@@ -280,6 +280,8 @@ BAND_SUM_BYTES = L2_ROOM // 2
 BAND_SLOT_BYTES = 2 * L2_BYTES  # Winograd's, which are fetched a tile ahead of their use
 DEPTHWISE_GRADIENT_BLOCKS = 4  # in a band; the pixels of a wider one push each other out of the first-level cache
 DEPTHWISE_HALO_BYTES = L2_ROOM // 2
+MOST_GRADIENT_POSITIONS = 14 if VECTOR_BYTES == LINE else 8  # these two are a depthwise tile's; more would spill
+MOST_GRADIENT_PIECE_TAPS = 8 if REGISTERS > 16 else 4
 MOST_GRADIENT_READS = 9  # each needs a general register for its offset
 MOST_ADJACENT_READS = 16
 MOST_GRADIENT_COLUMNS = 4

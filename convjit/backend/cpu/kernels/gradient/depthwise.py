@@ -27,7 +27,7 @@ from convjit.backend.cpu.kernels.gradient.shares import Core, SumBoxes, format_o
 from convjit.backend.cpu.microkernels.slide import load_grouped
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables, address, clear
 from convjit.backend.cpu.runtime.records import WORD, item, size_of
 from convjit.backend.cpu.runtime.schedule import Context
@@ -40,8 +40,7 @@ from convjit.counts import ceil_div, split_taps
 from convjit.problem import Problem
 from convjit.problem.dtypes import is_bfloat16, longest_chain
 
-_LONGEST = 2 * tuning.SHORT_POSITIONS
-_MOST_TAPS = REGISTERS - _LONGEST - 3
+_LONGEST = tuning.MOST_GRADIENT_POSITIONS
 
 
 class _Term(NamedTuple):
@@ -174,7 +173,7 @@ def plan(problem: Problem) -> Pass:
     operands = plan_operands(problem, Reading(staging), division, tiling, 1, width, tables)
     z, y, x = tiling.cuts
     z_pitch, y_pitch, x_pitch, input_pitch = layout.strides
-    pieces = split_taps(x.window, 1, _MOST_TAPS)
+    pieces = split_taps(x.window, 1, tuning.MOST_GRADIENT_PIECE_TAPS)
     sections = {
         taps: [
             _Term(((kz * y.halo + ky) * x.halo + kx) * WORD, kz * z_pitch + ky * y_pitch + kx * x_pitch)
