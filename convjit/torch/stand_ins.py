@@ -50,9 +50,9 @@ class Linear(_StandIn, nn.Linear):
     _original = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight, bias = self.weight, self.bias  # read once, since a parametrisation may be random or keep a state
         if not _is_ours(input) or not _is_large_product(input, weight, bias):
-            return super().forward(input)
+            return functional.linear(input, weight, bias)
         rows = rules.step((input.flatten(0, -2), weight.t()[None], bias, None), _PRODUCT)
         return rows.view(*input.shape[:-1], -1) if input.ndim > 2 else rows
 
@@ -103,7 +103,7 @@ class _AdaptivePool(_Pool):
     def _options(self, shape: Sequence[int]) -> dict[str, Any] | None:
         sizes, wanted = shape[-self._rank :], self.output_size
         wanted = [wanted] * self._rank if isinstance(wanted, int) else wanted
-        if not has_plain_result(self) or len(wanted) != len(sizes):
+        if not has_plain_result(self) or not isinstance(wanted, Sequence) or len(wanted) != len(sizes):
             return None
         pairs = [(size, size if outputs is None else outputs) for size, outputs in zip(sizes, wanted, strict=True)]
         # PyTorch takes a plane's mean at memory speed, and its maximum's gradient without reading the plane again.

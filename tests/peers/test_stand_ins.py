@@ -4,10 +4,12 @@ import io
 import pickle
 from itertools import product
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import convjit.torch as cj
@@ -96,6 +98,7 @@ def test_a_padding_layer_stays_before_a_pool_that_would_read_it_otherwise(calls,
         (nn.AvgPool2d(2, divisor_override=3), volume(2)),
         (nn.AdaptiveAvgPool2d((2, None)), volume(2)),
         (nn.AdaptiveMaxPool2d(1), volume(2)),
+        (nn.AdaptiveAvgPool1d(np.int64(2)), volume(1)),
         (nn.MaxPool2d(2), volume(2).transpose(2, 3)),
         (nn.MaxPool1d(2), volume(1, channels_last=True)),
         (nn.Linear(8, 3).double(), volume(2)),
@@ -130,6 +133,16 @@ def test_a_linear_layer_is_a_convolution(calls, shape, bias):
     x = leaf(*shape[::-1], dtype=torch.float32).permute(*reversed(range(len(shape))))
     compare(nn.Sequential(nn.Linear(24, 19, bias), nn.ReLU(inplace=True)), x)
     assert calls[0] == "conv1d"
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_parametrisation_that_is_added_later_runs_once_a_call(calls, rows):
+    plain, results = nn.Linear(24, 19), []
+    for layer in cj.convert(plain), plain:
+        parametrize.register_parametrization(layer, "weight", nn.Dropout())
+        torch.manual_seed(0)
+        results.append(layer(torch.ones(rows, 24)))
+    assert_close(*results)
 
 
 def test_copies_tracers_and_transforms_give_the_same(calls):
