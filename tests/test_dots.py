@@ -61,10 +61,10 @@ def test_the_largest_products_add_up_past_int32(x, w):
     assert np.abs(assert_exact(convjit.conv1d, *arrays)).max() > 2**31
 
 
-@pytest.mark.parametrize(("x", "w"), [("uint8", "int8"), ("int8", "uint8"), ("bfloat16", "bfloat16")])
+@pytest.mark.parametrize(("x", "w"), [*product(BYTES, repeat=2), ("bfloat16", "bfloat16")])
 @pytest.mark.parametrize("kernel", OTHER_KERNELS)
 def test_few_inputs_or_outputs_take_dot_products_too(x, w, kernel):
-    if not has_dot(x, w):
+    if kernel == "inner" and x in BYTES and not has_dot(x, w):
         pytest.skip("the processor has no such dot product")
     for (taps, *channels), layout in zip(OTHER_KERNELS[kernel], cycle(LAYOUTS)):
         case = layer((5, 7), taps, *channels, padding="SAME", layout=layout)

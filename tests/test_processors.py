@@ -138,22 +138,24 @@ def only(name):
     return patch.object(cpu, "KERNELS", [kernel for kernel in cpu.KERNELS if kernel.name == name])
 
 
-def run_integer_layers(pairs):
-    """On tiles of several widths."""
+def run_integer_layers(pairs, native):
+    """On direct tiles of several widths, and on the other kernels that have dot products."""
     random = np.random.default_rng(0)
-    for types, (inputs, outputs) in zip(pairs, cycle([(64, 48), (3, 16), (67, 4)])):
+    layers = [("direct", *each) for each in zip(pairs, cycle([(64, 48), (3, 16), (67, 4)]))]
+    layers += [("shallow", ("int8", "int8"), (1, 48)), ("inner", native, (70, 3))]
+    for kernel, types, (inputs, outputs) in layers:
         x, w = (
             random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
             for dtype, shape in zip(types, [(5, 7, inputs), (3, 3, inputs, outputs)], strict=True)
         )
-        with only("direct"):
+        with only(kernel):
             got, expected = (convjit.conv2d(x, w, padding="SAME", backend=name) for name in ("cpu", "numpy"))
         np.testing.assert_array_equal(got, expected)
 
 
 def run_and_compile_vnni():
     with keeping_modules() as modules:
-        run_integer_layers([*BYTE_PAIRS, ("int16", "int8"), ("uint16", "int16")])
+        run_integer_layers([*BYTE_PAIRS, ("int16", "int8"), ("uint16", "int16")], native=("uint8", "int8"))
     machine = target_machine(llvm.get_process_triple(), "haswell", "+avxvnni")
     assert multiplications_without_spills(machine, modules, r"vpdp\w+") == {"vpdpbusd", "vpdpwssd"}
 
@@ -182,7 +184,7 @@ def run_and_compile_neon_dots(processor, instructions):
     emit = compiler.machine_code
     with patch.object(compiler, "assembly", lambda source: assembly_for(machine, source)), keeping_modules() as modules:
         with patch.object(compiler, "machine_code", lambda module: emit(with_neon_dots_spelled_out(module))):
-            run_integer_layers(BYTE_PAIRS)
+            run_integer_layers(BYTE_PAIRS, native=("int8", "int8"))
         with (
             patch.multiple(compiler, machine_code=lambda _: b"", load=lambda *_: 1),
             patch("convjit.backend.cpu.link", lambda *_: lambda *_: None),

@@ -74,10 +74,9 @@ def declines(problem: Problem) -> str | None:
 def staging_for(problem: Problem, dot: Dot | None = None) -> Staging:
     dot = dot or Dot.plain(problem.sum_dtype)
     merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN * dot.bundle and problem.axes[2].kernel > 1
-    merges &= all(axis.stride <= axis.kernel for axis in problem.axes)  # or the copy would hold cells that nobody reads
-    # Only a copy has room after the last pixel for the rest of a bundle.
-    copies = merges or problem.group_inputs % dot.bundle > 0
-    return Staging(planar=False, dtype=dot.staged, always_copy=copies, dense=merges)
+    is_ragged = problem.group_inputs % dot.bundle > 0  # only a copy has room for the rest of its last bundle
+    merges &= is_ragged or all(a.stride <= a.kernel for a in problem.axes)  # or it copies cells that nobody reads
+    return Staging(planar=False, dtype=dot.staged, always_copy=merges or is_ragged, dense=merges)
 
 
 def merged_taps(problem: Problem, staging: Staging) -> int:

@@ -101,12 +101,12 @@ def declines(problem: Problem) -> str | None:
 
 
 def _finishes(problem: Problem) -> bool:
-    return can_finish(problem, converts=Dot.simple(problem).bundle > 1) and problem.residual is None
+    return can_finish(problem, converts=Dot.simple(problem, may_shift=True).bundle > 1) and problem.residual is None
 
 
 def _outline(problem: Problem) -> tuple[_Tile, Staging]:
     """The tile has no vectors yet."""
-    dot, columns, finishes = Dot.simple(problem), problem.axes[2].kernel, _finishes(problem)
+    dot, columns, finishes = Dot.simple(problem, may_shift=True), problem.axes[2].kernel, _finishes(problem)
     staging = Staging(planar=False, dtype=dot.staged) if dot.bundle == 1 else direct.staging_for(problem, dot)
     merged, activation = direct.merged_taps(problem, staging), activation_name(problem.activation) if finishes else None
     window = problem.taps // columns, columns // merged, merged * problem.group_inputs
@@ -116,7 +116,7 @@ def _outline(problem: Problem) -> tuple[_Tile, Staging]:
 def _lay_out(problem: Problem, cycles: float) -> tuple[_Tile, Staging, list[Block], Tiling]:
     tile, staging = _outline(problem)
     dtype, outputs = tile.dot.accumulator, problem.group_outputs
-    vectors = min((REGISTERS - 2) // (tile.terms + tile.chains), tuning.MOST_SHALLOW_VECTORS)
+    vectors = min((REGISTERS - 2) // (tile.terms + tile.chains + tile.dot.shifts), tuning.MOST_SHALLOW_VECTORS)
     widest = round_up(ceil_div(outputs, ceil_div(outputs, vectors * lanes(dtype))), lanes(dtype))
     blocks = blocks_in_groups(problem, widest)
     whole, rest = divmod(blocks[0].outputs - 1, lanes(dtype))
@@ -198,8 +198,10 @@ def _row_routine(tile: _Tile) -> _SumRow:
             ]
             for first, width in vectors
         ]
+        zeros = [constant(0, dot.accumulator, width) for width in tile.widths]
+        origins = [*map(dot.origin, factors)] if dot.shifts else zeros
         for entry in loop(entries, entries + pixels * entry_pitch, entry_pitch):
-            parts = [[constant(0, dot.accumulator, width)] * chains for width in tile.widths]
+            parts = [[origin, *[zero] * (chains - 1)] for origin, zero in zip(origins, zeros, strict=True)]
             for term, (row, run, channel) in enumerate(terms):
                 address = word(entry + rows[row], run) + input_offset + channel * dot.staged.itemsize
                 for part, column, width in zip(parts, factors, tile.widths, strict=True):

@@ -4,12 +4,13 @@ A *bundle* is the inputs that one lane multiplies at once: one of a wide type, t
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu.runtime.machine import lanes
-from convjit.backend.cpu.simd import Value, convert, load, multiply_add, splat
+from convjit.backend.cpu.simd import Value, constant, convert, load, multiply_add, splat
 from convjit.backend.cpu.simd.dot import dot_add, has_dot, round_to_bfloat16
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, INT32, INT64, is_bfloat16, is_float, magnitude
@@ -51,10 +52,10 @@ class Dot(NamedTuple):
         return cls.plain(problem.sum_dtype)
 
     @classmethod
-    def simple(cls, problem: Problem) -> "Dot":
-        """For a tile that neither shifts its inputs, nor splits its weights, nor carries its sums."""
+    def simple(cls, problem: Problem, may_shift: bool = False) -> "Dot":
+        """For a tile that neither splits its weights nor carries its sums."""
         dot = cls.of(problem)
-        is_simple = not dot.shifts and dot.parts == 1 and dot.total == dot.accumulator
+        is_simple = (may_shift or not dot.shifts) and dot.parts == 1 and dot.total == dot.accumulator
         return dot if is_simple else cls.plain(problem.sum_dtype)
 
     @property
@@ -95,6 +96,11 @@ class Dot(NamedTuple):
 
     def add(self, cells: Value, weights: Value, addend: Value) -> Value:
         return (multiply_add if self.bundle == 1 else dot_add)(cells, weights, addend)
+
+    def origin(self, weights: Sequence[Value]) -> Value:
+        """What a shifted sum over these weights starts from, so that cells of zero give zero."""
+        zeros = constant(0, self.accumulator, lanes(self.accumulator))
+        return zeros - reduce(lambda total, vector: self.add(self.as_factor(zeros), vector, total), weights, zeros)
 
     def join(self, parts: Sequence[Value]) -> Value:
         """The total of the accumulators of a vector's parts."""

@@ -146,9 +146,9 @@ def inner_routine(dot: Dot, sum_dtype: np.dtype, tile: InnerTile, in_blocks: boo
             totals.settle()
         together = max(width // tile.outputs, 1)
         for first, output in product(range(0, tile.pixels, together), range(0, tile.outputs, width)):
-            pixels, outputs = range(tile.pixels)[first:][:together], range(tile.outputs)[output:][:width]
-            vector = _add_lanes([sums[cell].value for cell in product(pixels, outputs)])
-            for number, pixel in enumerate(pixels):
+            own_pixels, outputs = range(tile.pixels)[first:][:together], range(tile.outputs)[output:][:width]
+            vector = _add_lanes([sums[cell].value for cell in product(own_pixels, outputs)])
+            for number, pixel in enumerate(own_pixels):
                 own = shuffle([vector], range(number * len(outputs), (number + 1) * len(outputs)))
                 store(word(targets, pixel) + output_offset + output * sum_dtype.itemsize, convert(own, sum_dtype))
 

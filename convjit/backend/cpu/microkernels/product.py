@@ -3,6 +3,7 @@
 Each pixel is an entry of an address table. A `Span` says where, from that entry, to find a run of the pixel's inputs,
 and a `Panel` is the spans whose weights are used on all the pixels before the next are touched. Panels are
 shallow enough to keep the error bound; only in a very long sum are they deeper, and added up in blocks.
+A tile's `Dot` has the types, and says how many inputs make the bundle that one multiplication takes.
 """
 
 import itertools
@@ -299,14 +300,12 @@ def product_routine(
 
     @unrolled
     def put_origins(weights: Value, nbytes: Value, origins: Value) -> None:
-        """What shifted sums start from, so that those of a pixel of zeros come to zero."""
-        zeros = constant(0, dtype, width)
-        sums = [Register(zeros) for _ in range(vectors * dot.parts)]
+        sums = [Register(constant(0, dtype, width)) for _ in range(vectors * dot.parts)]
         for start in loop(weights, weights + nbytes, vectors * VECTOR_BYTES):
             for weight, total in zip(_load_row(tile, start), sums, strict=True):
-                total.value = dot.add(dot.as_factor(zeros), weight, total.value)
+                total.value += dot.origin([weight])
         for number, total in enumerate(sums):
-            store(origins + number * VECTOR_BYTES, zeros - total.value)
+            store(origins + number * VECTOR_BYTES, total.value)
 
     @unrolled
     def fetch_inputs(span: Value, entries: Value, offset: Value) -> None:
