@@ -47,6 +47,7 @@ IMAGES = {
     "stars on zeros": lambda rng, shape: put(np.zeros(shape), rng, [1, 1e3, 1e-20]),
     "huge neighbours": lambda rng, shape: put(noise(rng, shape), rng, [3e38, -1e30, 1e15]),
     "decay": lambda rng, shape: noise(rng, shape) * 10 ** (30 - 74 * ramp(shape)),
+    "blob": lambda _, shape: np.exp(-150 * radius(shape) ** 2),
     "NaN": lambda rng, shape: put(noise(rng, shape), rng, [np.nan] * 2),
     "NaN, inf and huge": lambda rng, shape: put(noise(rng, shape), rng, [np.nan, np.inf, np.inf, -np.inf, 1e30]),
 }

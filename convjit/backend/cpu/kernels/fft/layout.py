@@ -18,7 +18,12 @@ from convjit.backend.cpu.kernels.fft.shape import (
     sum_cycles,
 )
 from convjit.backend.cpu.kernels.fft.spread import spread_routine
-from convjit.backend.cpu.kernels.fft.sums import QUICK_OFFSET, careful_sum_routine, quick_sums_routine
+from convjit.backend.cpu.kernels.fft.sums import (
+    QUICK_OFFSET,
+    careful_sum_routine,
+    quick_sums_routine,
+    vector_sums_routine,
+)
 from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Slicing, Tile, Types
 from convjit.backend.cpu.kernels.fft.transform import (
     LANES,
@@ -90,13 +95,14 @@ def _shifts(kernel: int, pitch: int) -> list[int]:
 
 
 def _bounds(length: int, rows: int, row_vectors: int) -> Bounds:
-    """For a transform of `length`, and direct sums of such rows. The quick sum's includes the careful sum's."""
+    """For a transform of `length`, and direct sums of such rows. Those of quick sums include the careful sum's."""
     run = min(row_vectors, tuning.SUM_RUN_VECTORS)
     steps = run + rows * ceil_div(row_vectors, run) + _MORE_ADDITIONS
     careful = 2 * (steps * ROUNDOFF) ** 2
     # Each product leaves a rest, which is a roundoff of a quick sum's offset. The rests are added up in so many steps.
     quick = (QUICK_OFFSET + 1.1) * ROUNDOFF * rows * row_vectors * LANES * steps * ROUNDOFF + 2 * careful
-    return Bounds(*map(bits_of, (error_bound(length), careful, quick)))
+    vector = (QUICK_OFFSET + 1.1) * (rows * row_vectors * LANES * ROUNDOFF) ** 2 + 2 * careful
+    return Bounds(*map(bits_of, (error_bound(length), careful, quick, vector)))
 
 
 def _plan_slicing(types: Types, length: int, slices: int, cycles: float, tables: Tables) -> Slicing:
@@ -136,7 +142,7 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
         row_taps=window[3],
         shifts=tables.list([shift for along in zip(window, pitches, strict=True) for shift in _shifts(*along)]),
         skips_zeros=problem.skip_zeros,
-        bounds=Bounds(0, 0, 0) if is_rough else _bounds(length, len(rows), row_vectors),
+        bounds=Bounds(0, 0, 0, 0) if is_rough else _bounds(length, len(rows), row_vectors),
         sum_cycles=sum_cycles(problem.axes, problem.group_inputs),
         measure=spread_routine(types.sums, 0),
         split=sweep_routine(radices(length)[0], False),
@@ -145,6 +151,7 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
         estimate=estimate_routine(),
         settle=settle_routine(types),
         quick_sums=quick_sums_routine(types) if types.are_floats else None,
+        vector_sums=vector_sums_routine(types) if types.are_floats else None,
         careful_sum=careful_sum_routine(types),
     )
 

@@ -63,12 +63,12 @@ def remedy_routine(types: Types) -> Remedy:
         elif step == _LOWER:
             # A loud cell drowns whole vectors, where chance leaves single outputs.
             cycles = estimate_cycles + tuning.LOUD_CORRELATIONS * tile.plain.cycles
-            if 3 * work.crowded <= work.open or work.crowded * tile.sum_cycles <= cycles or not work.ceiling:
+            if 3 * work.crowded <= work.open or not _repays(tile, work, work.crowded, cycles) or not work.ceiling:
                 _lift_ceiling(work)
                 return _FINER
-            _lower_ceiling(tile, work)
+            _lower_ceiling(tile, work, cycles)
         elif step == _QUIET:
-            if work.open * tile.sum_cycles > estimate_cycles:
+            if quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles > estimate_cycles:
                 _estimate_quiet(tile, work)
             return _LOWER
         elif step == _FINER:
@@ -82,6 +82,12 @@ def remedy_routine(types: Types) -> Remedy:
 
 
 @helper
+def _repays(tile: Tile, work: OpenTile, sums: int, cycles: int) -> bool:
+    """Whether a step is cheaper than quick sums. It may settle nothing, so all steps get only a share of their time."""
+    return quotient(sums, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles > cycles + tuning.SPENT_WEIGHT * work.spent
+
+
+@helper
 def _lift_ceiling(work: Record) -> None:
     work.ceiling = INFINITY
     for number in range(work.listed):
@@ -91,21 +97,21 @@ def _lift_ceiling(work: Record) -> None:
 
 
 @helper
-def _lower_ceiling(tile: Tile, work: Record) -> None:
+def _lower_ceiling(tile: Tile, work: Record, cycles: int) -> None:
     """A loud cell's rounding errors drown the outputs that do not weigh it, so those get a correlation without it."""
     norm = measure(tile, work.cells, tile.cells, QUIET, work.ceiling)
     work.ceiling = max(min(work.ceiling, norm, _MOST_NORM) - tuning.CEILING_BITS * DOUBLING, 0)
     count_terms(tile, work, LOUD, work.ceiling, work.taps, LOUD, 0)
     tile.settle(tile, work, BLOCK, 0)
+    work.spent += cycles
 
 
 @helper
 def _slice_finer(tile: Tile, work: Record) -> bool:
     """If that is possible, and cheaper than quick sums."""
-    cycles = quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles
-    pays = record(Slicing, work.slicing).slices < tile.finer.slices and cycles > tile.finer.cycles
+    has_finer = record(Slicing, work.slicing).slices < tile.finer.slices
     work.slicing = address(tile.finer)
-    return pays
+    return has_finer and _repays(tile, work, work.open, tile.finer.cycles)
 
 
 @helper

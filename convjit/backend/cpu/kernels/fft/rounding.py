@@ -42,7 +42,7 @@ class ReadBox(Protocol):
 
 
 @unrolled
-def _count_lanes(bits: Value) -> Value:
+def count_lanes(bits: Value) -> Value:
     return bits.apply("ctpop")
 
 
@@ -75,7 +75,7 @@ class _Correlation(NamedTuple):
         return outputs
 
 
-def _store_lanes(target: Value, value: Value, bits: Value) -> None:
+def store_lanes(target: Value, value: Value, bits: Value) -> None:
     chosen = splat(bits, LANES) & constant([1 << lane for lane in range(LANES)], INT64, LANES)
     store(target, value, mask=~chosen.equals(0))
 
@@ -87,7 +87,7 @@ def tidy(work: Record, count: int) -> None:
     for number in range(count):
         doubt = item(Doubt, work.doubts, number)
         if doubt.unsettled:
-            copy, lanes = item(Doubt, work.doubts, kept), _count_lanes(doubt.open)
+            copy, lanes = item(Doubt, work.doubts, kept), count_lanes(doubt.open)
             copy.position, copy.target = doubt.position, doubt.target
             copy.unsettled, copy.open = doubt.unsettled, doubt.open
             kept, outputs, crowded = kept + 1, outputs + lanes, crowded + max(lanes - 1, 0)
@@ -140,7 +140,7 @@ def settle_routine(types: Types) -> Settle:
     def decide(tile: Value, work: Value, position: Value, target: Value, lanes: Value) -> Value:
         correlation = _Correlation.of(tile, work)
         low, high = types.ends(correlation.estimates(position), as_vector(correlation.error))
-        _store_lanes(target, low, decided := low.equals(high).any() & lanes)
+        store_lanes(target, low, decided := low.equals(high).any() & lanes)
         return decided
 
     @unrolled
@@ -155,7 +155,7 @@ def settle_routine(types: Types) -> Settle:
     def spoil(tile: Value, work: Value, position: Value, target: Value, lanes: Value, at: Value, more: Value) -> Value:
         terms, signs = _Correlation.of(tile, work).read(position) + as_vector(more), load(at, FLOAT64, LANES)
         value = select(signs.apply("fabs") > terms - 0.5, signs * np.inf, signs.like(np.nan))
-        _store_lanes(target, types.narrowed(value), spoiled := (terms > 0.5).any() & lanes)
+        store_lanes(target, types.narrowed(value), spoiled := (terms > 0.5).any() & lanes)
         return spoiled
 
     def settle(tile: Tile, work: OpenTile, action: int, amount: int) -> None:

@@ -66,6 +66,7 @@ class OpenTile(NamedTuple):
     error: int  # that its outputs may have
     norms: int  # the product of the taps' norm and all the cells'
     ceiling: int
+    spent: int  # the cycles that lowering it has taken
     step: int
     channel: int  # of the result
 
@@ -117,6 +118,12 @@ class QuickSums(Protocol):
     def __call__(self, tile: Any, work: OpenTile, outputs: int) -> int: ...
 
 
+class VectorSums(Protocol):
+    """Settles what it can of a few consecutive doubts."""
+
+    def __call__(self, tile: Any, work: OpenTile, doubts: int) -> None: ...
+
+
 class CarefulSum(Protocol):
     def __call__(self, tile: Any, work: OpenTile, position: int, target: int) -> None: ...
 
@@ -127,6 +134,7 @@ class Bounds(NamedTuple):
     transform: int
     careful_sum: int
     quick_sum: int
+    vector_sum: int  # for terms whose sizes add up to one
 
 
 class Tile(NamedTuple):
@@ -160,5 +168,6 @@ class Tile(NamedTuple):
     correlate: Correlate
     estimate: Estimate
     settle: Settle
-    quick_sums: QuickSums | None  # for floats
+    quick_sums: QuickSums | None  # these two are for floats
+    vector_sums: VectorSums | None
     careful_sum: CarefulSum

@@ -191,7 +191,7 @@ def _correlate_channel(plan: _Tiled, context: Context, box: Box, work: Record, t
     work.taps = _kernel_at(kernels, context, number)
     work.kernel, work.cells, work.data = work.taps + tile.taps_bytes, scratch + plan.cells, scratch + plan.data
     work.spare, work.ones = scratch + plan.spare, scratch + plan.ones
-    work.slicing, work.ceiling, work.step = address(tile.first), INFINITY, NON_FINITE
+    work.slicing, work.ceiling, work.spent, work.step = address(tile.first), INFINITY, 0, NON_FINITE
     clear(work.cells, tile.cells_bytes)
     stage_cells(plan.input, context, box, quotient(work.channel, kernels.group_outputs), work.cells)
     tile.estimate(tile, work, WHOLE)
