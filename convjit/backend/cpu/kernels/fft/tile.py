@@ -16,16 +16,19 @@ from convjit.backend.cpu.simd import Value, convert
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64
 
+_PAST_A_TIE = 1 + 2.0**-32  # by more than a transform's usual error, and far less than float32's
+
 
 class Types(NamedTuple):
     sums: np.dtype  # also of the staged cells, and of the taps
     rounding: np.dtype
+    meets_ties: bool  # sums of 16-bit floats have so few bits that they often lie on one
 
     @classmethod
     def of(cls, problem: Problem) -> "Types":
         sums = problem.sum_dtype
         is_long = sums == FLOAT64 and problem.operand_dtype != FLOAT64  # millions of float32 terms
-        return cls(sums, FLOAT32 if is_long else sums)
+        return cls(sums, FLOAT32 if is_long else sums, sums == FLOAT32 and problem.operand_dtype.itemsize == 2)
 
     @property
     def are_floats(self) -> bool:
@@ -38,6 +41,7 @@ class Types(NamedTuple):
 
     def narrowed(self, value: Value) -> Value:
         """Adding zero takes the sign off a zero, which would depend on the rounding errors."""
+        value = value * _PAST_A_TIE if self.meets_ties else value
         return convert(convert(value, self.rounding) + 0, self.sums)
 
     def ends(self, estimate: Sum, error: Value) -> tuple[Value, Value]:

@@ -16,7 +16,7 @@ from convjit.backend.cpu.kernels.lengthwise.job import (
     Along,
     Design,
     Lengthwise,
-    Strip,
+    RowStrip,
     job_routine,
     total_routine,
 )
@@ -114,7 +114,7 @@ def plan(problem: Problem) -> Pass:
         fill=tables.keep(np.ascontiguousarray(problem.fill.T)),
         jobs=min(ceil_div(int(cycles) + 1, tuning.LENGTHWISE_JOB_CYCLES), units),
         partial_bytes=round_up(min(along_x.outputs, STRIP) * WORD, LINE),
-        strip=tables.scratch(size_of(Strip)),
+        strip=tables.scratch(size_of(RowStrip)),
         totals=tables.scratch(STRIP * WORD),
         cells=tables.scratch(design.segment * x.dtype.itemsize),
         taps=tables.scratch(design.segment * size),

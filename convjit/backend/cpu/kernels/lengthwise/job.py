@@ -42,7 +42,7 @@ class Along(NamedTuple):
     outputs: int
 
 
-class Strip(NamedTuple):
+class RowStrip(NamedTuple):
     image: int
     channel: int
     z: int
@@ -95,7 +95,7 @@ def _partial_sums(plan: Lengthwise, context: Context, unit: int) -> int:
 
 
 @helper
-def _write(plan: Lengthwise, context: Context, strip: Strip, totals: int) -> None:
+def _write(plan: Lengthwise, context: Context, strip: RowStrip, totals: int) -> None:
     strides = plan.result_strides
     target = locate(context, plan.result) + strip.image * strides.image + strip.channel * strides.channel
     target += strip.z * strides.z + strip.y * strides.y + strip.first * strides.x
@@ -116,7 +116,7 @@ def job_routine(dtype: np.dtype) -> Job:
         store(target, load(source, dtype))
 
     @helper
-    def add_segment(plan: Lengthwise, context: Context, strip: Strip, segment: int, totals: int) -> None:
+    def add_segment(plan: Lengthwise, context: Context, strip: RowStrip, segment: int, totals: int) -> None:
         x, strides, pitches = plan.x, plan.input_strides, plan.weight_strides
         rows, group = quotient(segment, plan.design.row_segments), quotient(strip.channel, plan.group_outputs)
         tap_z, tap_x = quotient(rows, plan.y.kernel), (segment - rows * plan.design.row_segments) * plan.design.segment
@@ -149,7 +149,7 @@ def job_routine(dtype: np.dtype) -> Job:
             done += count
 
     def lengthwise_job(plan: Lengthwise, context: Context, job: int) -> None:
-        design, strip = plan.design, record(Strip, context.scratch + plan.strip)
+        design, strip = plan.design, record(RowStrip, context.scratch + plan.strip)
         units = design.shares * design.strips
         for unit in range(quotient(job * units, plan.jobs), quotient((job + 1) * units, plan.jobs)):
             share = quotient(unit, design.strips)
@@ -173,7 +173,7 @@ def total_routine(dtype: np.dtype) -> Job:
             store(totals + offset, load(totals + offset, dtype) + load(sums + offset, dtype))
 
     def add_shares(plan: Lengthwise, context: Context, number: int) -> None:
-        strip, totals = record(Strip, context.scratch + plan.strip), _partial_sums(plan, context, number)
+        strip, totals = record(RowStrip, context.scratch + plan.strip), _partial_sums(plan, context, number)
         _find_strip(plan, number, strip)
         for share in range(1, plan.design.shares):
             add_sums(totals, _partial_sums(plan, context, share * plan.design.strips + number), strip.length)
