@@ -56,7 +56,7 @@ def assert_matches_reference(result, case, arguments, backend=None):
     """Selections and integer sums are exact. Other sums are within the bound, before the result's own rounding."""
     expected = REFERENCE.run(case.function, **arguments)
     arrays = [arguments[name] for name in case.operands]
-    whole = not any(array.dtype.name in FLOATS for array in (expected, *arrays))
+    whole = all(array.dtype.kind in "biu" for array in (expected, *arrays))
     if whole or case.name.startswith(("max_pool", "min_pool", "pad")) or expected.size == 0:
         return assert_same(result, expected, case)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
@@ -66,16 +66,16 @@ def assert_matches_reference(result, case, arguments, backend=None):
     sums = REFERENCE.run(case.function, **arguments | unbounded) if unbounded else expected
     factors = arrays if case.name == "separable_filter" else arrays[:2]
     scale = max(_largest(sums), np.prod([_largest(array) for array in factors]))
-    precision = "float64" if expected.dtype == np.float64 else arguments.get("precision", "high")
+    precision = "float64" if expected.dtype in (np.float64, np.complex128) else arguments.get("precision", "high")
     bound = BOUNDS[precision]
     if precision == "fast":  # the contract's bound is so wide that it would hide faults
         bound = max(BOUNDS["high"], *(loosest_bound(name, "fast") for name in ([backend] if backend else KERNELS)))
         if arrays[0].dtype.name == "bfloat16":
             bound = max(bound, BFLOAT16_WINOGRAD_ERROR / _WORST_CELL)
-    floating = expected.dtype.name in FLOATS
+    floating, wide = expected.dtype.kind not in "biu", np.complex128 if expected.dtype.kind == "c" else np.float64
     np.testing.assert_allclose(
-        result.astype(np.float64),
-        expected.astype(np.float64),
+        result.astype(wide),
+        expected.astype(wide),
         rtol=float(ml_dtypes.finfo(expected.dtype).eps) if floating else 0,
         atol=_WORST_CELL * bound * scale + (0 if floating else 1),
         err_msg=str(case),
@@ -83,5 +83,5 @@ def assert_matches_reference(result, case, arguments, backend=None):
 
 
 def _largest(array):
-    values = np.abs(array.astype(np.float64))
+    values = np.abs(array if array.dtype.kind == "c" else array.astype(np.float64))
     return values.max(initial=0, where=np.isfinite(values))

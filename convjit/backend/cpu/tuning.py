@@ -20,6 +20,7 @@ PAUSE_NANOSECONDS = 20_000_000  # a job pauses only this long after a look is du
 DELAY_NANOSECONDS = 500_000  # a thread that waits this long for a core is sharing it; waking takes a tenth of that
 MOST_BACKOFF = 128  # after a delay, calls use fewer threads for up to this many times as long
 BACKOFF_GROWTH = 6  # from 1, with each delay in a row: a lone one is mostly noise
+FIRST_BACKOFF_NANOSECONDS = 2_000_000  # at most, since a virtual machine can stall once for far longer
 LONGEST_BACKOFF_NANOSECONDS = 500_000_000
 CALM_NANOSECONDS = 20_000_000  # of work without a delay, after which the last one is forgotten
 

@@ -169,9 +169,10 @@ def run_launch(team: Record, launch: Record) -> None:
     ended = now()
     team.calm = 0 if launch.delayed else team.calm + ended - launch.started
     if launch.delayed:
+        longest = tuning.LONGEST_BACKOFF_NANOSECONDS if team.backoff else tuning.FIRST_BACKOFF_NANOSECONDS
         team.backoff = min(max(team.backoff * tuning.BACKOFF_GROWTH, 1), tuning.MOST_BACKOFF)
         team.limit = max(launch.threads - launch.delayed, 1)
-        team.limit_ends = ended + min(team.backoff * launch.delay, tuning.LONGEST_BACKOFF_NANOSECONDS)
+        team.limit_ends = ended + min(team.backoff * launch.delay, longest)
     elif team.calm > tuning.CALM_NANOSECONDS:
         team.backoff = 0
     if ended - launch.started > tuning.DELAY_NANOSECONDS:
