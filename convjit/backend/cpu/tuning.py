@@ -53,7 +53,7 @@ CACHED_WEIGHT_BYTES = 8 << 20  # beyond this, weights that are packed for one ca
 # The product microkernel
 PANEL_BYTES = 64 << 10
 PREFETCHING_VECTORS = 3  # a narrower tile has no loads to spare
-TILES_AHEAD = 2  # whose inputs and targets are prefetched, in large arrays
+TILES_AHEAD = 4  # whose inputs and targets are prefetched, in large arrays
 PRODUCT_VECTORS = (4, 3, 2, 5, 6, 1)  # in order of preference
 PRODUCT_ROWS = range(4, 9)
 MOST_NARROW_ROWS = 10  # of a tile one vector wide; each needs a general register for its address
@@ -156,6 +156,7 @@ SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 INNER_PIXELS = (1, 2, 4, 5, 6, 8)  # of a tile; each needs a general register for its address
 MOST_INNER_OUTPUTS = 8  # likewise
 MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
+INNER_BYTES_AHEAD = 6 << 10  # at which a large input is prefetched
 MOST_UNPACKED_PIXELS = 64
 MOST_UNFOLDED_TAPS = 27  # each is a pass
 LEAST_UNFOLDED_BYTES = 256 << 10  # of weights

@@ -21,7 +21,7 @@ from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
-from convjit.backend.cpu.tiling.jobs import Tiling
+from convjit.backend.cpu.tiling.jobs import Tiling, is_distant
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels
 from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, block_offset, packing_of, plan_bias, plan_copy
 from convjit.backend.cpu.transfer.stage import Staging
@@ -132,6 +132,13 @@ def _pack(problem: Problem, w: View, dtype: np.dtype, merged: int, tables: Table
     return w._replace(strides=strides), packing_of(problem, steps, nbytes, "inner", strides, dtype)
 
 
+def _bytes_ahead(problem: Problem, staging: Staging, tile: InnerTile) -> int:
+    pitch = problem.x.strides[3] * problem.axes[2].stride
+    if not (pitch and is_distant(problem) and staging.reads_in_place(problem)):
+        return 0
+    return pitch * max(tuning.INNER_BYTES_AHEAD // abs(pitch), tile.pixels)
+
+
 def plan(problem: Problem) -> Pass:
     assert problem.w is not None
     tables, cycles = Tables(), _cycles(problem)
@@ -141,7 +148,8 @@ def plan(problem: Problem) -> Pass:
     chain = taps.length * ceil_div(inputs, lanes(dot.accumulator)) + lanes(dot.accumulator).bit_length()
     in_blocks = is_float(dot.accumulator) and chain > longest_chain(dot.accumulator)
     multiply = inner_routine(dot, problem.sum_dtype, tile, in_blocks)
-    products = Products(multiply, Matrix(taps, inputs, tile.outputs, w.strides[5]), tile.pixels, w, packing)
+    matrix = Matrix(taps, inputs, tile.outputs, w.strides[5], _bytes_ahead(problem, staging, tile))
+    products = Products(multiply, matrix, tile.pixels, w, packing)
     return plan_products(problem, products, staging, blocks, tiling, tables, cycles)
 
 

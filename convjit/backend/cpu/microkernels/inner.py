@@ -8,7 +8,7 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.runtime.jit import routine
-from convjit.backend.cpu.runtime.machine import REGISTERS, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import LINE, REGISTERS, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List
 from convjit.backend.cpu.runtime.records import WORD, size_of
 from convjit.backend.cpu.simd import (
@@ -19,6 +19,7 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     minimum,
+    prefetch,
     shuffle,
     store,
     unrolled,
@@ -42,6 +43,7 @@ class Matrix(NamedTuple):
     inputs: int  # under each tap
     outputs: int
     pitch: int  # between the channels that are not in the lanes
+    ahead: int = 0  # bytes from the inputs under the last tap to those that are prefetched; or 0
 
 
 class MultiplyInner(Protocol):
@@ -152,10 +154,22 @@ def inner_routine(dot: Dot, sum_dtype: np.dtype, tile: InnerTile, in_blocks: boo
                 own = shuffle([vector], range(number * len(outputs), (number + 1) * len(outputs)))
                 store(word(targets, pixel) + output_offset + output * sum_dtype.itemsize, convert(own, sum_dtype))
 
+    @unrolled
+    def fetch_inputs(last_tap: Value, entries: Value, start: Value, inputs: Value) -> None:
+        pixels = [word(word(entries, pixel) + word(last_tap)) + start for pixel in range(tile.pixels)]
+        for line in loop(0, inputs * dot.staged.itemsize, LINE):
+            for pixel in pixels:
+                prefetch(pixel + line)
+
+    tap_bytes = size_of(Tap)
+
     def multiply(
         matrix: Matrix, weights: int, entries: int, targets: int, pixels: int, inputs: int, outputs: int
     ) -> None:
+        last_tap = matrix.taps.address + (matrix.taps.length - 1) * tap_bytes
         for first in range(0, pixels * WORD, tile_pixels * WORD):
+            if matrix.ahead:
+                fetch_inputs(last_tap, entries + first, inputs + matrix.ahead, matrix.inputs)
             multiply_tile(
                 matrix.taps.address, matrix.taps.length, matrix.inputs, matrix.pitch, weights,
                 entries + first, targets + first, inputs, outputs,
