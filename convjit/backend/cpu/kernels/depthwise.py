@@ -177,7 +177,7 @@ def plan(problem: Problem) -> Pass:
     finishes = _finishes(problem)
     if finishes:
         tile = tile._replace(activation=activation_name(problem.activation), target_dtype=problem.y.dtype)
-    prefetch = tuple(width * view.dtype.itemsize for view in (problem.x, problem.y))
+    prefetch = width * problem.x.dtype.itemsize, width * problem.y.dtype.itemsize
     tile = tile._replace(cell_dtype=staging.dtype, is_masked=blocks[0].outputs < width, prefetch=prefetch)
     tile, edges = plan_terms(tile, terms, tables)
     data = _Depthwise(

@@ -12,7 +12,7 @@ from convjit.backend.cpu.kernels.depthwise_transpose.phases import (
 from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, SumRow
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, quotient, stack_bytes
-from convjit.backend.cpu.runtime.records import item, record, size_of
+from convjit.backend.cpu.runtime.records import Record, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, locate
 from convjit.backend.cpu.tiling.blocks import Band, Block
 from convjit.backend.cpu.tiling.boxes import Box, Cuts, Strides, find_box
@@ -67,7 +67,7 @@ def _stage_box(plan: Transpose, context: Context, box: Box, channels: Block) -> 
 
 
 @helper
-def _list_combs(plan: Transpose, box: Box, channels: int, combs: List) -> None:
+def _list_combs(plan: Transpose, box: Box, channels: int, combs: Record) -> None:
     x, first, stop, count = plan.x, box.x.first, box.x.first + box.x.length, 0
     first_strides, remainder = split_position(x.reach, first)
     for number in range(x.phases.length):
@@ -87,7 +87,7 @@ def _list_combs(plan: Transpose, box: Box, channels: int, combs: List) -> None:
 
 
 @helper
-def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, combs: List, rows: List) -> None:
+def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, combs: List, rows: Record) -> None:
     for z in range(box.z.length):
         depth, z_source, z_weights, _ = taps_of_cell(plan.z, box.z.first + z)
         for y in range(box.y.length):

@@ -116,8 +116,10 @@ def plan(problem: Problem) -> Pass:
     copied = Strides(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
     source = copied if sides else Strides(*problem.y.strides)
     along_z, along_y, along_x = (
-        plan_phases(axis, joins, *each, tables)
-        for axis, joins, *each in zip(problem.axes, (False, False, planar), source[1:4], pitches[:3], strict=True)
+        plan_phases(axis, joins, source_pitch, weight_pitch, tables)
+        for axis, joins, source_pitch, weight_pitch in zip(
+            problem.axes, (False, False, planar), source[1:4], pitches[:3], strict=True
+        )
     )
     finish, in_place = plan_finish(result, planar, 0, tiling, tables), writes_in_place(result, planar, 0)
     target = finish.result.box_strides if in_place else finish.sums
