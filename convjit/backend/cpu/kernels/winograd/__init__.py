@@ -7,7 +7,8 @@ one matrix product, so there is one output transform whatever the filter.
 from functools import partial
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.winograd.core import cost, declines, plan
+from convjit.backend.cpu.kernels.winograd.core import plan
+from convjit.backend.cpu.kernels.winograd.design import cost, declines
 
 KERNELS = [
     Kernel(name, partial(declines, size), partial(cost, size), partial(plan, size))

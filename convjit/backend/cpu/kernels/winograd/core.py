@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import direct
-from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
-from convjit.backend.cpu.kernels.winograd.algebra import make_scheme, patch_of, split_axes
+from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
+from convjit.backend.cpu.kernels.winograd.algebra import make_scheme
+from convjit.backend.cpu.kernels.winograd.design import cost, design_for, is_resident, tile_patches
 from convjit.backend.cpu.kernels.winograd.repair import Repair, RepairBlock, plan_repair, repair_routine
 from convjit.backend.cpu.kernels.winograd.signs import RaiseToFloors, floor_routine
 from convjit.backend.cpu.kernels.winograd.transforms import (
@@ -22,12 +22,10 @@ from convjit.backend.cpu.kernels.winograd.transforms import (
     output_routine,
 )
 from convjit.backend.cpu.kernels.winograd.weights import PackedBlocks, plan_weights
-from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.epilogue import (
     Ending,
     EndTypes,
     Finishing,
-    can_finish,
     left_to_finish,
     set_ending,
 )
@@ -40,23 +38,20 @@ from convjit.backend.cpu.microkernels.product import (
 )
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import lanes, skewed
+from convjit.backend.cpu.runtime.machine import skewed
 from convjit.backend.cpu.runtime.memory import List, Tables, get, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
-from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Entries
+from convjit.backend.cpu.tiling.boxes import Box, Cuts, Entries
 from convjit.backend.cpu.tiling.jobs import Tiling
-from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.activations import activation_name
-from convjit.problem.dtypes import is_bfloat16, is_float
 
-_STREAMED = tuning.STREAMED_TILES_PER_BATCH
 _TRANSFORM_CHAIN = 12  # the transforms round about as much as a chain of this many additions
 
 
@@ -72,13 +67,6 @@ class _Checks(NamedTuple):
     repair_block: RepairBlock
     repair: Repair
     raise_to_floors: RaiseToFloors
-
-
-class _Design(NamedTuple):
-    tile: ProductTile
-    staging: Staging
-    checks: bool
-    finishes: bool
 
 
 class _Winograd(NamedTuple):
@@ -106,107 +94,20 @@ class _Winograd(NamedTuple):
     product_list: int
 
 
-def declines(size: int, problem: Problem) -> str | None:
-    if reason := direct.declines(problem):
-        return reason
-    if problem.precision == "highest" or (size > 2 and problem.precision != "fast"):
-        return f"precision={problem.precision!r} rules it out"
-    if not is_float(problem.sum_dtype) or not is_float(problem.x.dtype):
-        return "integers are summed exactly"
-    if problem.group_inputs < tuning.LEAST_WINOGRAD_INPUTS:
-        return f"a group has fewer than {tuning.LEAST_WINOGRAD_INPUTS} input channels"
-    if size > 2 and problem.sum_dtype.itemsize > 4:
-        return "float64 keeps its accuracy at every precision"
-    if (
-        _slots(problem, patch_of(problem, size)) * problem.group_inputs * problem.sum_dtype.itemsize
-        > tuning.MOST_PATCH_BYTES
-    ):
-        return "a batch of transformed patches would be far larger than the cache"
-    return "no two windows share a pixel" if prod(patch_of(problem, size)) == 1 else None
-
-
-def _slots(problem: Problem, patch: tuple[int, ...]) -> int:
-    along = zip(patch, split_axes(problem, patch), strict=True)
-    return prod(sum(outputs + taps - 1 for _, taps in pieces) for outputs, pieces in along)
-
-
-def _design(size: int, problem: Problem) -> _Design:
-    """bfloat16 under "fast" goes unchecked, so it needs no float32 copy of the input or of the result."""
-    dot, staging = Dot.plain(problem.sum_dtype), direct.staging_for(problem)
-    checks = problem.precision != "fast" or not is_bfloat16(problem.x.dtype)
-    if not checks:
-        staging = staging._replace(dtype=problem.x.dtype)
-        # Larger patches would magnify the rounding of the factors beyond the error bound.
-        if size == 2 and problem.group_inputs % Dot.of(problem).bundle == 0:
-            dot = Dot.of(problem)
-    finishes = not checks and can_finish(problem, converts=True)
-    return _Design(ProductTile.for_outputs(dot, problem.group_outputs), staging, checks, finishes)
-
-
-def cost(size: int, problem: Problem) -> float:
-    (tile, staging, _, finishes), patch = _design(size, problem), patch_of(problem, size)
-    along = list(zip(patch, split_axes(problem, patch), strict=True))
-    slots = _slots(problem, patch)
-    points = prod(outputs + max(taps for _, taps in pieces) - 1 for outputs, pieces in along)
-    inputs, width = problem.group_inputs, lanes(problem.sum_dtype)
-    output_vectors = points * round_up(problem.group_outputs, tile.width) / width
-    per_input = tuning.INPUT_TRANSFORM_CYCLES if tile.dot.bundle == 1 else tuning.BFLOAT16_TRANSFORM_CYCLES
-    transforms = slots * ceil_div(inputs, width) * per_input
-    transforms = (transforms + output_vectors * tuning.OUTPUT_TRANSFORM_CYCLES) * (2 + size / 2) / 3
-    products = tile.cycles(problem.group_outputs) * slots * inputs / tile.dot.bundle * tuning.WINOGRAD_PRODUCT_CYCLES
-    blocks = blocks_in_groups(problem, tile.width)
-    nbytes = slots * inputs * len(blocks) * tile.width * tile.dot.packed.itemsize
-    tiling = _tiling(problem, tile, staging, patch, blocks, _is_resident(problem, nbytes), 0)
-    patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in tiling.cuts), tile.rows)
-    streamed = (
-        0 if _is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
-    )
-    waiting = max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0) * max(1 - patches / tuning.PATCHES_THAT_HIDE_WEIGHTS, 0)
-    transforming = nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES + max(nbytes - L2_ROOM, 0) * tuning.SPILLED_WEIGHT_CYCLES
-    patch_bytes = slots * inputs * tile.dot.staged.itemsize
-    batch_bytes = patch_bytes * min(patches, tile.rows * (1 if _is_resident(problem, nbytes) else _STREAMED))
-    transforms += patch_bytes * max(1 - L2_ROOM / batch_bytes, 0) * tuning.SPILLED_PATCH_CYCLES
-    return (
-        patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
-        + streamed
-        + waiting * tuning.AWAITED_WEIGHT_CYCLES
-        + (not problem.reuses_weights) * transforming
-        + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, finishes)
-        + packing_cycles(problem, slots, len(blocks) * tile.width, tile.dot.packed)
-    )
-
-
-def _is_resident(problem: Problem, packed_bytes: int) -> bool:
-    return packed_bytes / problem.groups <= L2_ROOM
-
-
-def _tiling(
-    problem: Problem,
-    tile: ProductTile,
-    staging: Staging,
-    patch: Sequence[int],
-    blocks: Sequence[Block],
-    resident: bool,
-    cycles: float,
-) -> Tiling:
-    most, least = tuning.WINOGRAD_TILES_PER_JOB, tuning.RESIDENT_TILES_PER_JOB if resident else _STREAMED
-    cuts, pixels = list(map(Cut.along, problem.axes, patch)), tile.rows * prod(patch)
-    return direct.tile_pixels(problem, staging, blocks, cuts, most * pixels, least * pixels, cycles)
-
-
 def plan(size: int, problem: Problem) -> Pass:
     dtype, tables, cycles = problem.sum_dtype, Tables(), cost(size, problem)
-    tile, staging, checks, finishes = _design(size, problem)
+    tile, staging, checks, finishes = design_for(size, problem)
     scheme, blocks = make_scheme(problem, size), blocks_in_groups(problem, tile.width)
     packing, packed = plan_weights(problem, scheme, blocks, tile, tables)
     input_bytes, row_bytes = problem.group_inputs * tile.dot.staged.itemsize, tile.width * dtype.itemsize
     input_pitch, product_pitch = skewed(scheme.slots * input_bytes), skewed(len(scheme.depths) * row_bytes)
     # Weights that stay in the cache need no reuse, so the batch can be small enough to stay nearer still.
-    resident = _is_resident(problem, packing.nbytes)
+    resident = is_resident(problem, packing.nbytes)
     room = L1_ROOM if resident else L2_ROOM
     tiles = room // (tile.rows * (input_pitch + product_pitch))
-    batch = tile.rows * int(np.clip(tiles, 1 if resident else _STREAMED, tuning.MOST_TILES_PER_BATCH))
-    outputs, tiling = prod(scheme.patch), _tiling(problem, tile, staging, scheme.patch, blocks, resident, cycles)
+    least_tiles = 1 if resident else tuning.STREAMED_TILES_PER_BATCH
+    batch = tile.rows * int(np.clip(tiles, least_tiles, tuning.MOST_TILES_PER_BATCH))
+    outputs, tiling = prod(scheme.patch), tile_patches(problem, tile, staging, scheme.patch, blocks, resident, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights
         batch = round_up(ceil_div(patches, ceil_div(patches, batch)), tile.rows)
