@@ -140,7 +140,7 @@ def plan(planar: bool, problem: Problem) -> Pass:
     terms = tile.terms(run, reads, targets, reads.size * tile.width * tile.dtype.itemsize)
     data = _Direct(
         operands=operands,
-        lookahead=plan_lookahead(problem, division.band_blocks * len(terms) * max(rows, blocks), tables),
+        lookahead=plan_lookahead(problem, operands, division.band_blocks * len(terms) * max(rows, blocks), tables),
         steps=Steps(operands.x.x_pitch, dy.x_pitch, dy.cells.channel, block),
         pixel_bytes=dy.cells.x // (2 if reading.bundles else 1),
         add_terms=tile_routine(tile, compensated),

@@ -32,10 +32,10 @@ class Cursor(NamedTuple):
     burst: int
 
 
-def plan_lookahead(problem: Problem, bursts: int, tables: Tables) -> Lookahead:
-    is_near = (
-        sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) < tuning.PREFETCHED_OPERAND_BYTES
-    )
+def plan_lookahead(problem: Problem, operands: Operands, bursts: int, tables: Tables) -> Lookahead:
+    """A tile that reads dy in place waits for nothing that a cache has, since the processor sees its stream."""
+    least = tuning.PREFETCHED_COPY_BYTES if operands.dy.stage or operands.dy.bundle else tuning.PREFETCHED_STREAM_BYTES
+    is_near = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) < least
     nbytes = 0 if is_near else tuning.L2_ROOM // LINE * WORD
     return Lookahead(nbytes, max(bursts, 1), tables.scratch(nbytes), tables.scratch(size_of(Box)))
 

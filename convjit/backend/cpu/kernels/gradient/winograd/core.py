@@ -115,7 +115,7 @@ def plan(problem: Problem) -> Pass:
         x_margin=margins_of(problem)[1],
         is_masked=mask_routine((problem.y.dtype, problem.operand_dtype, tile.dtype)),
         lower_lows=lows_routine(tile.dtype),
-        lookahead=plan_lookahead(problem, division.band_blocks * len(terms) * count_slots(problem), tables),
+        lookahead=plan_lookahead(problem, operands, division.band_blocks * len(terms) * count_slots(problem), tables),
         turns=plan_turns(problem, operands, x_factors, dy_factors, slot_bytes, tables),
         steps=Steps(x_factors.pitch, dy_factors.pitch, 0, block),
         add_terms=tile_routine(tile, False),
