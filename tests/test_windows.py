@@ -271,7 +271,9 @@ def test_few_or_distant_windows_are_summed_lengthwise(size, taps, stride):
     assert Target("cpu").planned(convjit.filter1d, x, w, stride=stride, padding="VALID")[-1:] == ["lengthwise"]
 
 
-@pytest.mark.parametrize(("dtype", "channels", "dilation"), [("float32", 1, 5), ("float64", 3, 7), ("uint8", 2, 3)])
+@pytest.mark.parametrize(
+    ("dtype", "channels", "dilation"), [("float32", 1, 5), ("float64", 3, 7), ("uint8", 2, 3), ("float32", 7, 2)]
+)
 def test_long_dilated_pools_skip_what_lies_between_their_taps(dtype, channels, dilation):
     rng = np.random.default_rng(0)
     for taps, pool in product((*range(200, 212), 1000), (convjit.avg_pool1d, convjit.max_pool1d)):
@@ -279,3 +281,11 @@ def test_long_dilated_pools_skip_what_lies_between_their_taps(dtype, channels, d
         x = np.full((len(cells) * dilation - dilation + 1, channels), 255 if dtype == "uint8" else np.nan, dtype)
         x[::dilation] = cells
         np.testing.assert_allclose(pool(x, taps, stride=taps * dilation, dilation=dilation), pool(cells, taps), 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 5), ("float32", 37), ("float64", 17), ("uint8", 70)])
+def test_long_pools_of_narrow_pixels(dtype, channels):
+    x = np.random.default_rng(0).integers(200, size=(2, 3 * 1001, channels)).astype(dtype)
+    windows = x.reshape(2, 3, 1001, channels)
+    np.testing.assert_allclose(convjit.avg_pool1d(x, 1001), windows.mean(2, dtype=float), 1e-6)
+    assert_same(convjit.min_pool1d(x, 1001), windows.min(2))

@@ -122,7 +122,9 @@ WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors st
 MOST_SHUFFLED_VECTORS = 12  # stride times channels; beyond this, a strided row is taken a pixel at a time
 LARGEST_SQUARE = 5 if VECTOR_BYTES == LINE else 0  # it shifts too, and needs 32 registers
 LONGEST_SQUARE_ROW = 1 << 16  # elements
-MOST_TOTALLED_CHANNELS = 4
+MOST_TOTALLED_VECTORS = 8  # of sums, from one tap to the next
+MOST_GROUPED_CHANNELS = 4  # so few fill as many vectors with whole pixels
+SHORTEST_WIDE_TOTAL = 64  # taps; more channels than that are each a routine, which short windows would not repay
 MOST_TOTALLED_DILATION = 8
 TOTALS_PREFETCH_BYTES = 4096
 WIDE_PIXEL_BYTES = 256  # channels of this many bytes make a row by themselves

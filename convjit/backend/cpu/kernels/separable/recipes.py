@@ -125,11 +125,9 @@ class _Row(NamedTuple):
 
     def in_totals(self) -> Iterator[Recipe]:
         axis, channels = self.axis, self.channels
-        if (
-            channels <= tuning.MOST_TOTALLED_CHANNELS
-            and axis.dilation <= tuning.MOST_TOTALLED_DILATION
-            and axis.kernel > 1
-        ):
+        shortest = 2 if channels <= tuning.MOST_GROUPED_CHANNELS else tuning.SHORTEST_WIDE_TOTAL
+        fits = channels * axis.dilation <= tuning.MOST_TOTALLED_VECTORS * self.width
+        if fits and axis.dilation <= tuning.MOST_TOTALLED_DILATION and axis.kernel >= shortest:
             cycles = channels * (axis.span / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES)
             yield self.ending(cycles, [Level("totals", axis.kernel, axis.dilation)], [Taps(1, range(1))], 1)
 

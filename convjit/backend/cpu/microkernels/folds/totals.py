@@ -36,7 +36,7 @@ def totals_routine(arithmetic: Arithmetic, channels: int, dilation: int) -> Fold
     else a cell between the taps.
     """
     size, paired, period = arithmetic.source.itemsize, arithmetic.paired, channels * dilation
-    vectors = channels if dilation == 1 else ceil_div(period, paired.width)
+    vectors = channels if dilation == 1 and channels <= tuning.MOST_GROUPED_CHANNELS else ceil_div(period, paired.width)
     group = vectors * paired.width
     step = group // period * period
 
