@@ -144,3 +144,10 @@ def test_short_strided_rows():
     for stride, outputs in product((2, 3, 5), (1, 2, 7, 15)):
         size = 3, (outputs - 1) * stride + 1
         check(Target("cpu", "planar"), layer(size, (2, 1), 1, 2, 2, layout="channels_first", stride=(1, stride)))
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_depthwise_windows_far_apart(layout):
+    for taps, stride, channels in (11, 8, 5), (3, 5, 19):
+        case = layer((30, 125), (taps, taps), channels, 1, 1, stride=stride, padding="SAME", layout=layout)
+        check(Target("cpu", "depthwise"), case)

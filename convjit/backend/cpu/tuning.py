@@ -390,6 +390,7 @@ INNER_DOT_CYCLES = 0.95  # likewise, of dot products
 INNER_RUN_CYCLES = 0.49  # for one pixel of a tile
 INNER_PART_CYCLES = 0.52  # for each load of a run's last vector, if that is not full
 INNER_SPILLED_CYCLES = 0.18  # for each load, if a tile's operands outgrow the first-level cache
+INNER_CROWDED_CYCLES = 0.4  # and if a block's weights crowd the second-level one
 INNER_SUM_CYCLES = 0.78
 INNER_STORE_CYCLES = 1.9
 INNER_WEIGHT_BYTE_CYCLES = 0.01

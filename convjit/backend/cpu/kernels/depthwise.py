@@ -74,11 +74,16 @@ def declines(problem: Problem) -> str | None:
 
 
 def _short_tile(problem: Problem) -> int:
-    return 1 if Cut.along(problem.axes[2]).is_sparse else tuning.SHORT_POSITIONS
+    """Windows that lie apart share few loads, but a lone sum would wait for each of its additions."""
+    x = Cut.along(problem.axes[2])
+    repays = (
+        x.cell_stride <= min(2 * x.window - 1, tuning.LONGEST_COMPILED_STRIDE) and x.units >= tuning.SHORT_POSITIONS
+    )
+    return 1 if x.is_sparse and not repays else tuning.SHORT_POSITIONS
 
 
 def _staging(problem: Problem) -> Staging:
-    copies = problem.taps > tuning.MANY_TAPS and _short_tile(problem) > 1
+    copies = problem.taps > tuning.MANY_TAPS and not Cut.along(problem.axes[2]).is_sparse
     as_it_is = Staging(planar=False, dtype=problem.x.dtype, always_copy=copies)
     widens = is_bfloat16(problem.x.dtype) and as_it_is.reads_in_place(problem)  # which costs less than a copy
     return as_it_is if widens else as_it_is._replace(dtype=problem.sum_dtype)

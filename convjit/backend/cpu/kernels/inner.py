@@ -108,6 +108,8 @@ def _cycles(problem: Problem) -> float:
         per_run += loads * tuning.INNER_PART_CYCLES
     if loads * runs * run_bytes > tuning.L1_ROOM:
         per_run += loads * vectors * tuning.INNER_SPILLED_CYCLES
+    if tile.outputs * runs * run_bytes > tuning.L2_ROOM // 2:
+        per_run += loads * vectors * tuning.INNER_CROWDED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
     nbytes = weight_bytes(problem)
     packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES if packs and not problem.reuses_weights else 0
