@@ -88,8 +88,13 @@ def prefers_unfolding(problem: Problem) -> bool:
     *copies, product = unfold(problem, -1)
     if inner.declines(product) or not inner.can_read_weights(product):
         return False
-    copying = prod(product.x.shape) * tuning.UNFOLDED_CELL_CYCLES + len(copies) * tuning.PASS_CYCLES[1]
-    return copying + inner.cost(simplify(product)) < _least_cycles(simplify(problem))
+    cycles = prod(product.x.shape) * tuning.UNFOLDED_CELL_CYCLES + inner.cost(simplify(product))
+    return _with_starts(cycles, len(copies)) < _least_cycles(simplify(problem))
+
+
+def _with_starts(cycles: float, further_passes: int) -> float:
+    """A pass takes longer to start where there is work enough for several threads."""
+    return cycles + further_passes * tuning.PASS_CYCLES[cycles > 2 * tuning.CYCLES_PER_THREAD]
 
 
 def _least_cycles(problem: Problem) -> float:
@@ -107,8 +112,7 @@ def prefers_one_pass(problem: Problem) -> bool:
     passes = [*map(simplify, lowering.lower(problem, -1, lambda _: False))]
     small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
     slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
-    cycles = slowdown * sum(map(_phase_cycles, passes))
-    return min(costs) < cycles + (len(passes) - 1) * tuning.PASS_CYCLES[cycles > 2 * tuning.CYCLES_PER_THREAD]
+    return min(costs) < _with_starts(slowdown * sum(map(_phase_cycles, passes)), len(passes) - 1)
 
 
 def _phase_cycles(phase: Problem) -> float:

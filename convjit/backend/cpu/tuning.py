@@ -161,7 +161,7 @@ MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
 INNER_BYTES_AHEAD = 6 << 10  # at which a large input is prefetched
 MOST_UNPACKED_PIXELS = 64
 MOST_UNFOLDED_TAPS = 27  # each is a pass
-LEAST_UNFOLDED_BYTES = 256 << 10  # of weights
+LEAST_UNFOLDED_BYTES = 64 << 10  # of weights
 UNFOLDED_CELL_CYCLES = 1
 
 # The shallow kernel
