@@ -128,7 +128,9 @@ class _Row(NamedTuple):
         shortest = 2 if channels <= tuning.MOST_GROUPED_CHANNELS else tuning.SHORTEST_WIDE_TOTAL
         fits = channels * axis.dilation <= tuning.MOST_TOTALLED_VECTORS * self.width
         if fits and axis.dilation <= tuning.MOST_TOTALLED_DILATION and axis.kernel >= shortest:
-            cycles = channels * (axis.span / self.width * tuning.TOTAL_VECTOR_CYCLES + tuning.TOTAL_CYCLES)
+            # Many channels have only a lane or two each, which leaves little to join at the end.
+            ending = min(channels * tuning.TOTAL_CYCLES, tuning.MOST_GROUPED_CHANNELS * tuning.TOTAL_CYCLES + channels)
+            cycles = channels * axis.span / self.width * tuning.TOTAL_VECTOR_CYCLES + ending
             yield self.ending(cycles, [Level("totals", axis.kernel, axis.dilation)], [Taps(1, range(1))], 1)
 
     def in_parts(self) -> Iterator[Recipe]:
