@@ -15,7 +15,7 @@ from convjit.arrays import device, driver, host, libraries, results, streams
 from convjit.arrays.libraries import DeviceArray
 from convjit.backend import ChecksOperands, Kernel, Packs, Runner, sequence
 from convjit.problem import FIRST, OUT, Operation, Problem, Spec, temporaries
-from convjit.problem.host_passes import Pass
+from convjit.problem.host_passes import AnyProblem
 from convjit.problem.options import parse_name
 
 Options = Mapping[str, Any]
@@ -103,14 +103,14 @@ def choose(kernels: Sequence[Kernel], problem: Problem) -> Kernel:
     return min((kernel for kernel in kernels if kernel.declines(problem) is None), key=lambda k: k.cost(problem))
 
 
-def link(problems: Sequence[Pass], name: str) -> Runner:
+def link(problems: Sequence[AnyProblem], name: str) -> Runner:
     """What solves `problems` in order on back end `name`. Their views may name any number of operands.
 
     One that is listed several times is planned once.
     """
     module, distinct = backend.load(name), {id(each): each for each in problems}
 
-    def plan(part: Pass) -> Any:
+    def plan(part: AnyProblem) -> Any:
         if type(part) is Problem:
             return choose(module.KERNELS, part).plan(part)
         return module.PLANNERS[type(part)](part)
@@ -120,7 +120,7 @@ def link(problems: Sequence[Pass], name: str) -> Runner:
     return module.link([part for each in problems for part in planned[id(each)]], temporaries(chain(*lowered)))
 
 
-def lower(problems: Sequence[Pass], name: str) -> list[list[Any]]:
+def lower(problems: Sequence[AnyProblem], name: str) -> list[list[Any]]:
     """The passes that each one becomes."""
     module, spare = backend.load(name), -1 - len(temporaries(problems))
     return [module.lower(each, spare) if type(each) is Problem else [each] for each in problems]

@@ -96,7 +96,7 @@ class Aim:
 class Repeat:
     """`passes`, once for each of `count` microbatches. The targets of `aim` have a row for each."""
 
-    passes: "tuple[Pass, ...]"
+    passes: "tuple[AnyProblem, ...]"
     aim: Aim
     count: int
 
@@ -104,13 +104,13 @@ class Repeat:
     def views(self) -> list[View]:
         return self.aim.views
 
-    def unrolled(self) -> "Iterator[Pass]":
+    def unrolled(self) -> "Iterator[AnyProblem]":
         for number in range(self.count):
             yield replace(self.aim, targets=tuple(target.take(0, number, 1) for target in self.aim.targets))
             yield from self.passes
 
 
-Pass = Problem | Formula | Moments | Resample | Chain | Aim | Repeat
+AnyProblem = Problem | Formula | Moments | Resample | Chain | Aim | Repeat
 
 
 def with_views(value: Any, change: Callable[[View], View]) -> Any:

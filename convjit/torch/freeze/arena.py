@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convjit.counts import round_up
 from convjit.problem import Problem
-from convjit.problem.host_passes import Formula, Pass, Repeat
+from convjit.problem.host_passes import AnyProblem, Formula, Repeat
 
 _ALIGNMENT = 256  # whole cache lines, and what a GPU's allocator gives
 
@@ -18,7 +18,7 @@ class _Block:
     offset: int = 0
 
 
-def lay_out(passes: Sequence[Pass], slots: Container[int]) -> dict[int, int]:
+def lay_out(passes: Sequence[AnyProblem], slots: Container[int]) -> dict[int, int]:
     """The offset of the buffer in each of `slots`."""
     # What a repeat's cursors point at lives from its start to its end.
     passes = [part for each in passes for part in ((each, *each.passes, each) if isinstance(each, Repeat) else [each])]
@@ -41,7 +41,7 @@ def lay_out(passes: Sequence[Pass], slots: Container[int]) -> dict[int, int]:
     return {slot: block.offset for slot, block in blocks.items()}
 
 
-def _overwritable(one_pass: Pass) -> list[int]:
+def _overwritable(one_pass: AnyProblem) -> list[int]:
     """The slots that a pass reads only cell for cell with its result, which is then best written there."""
     if isinstance(one_pass, Formula):
         candidates = one_pass.operands

@@ -12,7 +12,7 @@ from torch.fx import Node
 from convjit.lowering import cellwise
 from convjit.problem import OPERATIONS, View
 from convjit.problem.dtypes import floating
-from convjit.problem.host_passes import Formula, Moments, Pass, Resample, with_views
+from convjit.problem.host_passes import AnyProblem, Formula, Moments, Resample, with_views
 from convjit.torch.freeze import formulas, views, windows
 from convjit.torch.freeze.cells import (
     Cells,
@@ -43,7 +43,7 @@ class Lowering:
 
     def __init__(self, nodes: Sequence[Node], given: Mapping[Value, Cells], wanted: Mapping[Node, Form]) -> None:
         self.cells: dict[Value, Any] = {**given}
-        self.passes: list[Pass] = []
+        self.passes: list[AnyProblem] = []
         self.nbytes: dict[int, int] = {}  # of each new buffer
         self._first_slot, self._wanted, self._homes = len(given), wanted, find_homes(nodes, wanted)
         lower = {

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Formula, Moments, Pass, Resample, with_views
+from convjit.problem.host_passes import AnyProblem, Formula, Moments, Resample, with_views
 
 
 class Cut(NamedTuple):
-    first: Pass  # for the first microbatch
+    first: AnyProblem  # for the first microbatch
     pitches: dict[View, int]  # from each of its views to the next microbatch's
 
 
-def cut_all(passes: Sequence[Pass], count: int, read_only: Container[int]) -> list[Cut | None]:
+def cut_all(passes: Sequence[AnyProblem], count: int, read_only: Container[int]) -> list[Cut | None]:
     """Each pass in `count` microbatches, or None. Any neighbours of these may then go through one at a time."""
     cuts = [_cut(each, count) for each in passes]
     pitches: dict[int, set[int | None]] = defaultdict(set)
@@ -32,7 +32,7 @@ def _keeps_to_its_share(view: View, pitch: int, count: int) -> bool:
     )
 
 
-def _cut(one_pass: Pass, count: int) -> Cut | None:
+def _cut(one_pass: AnyProblem, count: int) -> Cut | None:
     axes = _independent_axes(one_pass)
     if not axes or any(view.shape[axis] % count for view, axis in axes.items()):
         return None
@@ -45,7 +45,7 @@ def _cut(one_pass: Pass, count: int) -> Cut | None:
     return Cut(first, {view: pitches.get(view, 0) for view in first.views})
 
 
-def _independent_axes(one_pass: Pass) -> dict[View, int]:
+def _independent_axes(one_pass: AnyProblem) -> dict[View, int]:
     """The outermost axis of each view that follows the batch, if the pass does not mix cells along it."""
     assert isinstance(one_pass, Problem | Formula | Moments | Resample)
     outermost = next((axis for axis, extent in enumerate(one_pass.y.shape) if extent > 1), 0)

@@ -11,12 +11,14 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.microbatch.cuts import Cut, cut_all
 from convjit.problem import Problem, View
-from convjit.problem.host_passes import Aim, Pass, Repeat, with_views
+from convjit.problem.host_passes import Aim, AnyProblem, Repeat, with_views
 
 _BYTE = np.dtype("uint8")
 
 
-def find_repeats(passes: Sequence[Pass], inputs: range, spare_slots: Container[int], first_cursor: int) -> list[Pass]:
+def find_repeats(
+    passes: Sequence[AnyProblem], inputs: range, spare_slots: Container[int], first_cursor: int
+) -> list[AnyProblem]:
     """`passes`, with some runs of them as repeats. Nothing else reads the buffers in `spare_slots`."""
     # Unlike a chain, this may change which kernel a layer takes, so it must not depend on the thread count.
     batch = max((each.batch for each in passes if isinstance(each, Problem)), default=1)
@@ -39,7 +41,7 @@ def _nbytes(views: Sequence[View]) -> int:
     return sum(prod(n for n, step in zip(v.shape, v.strides, strict=True) if step) * v.dtype.itemsize for v in views)
 
 
-def _cheapest_counts(passes: Sequence[Pass], cuts: Mapping[int, Sequence[Cut | None]]) -> list[int]:
+def _cheapest_counts(passes: Sequence[AnyProblem], cuts: Mapping[int, Sequence[Cut | None]]) -> list[int]:
     best: dict[int, tuple[float, list[int]]] = {1: (0, [])}  # by the last pass's count: the cycles so far, and how
     for number, each in enumerate(passes):
         weight_bytes = _nbytes([each.w] if isinstance(each, Problem) and each.w else [])
@@ -67,7 +69,7 @@ def _repeat(cuts: Sequence[Any], count: int, inside: Container[int], first_curso
             ends[view.slot, pitch] = max(ends.get((view.slot, pitch), 0), view.end)
     slots = {key: slot for slot, key in enumerate(ends, first_cursor)}
 
-    def through_cursors(first: Pass, pitches: Mapping[View, int]) -> Pass:
+    def through_cursors(first: AnyProblem, pitches: Mapping[View, int]) -> AnyProblem:
         return with_views(first, lambda view: view._replace(slot=slots.get((view.slot, pitches[view]), view.slot)))
 
     cursors = (View(slots[key], 0, (end,), (1,), _BYTE) for key, end in ends.items())
