@@ -8,10 +8,11 @@ import torch
 
 import convjit
 from bench.harness import fairness, limits
+from bench.harness.arrays import aligned, channels_first, random, to_first, to_last, to_oihw
 from bench.harness.entrants import TOLERANCES, calls, kernel_name
 from bench.harness.process import fresh_process
 from bench.harness.race import Contender, Expected, Match, duel, race
-from bench.harness.workloads import Workload, aligned, channels_first, random, standard, to_first, to_last, to_oihw
+from bench.harness.workloads import Workload, standard
 from bench.peers import opencv, pytorch, runtimes
 
 PRECISIONS = "highest", "fast"

@@ -7,8 +7,8 @@ import pytest
 from scipy import ndimage
 
 import convjit
+from bench.harness.arrays import blur, random
 from bench.harness.race import Contender, Expected, Match, duel, race
-from bench.harness.workloads import blur, random
 from bench.peers.opencv import cv2  # with its threads set
 
 IMAGES = {  # the shape, and the axes to filter

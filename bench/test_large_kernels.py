@@ -8,8 +8,8 @@ import scipy.fft
 import scipy.signal
 
 import convjit
+from bench.harness.arrays import random
 from bench.harness.race import Contender, Expected, Match, race
-from bench.harness.workloads import random
 from bench.peers import THREADS
 from bench.peers.opencv import cv2  # with its threads set
 

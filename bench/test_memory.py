@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import convjit
+from bench.harness.arrays import to_first, to_oihw
 from bench.harness.process import call_afresh, peak_rise, resident_megabytes
 from bench.harness.race import ROUNDS, wall_clock
 from bench.harness.results import Figure
-from bench.harness.workloads import Workload, named, to_first, to_oihw
+from bench.harness.workloads import Workload, named
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from bench.harness import pooling
+from bench.harness.arrays import random
 from bench.harness.race import Contender, Expected, duel
-from bench.harness.workloads import random
 from bench.peers import pytorch
 
 

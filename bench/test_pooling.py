@@ -8,8 +8,8 @@ import pytest
 from torch.nn import functional
 
 from bench.harness import pooling
+from bench.harness.arrays import NUMPY_MODES, channels_first, random, to_first, to_last
 from bench.harness.race import Contender, duel
-from bench.harness.workloads import NUMPY_MODES, channels_first, random, to_first, to_last
 from bench.peers import pytorch
 
 

@@ -9,8 +9,8 @@ import scipy.ndimage
 import scipy.signal
 
 import convjit
+from bench.harness.arrays import blur, random
 from bench.harness.race import Contender, Expected, Match, duel, race
-from bench.harness.workloads import blur, random
 from convjit import ndimage, signal
 
 TYPES = ["float32", "float64", "uint16"]

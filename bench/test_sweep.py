@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 import convjit
+from bench.harness.arrays import aligned, random, to_first, to_last, to_oihw
 from bench.harness.draws import draws
 from bench.harness.entrants import TOLERANCES
 from bench.harness.race import Contender, Expected, duel
 from bench.harness.windows import Windows
-from bench.harness.workloads import aligned, random, to_first, to_last, to_oihw
 from bench.peers import opencv, pytorch, windows
 
 

@@ -9,8 +9,8 @@ import pytest
 from scipy import ndimage
 
 import convjit
+from bench.harness.arrays import random
 from bench.harness.race import Contender, Expected, duel
-from bench.harness.workloads import random
 
 RATE = 0.1
 SHAPES = [*((n, n) for n in (64, 75, 128, 200, 256, 512, 1000, 2048)), *((n, n, n) for n in (24, 50, 64, 128, 200))]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import convjit
+from bench.harness.arrays import aligned, channels_first, random, to_first, to_last, to_oihw
 from bench.harness.race import Contender, Expected, duel
 from bench.harness.results import Figure
-from bench.harness.workloads import aligned, channels_first, random, to_first, to_last, to_oihw
 from bench.peers import pytorch
 
 

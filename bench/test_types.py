@@ -8,9 +8,10 @@ import torch
 from ml_dtypes import bfloat16
 
 import convjit
+from bench.harness.arrays import aligned, channels_first, random, to_last, to_oihw
 from bench.harness.entrants import TOLERANCES, calls, kernel_name
 from bench.harness.race import Contender, Match, duel, race
-from bench.harness.workloads import aligned, channels_first, named, random, to_last, to_oihw
+from bench.harness.workloads import named
 from bench.peers import pytorch, quantized
 
 TYPES = {  # of x and w

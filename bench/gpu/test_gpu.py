@@ -10,10 +10,11 @@ import pytest
 from bench.gpu import timing
 from bench.gpu.rows import AVAILABLE, FASTEST, VARIANTS, download, enlarged, race_default, race_variant, upload
 from bench.harness import pooling, steps, training
+from bench.harness.arrays import channels_first, random, to_last
 from bench.harness.entrants import TOLERANCES, calls
 from bench.harness.race import Contender, duel, wall_clock
 from bench.harness.results import Figure
-from bench.harness.workloads import channels_first, named, random, standard, to_last
+from bench.harness.workloads import named, standard
 
 
 def needs(backend):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.harness.arrays import empty, to_first, to_oihw
 from bench.harness.draws import draw_layer
-from bench.harness.workloads import Workload, empty, to_first, to_oihw
+from bench.harness.workloads import Workload
 from convjit import backend, dispatch
 from convjit.backend.cpu.simplify import simplify
 from convjit.problem import OPERATIONS, Problem, Spec

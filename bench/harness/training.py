@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 import convjit.torch
+from bench.harness.arrays import random, to_first, to_oihw
 from bench.harness.race import Clock, Contender, Expected, Match, Outcome, race
-from bench.harness.workloads import Workload, random, standard, to_first, to_oihw
+from bench.harness.workloads import Workload, standard
 from bench.peers import pytorch
 
 FAMILIES = "dense", "border", "depthwise"

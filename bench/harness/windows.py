@@ -8,8 +8,8 @@ from math import prod
 import numpy as np
 
 import convjit
+from bench.harness.arrays import blur, padded_indices, random
 from bench.harness.race import Expected
-from bench.harness.workloads import blur, padded_indices, random
 
 POOLS = {"max_pool": np.max, "min_pool": np.min, "avg_pool": np.mean}
 

@@ -6,8 +6,9 @@ import cupy
 import numpy as np
 from cupyx.scipy import ndimage, signal
 
+from bench.harness.arrays import NUMPY_MODES
 from bench.harness.race import Contender, Run
-from bench.harness.workloads import NUMPY_MODES, Workload
+from bench.harness.workloads import Workload
 
 _MODES = {
     "zeros": "constant",

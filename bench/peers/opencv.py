@@ -5,8 +5,9 @@ from functools import partial
 import cv2
 import numpy as np
 
+from bench.harness.arrays import channels_first
 from bench.harness.race import Contender
-from bench.harness.workloads import Workload, channels_first
+from bench.harness.workloads import Workload
 from bench.peers import THREADS
 
 cv2.setNumThreads(THREADS)

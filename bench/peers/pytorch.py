@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from bench.harness.arrays import to_first, to_last, to_oihw
 from bench.harness.race import Contender
-from bench.harness.workloads import Workload, to_first, to_last, to_oihw
+from bench.harness.workloads import Workload
 from bench.peers import THREADS
 
 torch.set_num_threads(THREADS)

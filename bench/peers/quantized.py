@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from bench.harness.arrays import to_first, to_oihw
 from bench.harness.race import Contender
-from bench.harness.workloads import Workload, to_first, to_oihw
+from bench.harness.workloads import Workload
 from bench.peers import pytorch
 
 _ZERO_POINT = 128

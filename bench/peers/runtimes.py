@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from bench.harness.arrays import NUMPY_MODES, channels_first, empty, to_last, to_oihw
 from bench.harness.race import Contender, Run
-from bench.harness.workloads import NUMPY_MODES, Workload, channels_first, empty, to_last, to_oihw
+from bench.harness.workloads import Workload
 from bench.peers import THREADS, without_telemetry
 
 onnxruntime, openvino = map(without_telemetry, ("onnxruntime", "openvino"))

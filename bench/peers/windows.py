@@ -10,9 +10,9 @@ import torch
 from scipy import ndimage
 from torch.nn import functional
 
+from bench.harness.arrays import NUMPY_MODES
 from bench.harness.race import Contender
 from bench.harness.windows import POOLS, Windows
-from bench.harness.workloads import NUMPY_MODES
 from bench.peers import pytorch
 from bench.peers.opencv import cv2
 
