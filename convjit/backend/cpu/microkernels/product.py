@@ -272,7 +272,6 @@ def _unrolled_tile(
     return multiply_tile
 
 
-@routine
 def product_routine(
     tile: ProductTile,
     skips_padding: bool,
@@ -281,15 +280,22 @@ def product_routine(
     has_odd_runs: bool = False,
 ) -> Multiply:
     """Without `types`, targets take the totals as they are. Only floats need to say that a run ends within a bundle."""
+    types = types or EndTypes(tile.dot.total, tile.dot.total)
+    return _product_routine(tile, skips_padding, activation, types, has_odd_runs)
+
+
+@routine
+def _product_routine(
+    tile: ProductTile, skips_padding: bool, activation: str | None, types: EndTypes, has_odd_runs: bool
+) -> Multiply:
     dot, rows, vectors = tile
     whole_tile, tail_tile = (
-        _unrolled_tile(shape, skips_padding, activation, types or EndTypes(dot.total, dot.total), has_odd_runs)
-        for shape in (tile, tile.tail)
+        _unrolled_tile(shape, skips_padding, activation, types, has_odd_runs) for shape in (tile, tile.tail)
     )
     dtype, width, tail_rows = tile.dtype, lanes(tile.dtype), tile.tail.rows
     ahead = tuning.TILES_AHEAD * rows
     new_origins, partial_bytes = stack_bytes(vectors * dot.parts * VECTOR_BYTES), tile.width * dot.total.itemsize
-    shifts, target_bytes = dot.shifts, tile.width * (types.target if types else dot.total).itemsize
+    shifts, target_bytes = dot.shifts, tile.width * types.target.itemsize
 
     @unrolled
     def all_finite(weights: Value, nbytes: Value) -> Value:

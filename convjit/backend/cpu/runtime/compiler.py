@@ -80,6 +80,18 @@ def _without_overloads(registry: Any) -> Any:
     return plain
 
 
+class _Operator(types.Function):
+    """Nearly all calls are the same few operators on words, so each is resolved once."""
+
+    def get_call_type(self, _context: Any, arguments: Any, keywords: Any) -> Any:
+        return _resolve_operator(self, (*map(types.unliteral, arguments),))
+
+
+@cache
+def _resolve_operator(function: _Operator, arguments: Any) -> Any:
+    return types.Function.get_call_type(function, _TYPING, arguments, {})
+
+
 class _Typing(typing.Context):
     def install_registry(self, registry: Any) -> None:
         super().install_registry(_without_overloads(registry))
@@ -87,20 +99,17 @@ class _Typing(typing.Context):
     def load_additional_registries(self) -> None:
         pass
 
-    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Nearly all calls are the same few operators on words."""
-        if keywords or not isinstance(function, BuiltinFunctionType):
-            return super().resolve_function_type(function, arguments, keywords)
-        return _resolve_operator(function, (*map(types.unliteral, arguments),))
-
     def resolve_value_type(self, value: Any) -> Any:
         value = _BUILTINS.get(id(value), value)
-        return value if isinstance(value, Primitive) else super().resolve_value_type(value)
+        if isinstance(value, Primitive):
+            return value
+        kind = super().resolve_value_type(value)
+        return _Operator(kind.templates) if getattr(value, "__module__", "") == "_operator" else kind
 
-
-@cache
-def _resolve_operator(function: Any, arguments: Any) -> Any:
-    return typing.Context.resolve_function_type(_TYPING, function, arguments, {})
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        if isinstance(function, BuiltinFunctionType):
+            function = self.resolve_value_type(function)
+        return super().resolve_function_type(function, arguments, keywords)
 
 
 class _Target(cpu.CPUContext):
