@@ -1,15 +1,19 @@
 """For CuPy's arrays, the key holds all that the long way checks. A call that finds a plan checks only `out`."""
 
-from collections.abc import Sequence
+import marshal
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from convjit import dispatch
 from convjit.arrays import device, driver, libraries, streams
 from convjit.backend import Packs, QueuesAddresses
 from convjit.problem import BIAS, FIRST, OUT, RESIDUAL, SECOND, Operation
-from convjit.shortcut import PlanTable, remember, spell, spells_exactly
+from convjit.shortcut import VALUES_ONLY, PlanTable, is_plain_value, remember
 
 _WIDEST_CELL = 16  # bytes
+_TYPES = type, np.dtype
 
 _plans: PlanTable = {}  # each with the bytes that its operands reach, as (slot, first, count)
 
@@ -19,7 +23,7 @@ def attempt(
 ) -> Any:
     """The result, or None if some operand is of another kind. x must be a CuPy array."""
     x, out = operands[FIRST], operands[OUT]
-    spelling = options_key or spell(options)
+    spelling = options_key or _spell(options)
     memory = x.data
     gpu, addresses = memory.device_id, [memory.ptr, 0, 0, 0, 0]
     key: tuple = operation, spelling, gpu, x.shape, x.strides, x.dtype, addresses[FIRST] % _WIDEST_CELL
@@ -41,9 +45,28 @@ def attempt(
         plan.run.queue(addresses, stream, packs)
         return out
     result = dispatch.execute(operation, operands, options, packs)
-    if not found and (options_key or spells_exactly(options)):
+    if not found and (options_key or _spells_exactly(options)):
         driver.call_on(gpu, _remember, key, operation, operands, options, packs, gpu)
     return result
+
+
+def _spell(options: dispatch.Options) -> Hashable:
+    """A key for the options that is quick to make. Look anything up by it, but store only where `_spells_exactly`."""
+    dtype = options.get("dtype")
+    try:
+        if dtype is not None and isinstance(dtype, _TYPES):  # which marshal does not take
+            return marshal.dumps({**options, "dtype": None}, VALUES_ONLY), dtype
+        return marshal.dumps(options, VALUES_ONLY)  # type: ignore[arg-type]
+    except ValueError:
+        return dispatch.options_key(options)
+
+
+def _spells_exactly(options: dispatch.Options) -> bool:
+    """Whether no other options have the same spelling."""
+    spelling = _spell(options)
+    if isinstance(spelling, tuple):
+        return is_plain_value({**options, "dtype": None})
+    return spelling is not None and (is_plain_value(options) or spelling == dispatch.options_key(options))
 
 
 def _remember(key: tuple, operation: Operation, operands: Sequence[Any], options: Any, packs: Any, gpu: int) -> None:
