@@ -29,6 +29,7 @@ _NOT_PLAIN = ~_bits(*_DEVICE_KEYS, "ADInplaceOrView")
 _NOT_DENSE = _NOT_PLAIN & ~_bits("Negative", "Conjugate")
 _RECORDING = _bits("Tracer", "Python", "PreDispatch")
 _INTERCEPTING = ~_bits("BackendSelect", "ADInplaceOrView")
+_TRANSFORMING = _INTERCEPTING & ~_bits("VmapMode")
 PLAIN_TYPES = Tensor, nn.Parameter
 
 # Looked up once, since every call of a layer asks them all.
@@ -60,6 +61,11 @@ def is_recording() -> bool:
 def is_intercepted() -> bool:
     """Whether any tracer, dispatch mode or transform does."""
     return is_dynamo_compiling() or _thread_keys().raw_repr() & _INTERCEPTING != 0
+
+
+def is_transformed() -> bool:
+    """As `is_intercepted`, but not for a batched backward pass, in which a checkpoint must repeat its first run."""
+    return is_dynamo_compiling() or _thread_keys().raw_repr() & _TRANSFORMING != 0
 
 
 def is_observed() -> bool:

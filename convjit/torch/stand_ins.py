@@ -136,7 +136,7 @@ def takes_border(layer: nn.Module) -> bool:
 
 def _is_ours(x: Any) -> bool:
     """Autocast has rules of its own for these layers."""
-    if torch_internals.is_intercepted() or torch_internals.has_autocast() or torch_internals.has_function_mode():
+    if torch_internals.is_transformed() or torch_internals.has_autocast() or torch_internals.has_function_mode():
         return False
     return torch_internals.is_plain(x) and x.is_cpu and x.is_floating_point() and x.itemsize > 1
 

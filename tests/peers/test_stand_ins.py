@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import convjit.torch as cj
 from convjit.torch import stand_ins
@@ -143,6 +144,14 @@ def test_a_parametrisation_that_is_added_later_runs_once_a_call(calls, rows):
         torch.manual_seed(0)
         results.append(layer(torch.ones(rows, 24)))
     assert_close(*results)
+
+
+def test_a_checkpoint_is_repeated_in_a_batched_backward_pass(calls):
+    model = nn.Sequential(nn.MaxPool2d(2), nn.Linear(4, 5), nn.Tanh())
+    x, grads = leaf(2, 4, 9, 8, dtype=torch.float32), torch.randn(3, 2, 4, 4, 5)
+    results = (checkpoint(each, x, use_reentrant=False) for each in (cj.convert(model), model))
+    assert_close(*(torch.autograd.grad(y, x, grads, is_grads_batched=True) for y in results))
+    assert calls[:2] == ["max_pool2d", "conv1d"]
 
 
 def test_copies_tracers_and_transforms_give_the_same(calls):
