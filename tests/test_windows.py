@@ -15,6 +15,7 @@ from convjit import backend, dispatch
 from convjit.backend import cpu, plain
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime import memory, records
+from convjit.backend.cpu.transfer import finish
 from convjit.lowering import windows
 from convjit.problem import OPERATIONS, Spec, temporaries
 from tests.cases import SMALL, make_case
@@ -289,3 +290,13 @@ def test_long_pools_of_narrow_pixels(dtype, channels):
     windows = x.reshape(2, 3, 1001, channels)
     np.testing.assert_allclose(convjit.avg_pool1d(x, 1001), windows.mean(2, dtype=float), 1e-6)
     assert_same(convjit.min_pool1d(x, 1001), windows.min(2))
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", None])
+def test_a_depthwise_tile_divides_means_whose_counts_agree(mode):
+    x = np.random.default_rng(0).standard_normal((2, 9, 20, 19), np.float32)
+    options = {"stride": 2, "padding": 1, "padding_mode": mode}
+    with patch.object(finish, "_epilogue_routine", wraps=finish._epilogue_routine) as epilogue:
+        result = Target("cpu", "depthwise").run(convjit.avg_pool2d, x, 3, **options)
+    assert epilogue.called == (mode is None)
+    np.testing.assert_allclose(result, REFERENCE.run(convjit.avg_pool2d, x, 3, **options), atol=2e-7)

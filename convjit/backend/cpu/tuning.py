@@ -94,6 +94,9 @@ SHORT_POSITIONS = 7 if REGISTERS > 16 else 4  # of the short tile; the long one 
 MOST_DEPTHWISE_TAPS = REGISTERS - 2 * SHORT_POSITIONS - 1  # of a term
 MOST_DEPTHWISE_ROWS = 64
 LEAST_TILES_ACROSS = 8
+MEAN_VECTOR_CYCLES = 3  # these three are for finish to divide sums whose counts differ
+MEAN_PIXEL_CYCLES = 12
+NARROW_MEAN_CYCLES = 40  # for a pixel of less than a vector
 
 # The planar kernel
 WINDOWS_PER_BOX = 4  # along an axis, so that a halo adds about a quarter

@@ -22,7 +22,7 @@ from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L1_ROOM, L2_ROOM
 from convjit.counts import ceil_div, split_taps
-from convjit.problem import Direction, Problem
+from convjit.problem import Direction, Problem, Reduction
 from convjit.problem.activations import activation_name
 from convjit.problem.dtypes import is_bfloat16
 
@@ -182,6 +182,7 @@ def plan(problem: Problem) -> Pass:
     finishes = _finishes(problem)
     if finishes:
         tile = tile._replace(activation=activation_name(problem.activation), target_dtype=problem.y.dtype)
+        tile = tile._replace(divisor=problem.taps if problem.reduction is Reduction.AVERAGE else 1)
     prefetch = width * problem.x.dtype.itemsize, width * problem.y.dtype.itemsize
     tile = tile._replace(cell_dtype=staging.dtype, is_masked=blocks[0].outputs < width, prefetch=prefetch)
     tile, edges = plan_terms(tile, terms, tables)

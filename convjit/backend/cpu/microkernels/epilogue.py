@@ -155,7 +155,10 @@ def can_finish(problem: Problem, converts: bool = False) -> bool:
         return False
     if y.strides[4] != y.dtype.itemsize and (residual is not None or not converts):
         return False
-    if problem.reduction is Reduction.AVERAGE or problem.skip_padding:  # their sums have more to go through first
+    counts_differ = problem.reduction is Reduction.AVERAGE and any(
+        len(axis.full_windows) < axis.outputs for axis in problem.axes
+    )
+    if counts_differ or problem.skip_padding:  # their sums have more to go through first
         return False
     return residual is None or (
         residual.dtype == y.dtype == problem.operand_dtype
@@ -164,8 +167,9 @@ def can_finish(problem: Problem, converts: bool = False) -> bool:
 
 
 def left_to_finish(problem: Problem) -> Problem:
-    """The problem as finish sees it, after a core that has applied the epilogue and written the result's type."""
-    return replace(problem, sum_dtype=problem.y.dtype, bias=None, residual=None, activation=None)
+    """The problem as finish sees it, after a core that has divided, applied the epilogue and converted."""
+    reduction = problem.reduction if problem.reduction.selects else Reduction.MULTIPLY
+    return replace(problem, reduction=reduction, sum_dtype=problem.y.dtype, bias=None, residual=None, activation=None)
 
 
 def plan_slopes(problem: Problem, tile_width: int, tables: Tables) -> int:

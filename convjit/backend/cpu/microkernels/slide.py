@@ -88,6 +88,7 @@ class SlideTile(NamedTuple):
     is_masked: bool = False  # likewise, if there are fewer channels than lanes
     cell_dtype: np.dtype | None = None  # likewise, if cells are widened as they are read
     target_dtype: np.dtype | None = None  # and if sums are rounded as they are written
+    divisor: int = 1  # that turns each sum into a mean
 
 
 def plan_terms(tile: SlideTile, terms: Sequence[tuple[Section, Term]], tables: Tables) -> tuple[SlideTile, List]:
@@ -236,6 +237,8 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
             add_blocks(sums, edges, blocks, entries, start, weights, channels)
         else:
             add_block(sums, edges, entries, start, weights, channels)
+        for total in sums.values() if tile.divisor > 1 else ():
+            total.value /= tile.divisor
         if group:
             epilogue = Epilogue(bias, slopes)
             epilogue.add_bias([[total] for total in sums.values()])

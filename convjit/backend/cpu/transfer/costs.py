@@ -10,7 +10,7 @@ from convjit.backend.cpu.transfer.finish import scratch_side, writes_in_place
 from convjit.backend.cpu.transfer.move import Side, find_pattern
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div
-from convjit.problem import Problem
+from convjit.problem import Problem, Reduction
 
 
 def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands: int = 1) -> float:
@@ -47,11 +47,20 @@ def finish_cycles(problem: Problem, planar: bool, spare_outputs: int, x: Cut | N
     columns, channels = ceil_div(x.outputs, x.subgrids * x.strips), ceil_div(y.shape[4], bands)
     sums, rows = scratch_side(problem.sum_dtype, planar), problem.pixels / columns * bands
     whole_vectors = not planar or columns * problem.sum_dtype.itemsize >= VECTOR_BYTES
+    dividing = problem.pixels * bands * _mean_cycles(problem, channels)
     if writes_in_place(problem, planar, spare_outputs) and whole_vectors:
-        return 0
+        return dividing
     result = Side(y.dtype, (y.strides[3] * x.subgrids, y.strides[4]))
     per_row = move_cycles(result, sums, channels if bands == 1 else None, columns, channels)
-    return rows * (per_row + columns * channels * y.dtype.itemsize * tuning.FINISHED_BYTE_CYCLES)
+    return dividing + rows * (per_row + columns * channels * y.dtype.itemsize * tuning.FINISHED_BYTE_CYCLES)
+
+
+def _mean_cycles(problem: Problem, channels: int) -> float:
+    """To divide a pixel's sums. The load of less than a vector waits for the last pixel's store, which it overlaps."""
+    if problem.reduction is not Reduction.AVERAGE:
+        return 0
+    vectors = channels * problem.sum_dtype.itemsize / VECTOR_BYTES
+    return tuning.NARROW_MEAN_CYCLES if vectors < 1 else tuning.MEAN_PIXEL_CYCLES + vectors * tuning.MEAN_VECTOR_CYCLES
 
 
 def move_cycles(target: Side, source: Side, last_count: int | None, columns: int, channels: int) -> float:
