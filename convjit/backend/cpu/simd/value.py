@@ -205,13 +205,22 @@ def fields_at(kind: Any, address: Value) -> Any:
     return kind(*(word(address + offset_of(kind, name)) for name in kind._fields))
 
 
-def load(address: Value, dtype: np.dtype, lanes: int | None = None, count: Value | None = None) -> Value:
-    """With a `count`, only that many lanes are read, and the rest are zero."""
+def mask_of(bits: Value, lanes: int) -> Value:
+    """The lanes whose bits are set in a word, from the lowest."""
+    emit = builder.get()
+    return Value(emit.bitcast(emit.trunc(bits.code, ir.IntType(lanes)), llvm_type(BOOL, lanes)), BOOL)
+
+
+def load(
+    address: Value, dtype: np.dtype, lanes: int | None = None, count: Value | None = None, mask: Value | None = None
+) -> Value:
+    """With a `count` or a `mask`, only those lanes are read, and the rest are zero."""
     kind = llvm_type(dtype, lanes)
     pointer = builder.get().inttoptr(address.code, kind.as_pointer())
-    if count is None:
+    chosen = mask and mask.code if count is None else _first_lanes(count, kind.count)
+    if chosen is None:
         return Value(builder.get().load(pointer, align=1), dtype)
-    arguments = [pointer, _INDEX(1), _first_lanes(count, kind.count), kind(None)]
+    arguments = [pointer, _INDEX(1), chosen, kind(None)]
     return Value(intrinsic(f"masked.load.{_suffix(kind)}.p0", kind, arguments), dtype)
 
 
