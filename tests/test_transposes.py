@@ -1,5 +1,8 @@
 """Transposes whose stride is long, or whose kernel is larger than their input."""
 
+from importlib import import_module
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from tests.checks import assert_matches_reference, check
 from tests.targets import TARGETS
 
 SCATTER, DEPTHWISE = (next(t for t in TARGETS if t.kernel == name) for name in ("scatter", "depthwise-transpose"))
+PLAN = import_module("convjit.backend.cpu.kernels.depthwise_transpose.plan")  # its package has a function of that name
 LAYOUTS = ("channels_last", "channels_first")
 
 # The result's size, the kernel, groups, and the outputs and inputs of each; then options.
@@ -30,6 +34,8 @@ DEPTHWISE_SHAPES = {
     "bands": (((9, 23), (3, 3), 1100), {"stride": 2, "padding": 1}),
     "solid": (((21, 30, 40), (5, 4, 3), 5), {"stride": 2, "padding": 1}),
     "signal": (((150_000,), (200,), 2), {"stride": 70, "padding": "FULL"}),
+    "image": (((20, 150), (3, 3), 3), {"stride": 2, "padding": 1}),
+    "dilated image": (((20, 150), (2, 4), 2), {"stride": 3, "dilation": 2, "padding": (1, 4)}),
 }
 
 
@@ -51,6 +57,18 @@ def test_scatter(name, layout):
 def test_depthwise(name, layout):
     sizes, options = DEPTHWISE_SHAPES[name]
     check(DEPTHWISE, transpose((*sizes, 1, 1), **options, layout=layout))
+
+
+@pytest.mark.parametrize("spoiled", ["x", "w"])
+@pytest.mark.parametrize("name", ["image", "dilated image"])
+def test_cells_that_share_a_vector_keep_an_infinity_apart(name, spoiled):
+    sizes, options = DEPTHWISE_SHAPES[name]
+    case = layer(*sizes, 1, 1, "conv_transpose", **options)
+    arguments = case.arguments()
+    arguments[spoiled].flat[[0, arguments[spoiled].size // 2 + 7, -1]] = np.inf
+    with patch.object(PLAN, "row_routine", wraps=PLAN.row_routine) as tiles:
+        assert_matches_reference(DEPTHWISE.run(case.function, **arguments), case, arguments)
+    assert tiles.call_args.args[1].periods > 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

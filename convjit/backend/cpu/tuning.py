@@ -261,13 +261,16 @@ STALL_CYCLES = 16  # for a load that overlaps a store just made
 
 # The depthwise-transpose kernel
 LONGEST_LISTED_STRIDE = 4096
-CACHED_RESULT_BYTES = 4 << 20  # a larger result is prefetched
-COMB_TILE_CELLS = 8
-COMB_TAP_CYCLES = 0.6  # these three are for a vector
-COMB_CELL_CYCLES = 1.3
-COMB_LOOP_CYCLES = 1.5
-COMB_TILE_CYCLES = 10
-COMB_ROW_CYCLES = 40
+PERIOD_BYTES_AHEAD = 8 << 10  # at which a large result is prefetched, or two tiles if that is further
+PERIOD_TILE_VECTORS = 8
+EDGE_TILE_VECTORS = 4  # of a wide cell's channels
+LONE_CELL_BYTES = 2048  # cells as wide as this are taken one at a time
+PERIOD_TERM_CYCLES = 1  # these two are for a vector
+PERIOD_SUM_CYCLES = 2.1
+PERIOD_STEP_CYCLES = 1.2  # and these for a tile: to find a term in a row of the kernel, and to start a part
+PERIOD_TILE_CYCLES = 6
+MASKED_TERM_CYCLES = 5.7  # at an edge, where a vector holds several periods
+PERIOD_ROW_CYCLES = 24
 
 # The copy kernel
 COPY_CYCLES_PER_LINE = 6

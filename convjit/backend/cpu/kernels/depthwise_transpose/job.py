@@ -1,15 +1,10 @@
-"""A job takes its boxes in turn: it lists the combs of a row, and then for each row the taps that reach it."""
+"""A job takes its boxes in turn: for each row it lists the rows of the kernel that reach it, and sums it."""
 
 from typing import NamedTuple
 
-from convjit.backend.cpu.kernels.depthwise_transpose.phases import (
-    Phase,
-    Phases,
-    meet_taps,
-    split_position,
-    taps_of_cell,
-)
-from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, SumRow
+from convjit.backend.cpu.kernels.depthwise_transpose.periods import Periods, Stretch, find_stretch
+from convjit.backend.cpu.kernels.depthwise_transpose.phases import Phases, taps_of_row
+from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, SumRow
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, quotient, stack_bytes
 from convjit.backend.cpu.runtime.records import Record, item, record, size_of
@@ -28,22 +23,20 @@ class Transpose(NamedTuple):
     bands: int
     z: Phases
     y: Phases
-    x: Phases
+    x: Periods
     dy: Place
     dy_strides: Strides
     stage: Mover | None  # unless dy is read in place
     source_strides: Strides  # of dy, or of its copy
     weights: int  # in shared memory
     channel_weights: int  # bytes from one channel's to the next's
-    item_size: int
     planar: bool
     sum_row: SumRow
-    pitches: Pitches
     in_place: bool
     finish_box: FinishBox
     finish: Finish
-    combs: int  # the rest are scratch
-    kernel_rows: int
+    sum_strides: Strides  # unless the result is written in place
+    kernel_rows: int  # the rest are scratch
     copy: int
     sums: int
 
@@ -67,31 +60,12 @@ def _stage_box(plan: Transpose, context: Context, box: Box, channels: Block) -> 
 
 
 @helper
-def _list_combs(plan: Transpose, box: Box, channels: int, combs: Record) -> None:
-    x, first, stop, count = plan.x, box.x.first, box.x.first + box.x.length, 0
-    first_strides, remainder = split_position(x.reach, first)
-    for number in range(x.phases.length):
-        phase = item(Phase, x.phases.address, number)
-        strides, cell = first_strides, first - remainder + phase.remainder
-        while cell < stop:
-            low, high, cells = max(cell, first), min(cell + phase.cells, stop), 1
-            if low < high:
-                comb, count = item(Comb, combs.address, count), count + 1
-                comb.taps, comb.source, weights, lasting = meet_taps(x, phase, strides)
-                if high - low == phase.cells:
-                    cells = min(lasting, quotient(stop - high, x.reach.stride) + 1)
-                comb.target, comb.weights = (low - first) * box.strides.x, weights + (low - cell) * x.weight_pitch
-                comb.cells, comb.lanes = cells, high - low if plan.planar else channels
-            strides, cell = strides + cells, cell + cells * x.reach.stride
-    combs.length = count
-
-
-@helper
-def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, combs: List, rows: Record) -> None:
+def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, x: Stretch, rows: Record) -> None:
+    target = box.target - x.first_position * box.strides.x
     for z in range(box.z.length):
-        depth, z_source, z_weights, _ = taps_of_cell(plan.z, box.z.first + z)
+        depth, z_source, z_weights = taps_of_row(plan.z, box.z.first + z)
         for y in range(box.y.length):
-            height, y_source, y_weights, _ = taps_of_cell(plan.y, box.y.first + y)
+            height, y_source, y_weights = taps_of_row(plan.y, box.y.first + y)
             rows.length = depth * height
             for kz in range(depth):
                 for ky in range(height):
@@ -100,19 +74,18 @@ def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, 
                     row.weights = z_weights + kz * plan.z.weight_step + y_weights + ky * plan.y.weight_step
             for plane in range(planes):
                 plan.sum_row(
-                    combs, rows, box.target + z * box.strides.z + y * box.strides.y + plane * box.strides.channel,
-                    source + plane * plan.source_strides.channel, weights + plane * plan.channel_weights, plan.pitches,
+                    plan.x, x, rows, target + z * box.strides.z + y * box.strides.y + plane * box.strides.channel,
+                    source + plane * plan.source_strides.channel, weights + plane * plan.channel_weights,
                 )  # fmt: skip
 
 
 @routine
 def job_routine() -> Job:
-    new_box, new_list = stack_bytes(size_of(Box)), stack_bytes(size_of(List))
+    new_box, new_stretch, new_list = (stack_bytes(size_of(kind)) for kind in (Box, Stretch, List))
 
     def transpose_job(plan: Transpose, context: Context, job: int) -> None:
-        box, combs, rows = record(Box, new_box()), record(List, new_list()), record(List, new_list())
-        combs.address, rows.address = context.scratch + plan.combs, context.scratch + plan.kernel_rows
-        band, listed = quotient(job, plan.stacks), -1
+        box, stretch, rows = record(Box, new_box()), record(Stretch, new_stretch()), record(List, new_list())
+        band, rows.address = quotient(job, plan.stacks), context.scratch + plan.kernel_rows
         stack, channels = job - band * plan.stacks, item(Band, plan.bands, band).channels
         weights = context.shared + plan.weights + channels.first_output * plan.channel_weights
         for number in range(quotient(stack * plan.boxes, plan.stacks), quotient((stack + 1) * plan.boxes, plan.stacks)):
@@ -122,12 +95,10 @@ def job_routine() -> Job:
                 box.target = first_output_of(plan.finish.result, context, box, channels.first_output)
                 box.strides = plan.finish.result.box_strides
             else:
-                box.target, box.strides = context.scratch + plan.sums, plan.finish.sums
-            if box.x.first != listed:
-                listed = box.x.first
-                _list_combs(plan, box, channels.outputs, combs)
+                box.target, box.strides = context.scratch + plan.sums, plan.sum_strides
+            find_stretch(plan.x, box.x, channels.outputs, stretch)
             source, planes = _stage_box(plan, context, box, channels), channels.outputs if plan.planar else 1
-            _sum_box(plan, box, source, weights, planes, combs, rows)
+            _sum_box(plan, box, source, weights, planes, stretch, rows)
             plan.finish_box(plan.finish, context, box, channels.first_output, channels.outputs)
 
     return transpose_job

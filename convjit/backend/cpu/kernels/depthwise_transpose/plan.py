@@ -1,155 +1,108 @@
-"""Which transposes the kernel takes, what it costs, and how it cuts them."""
+"""How the kernel cuts a transpose, and lays out its weights and its scratch memory."""
 
 from math import inf, prod
-from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.depthwise_transpose.design import Design, design, has_inner_periods
 from convjit.backend.cpu.kernels.depthwise_transpose.job import Transpose, job_routine
-from convjit.backend.cpu.kernels.depthwise_transpose.phases import list_phases, plan_phases
-from convjit.backend.cpu.kernels.depthwise_transpose.tile import Comb, KernelRow, Pitches, row_routine
+from convjit.backend.cpu.kernels.depthwise_transpose.periods import Periods, plan_parts, spare_pixels
+from convjit.backend.cpu.kernels.depthwise_transpose.phases import plan_phases
+from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, row_routine
 from convjit.backend.cpu.runtime.link import Pass
-from convjit.backend.cpu.runtime.machine import pixel_pitch
+from convjit.backend.cpu.runtime.machine import LINE, pixel_pitch, skewed
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.records import size_of
 from convjit.backend.cpu.runtime.schedule import Step, place
 from convjit.backend.cpu.tiling import reach
-from convjit.backend.cpu.tiling.blocks import Block, fitting_lanes
+from convjit.backend.cpu.tiling.blocks import blocks_across_groups
 from convjit.backend.cpu.tiling.boxes import Cut, Strides
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, plan_jobs
-from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
-from convjit.backend.cpu.transfer.finish import finish_routine, plan_finish, scratch_side, writes_in_place
-from convjit.backend.cpu.transfer.move import Side, mover
-from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, packing_cycles, packing_of, plan_bias, plan_copy
+from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, is_distant, plan_jobs
+from convjit.backend.cpu.transfer.finish import finish_routine, plan_finish
+from convjit.backend.cpu.transfer.move import mover
+from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, packing_of, plan_bias, plan_copy
 from convjit.counts import ceil_div
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
-from convjit.problem.dtypes import longest_chain
 
 
-class _Design(NamedTuple):
-    cycles: float
-    planar: bool
-    width: int  # lanes
-
-
-def declines(problem: Problem) -> str | None:
-    if reason := reach.declines(problem):
-        return reason
-    if problem.group_inputs > 1 or problem.group_outputs > 1:
-        return "it takes each channel on its own"
-    if max(axis.stride for axis in problem.axes) > tuning.LONGEST_LISTED_STRIDE:
-        return "it would list too many phases"
-    return "its sums are too long" if reach.overlaps(problem) > longest_chain(problem.sum_dtype) else None
-
-
-def cost(problem: Problem) -> float:
-    return _cheapest(problem).cycles
-
-
-def _cheapest(problem: Problem) -> _Design:
-    return min(_design(problem, planar) for planar in (False, True) if not planar or problem.axes[2].dilation == 1)
-
-
-def _staged_sides(problem: Problem, planar: bool) -> tuple[Side, Side] | None:
-    """Those of the move that copies dy, unless it is read in place."""
-    dy = problem.y
-    in_place = dy.dtype == problem.sum_dtype and (planar or dy.strides[4] == dy.dtype.itemsize)
-    return (
-        None if in_place else (scratch_side(problem.sum_dtype, False), Side(dy.dtype, (dy.strides[3], dy.strides[4])))
-    )
-
-
-def _design(problem: Problem, planar: bool) -> _Design:
-    x, channels, result = problem.axes[2], problem.groups, reach.as_forward(problem)
-    filled, planes = (list_phases(x, True)[:, 1].tolist(), channels) if planar else ([channels] * x.stride, 1)
-    width = fitting_lanes(max(filled), problem.sum_dtype)
-    rows, vectors = planes * result.pixels / x.size, sum(ceil_div(each, width) for each in filled)
-    kernel_rows = prod(axis.kernel * axis.outputs / axis.size for axis in problem.axes[:2])
-    taps = kernel_rows * x.kernel * x.outputs / x.size
-    # Each phase has cells with fewer taps at both ends of a row, which mostly get a tile each.
-    cells = x.size / x.stride
-    tiles = min(cells / tuning.COMB_TILE_CELLS + 2 * x.overlap - 1, cells)
-    per_vector = cells * (taps * tuning.COMB_TAP_CYCLES + tuning.COMB_CELL_CYCLES)
-    per_vector += tiles * (taps + kernel_rows + 1) * tuning.COMB_LOOP_CYCLES
-    per_row = vectors * per_vector + len(filled) * tiles * tuning.COMB_TILE_CYCLES + tuning.COMB_ROW_CYCLES
-    sides = _staged_sides(problem, planar)
-    staging = move_cycles(*sides, None, x.outputs, channels) * problem.pixels / x.outputs if sides else 0
-    cycles = rows * per_row + staging + finish_cycles(result, planar, 0) + packing_cycles(problem, problem.taps)
-    return _Design(cycles, planar, width)
-
-
-def _tiling(problem: Problem, design: _Design) -> Tiling:
-    result, size, channels = problem.x, problem.sum_dtype.itemsize, problem.groups
-    step = 1 if design.planar else design.width
-    blocks = [
-        Block(first, min(step, channels - first), first, min(step, channels - first))
-        for first in range(0, channels, step)
-    ]
+def _tiling(problem: Problem, chosen: Design) -> Tiling:
+    result, size, channels, lanes = problem.x, problem.sum_dtype.itemsize, problem.groups, chosen.lanes
     if abs(result.strides[4]) > abs(result.strides[3]):  # planes, taken few at a time unless they are small
-        band = max(tuning.SMALL_PLANE_BYTES // (prod(result.shape[1:4]) * size), step)
+        band = max(tuning.SMALL_PLANE_BYTES // (prod(result.shape[1:4]) * size), lanes.channels)
     else:
         band = tuning.BAND_BYTES // size
     bands = ceil_div(channels, band)
-    cell_bytes, unit = ceil_div(channels, bands) * size, problem.axes[2].stride * tuning.COMB_TILE_CELLS
-    pixels = tuning.L2_ROOM // 2 / cell_bytes
-    units = 1, 1, min(unit, max(int(pixels), 1), problem.axes[2].size)
+    pixels = tuning.L2_ROOM // 2 / (ceil_div(channels, bands) * size)
+    tile = problem.axes[2].stride * lanes.periods * tuning.PERIOD_TILE_VECTORS
+    units = 1, 1, min(tile, max(int(pixels), 1), problem.axes[2].size)
     cuts = [Cut.whole(UNIT_AXIS.over(axis.size), unit) for axis, unit in zip(problem.axes, units, strict=True)]
-    fitted = fit_box(cuts, pixels, inf, inf)
-    return plan_jobs(problem.batch, fitted, blocks, design.cycles, pixels, 1, bands)
+    blocks = blocks_across_groups(problem, lanes.channels)
+    return plan_jobs(problem.batch, fit_box(cuts, pixels, inf, inf), blocks, chosen.cycles, pixels, 1, bands)
+
+
+def _lay_out(chosen: Design, extents: list[int], channels: int, size: int) -> Strides:
+    """A box of cells in the order of the lanes. `image` is its size."""
+    (depth, rows, columns), lanes = extents, chosen.lanes
+    cell = pixel_pitch(channels * size) if lanes.channels == lanes.width else lanes.channels * size
+    volume = depth * rows * columns * cell
+    nbytes, channel = (skewed(volume) * channels, skewed(volume)) if chosen.planar else (volume, size)
+    return Strides(nbytes, rows * columns * cell, columns * cell, cell, channel)
 
 
 def plan(problem: Problem) -> Pass:
     assert problem.w is not None
-    design, result, tables = _cheapest(problem), reach.as_forward(problem), Tables()
-    tiling, sides, planar = _tiling(problem, design), _staged_sides(problem, design.planar), design.planar
-    dtype, size, (_, y, x) = problem.sum_dtype, problem.sum_dtype.itemsize, problem.axes
+    chosen, result, tables = design(problem), reach.as_forward(problem), Tables()
+    tiling, planar, lanes = _tiling(problem, chosen), chosen.planar, chosen.lanes
+    size, (z, y, x) = problem.sum_dtype.itemsize, problem.axes
 
-    tap = size if planar else pixel_pitch(problem.groups * size)
-    pitches = y.kernel * x.kernel * tap, x.kernel * tap, tap, problem.taps * size if planar else size
+    # A vector of weights may begin before the first tap, and end after the last.
+    weights, spacing = bias_bytes(result) + LINE, lanes.tap_spacing(x)
+    packed = _lay_out(chosen, [z.kernel, y.kernel, x.kernel * spacing], problem.groups, size)
+    pitches = packed.z, packed.y, packed.x * spacing, packed.channel
     dimensions = [*map(Dimension, problem.w.shape[:4], pitches, problem.w.strides[:4])]
     dimensions = dimensions[3:] + dimensions[:3] if planar else dimensions
-    steps = [*plan_bias(result, tables), plan_copy(problem, problem.w, dimensions, tables, bias_bytes(result))]
-    nbytes = bias_bytes(result) + problem.taps * tap * (problem.groups if planar else 1)
+    steps = [*plan_bias(result, tables), plan_copy(problem, problem.w, dimensions, tables, weights)]
+    packing = packing_of(problem, steps, weights + packed.image + LINE, "depthwise-transpose", pitches)
 
-    depth, rows, columns = (reach.reaching(a, cut.extent) for a, cut in zip(problem.axes, tiling.cuts, strict=True))
-    pixel = pixel_pitch(tiling.inputs_per_job * size)
-    copied = Strides(depth * rows * columns * pixel, rows * columns * pixel, columns * pixel, pixel, size)
-    source = copied if sides else Strides(*problem.y.strides)
-    along_z, along_y, along_x = (
-        plan_phases(axis, joins, source_pitch, weight_pitch, tables)
-        for axis, joins, source_pitch, weight_pitch in zip(
-            problem.axes, (False, False, planar), source[1:4], pitches[:3], strict=True
-        )
-    )
-    finish, in_place = plan_finish(result, planar, 0, tiling, tables), writes_in_place(result, planar, 0)
-    target = finish.result.box_strides if in_place else finish.sums
-    # A row is written a phase at a time, which the hardware does not follow.
-    ahead = target.y if in_place and result.pixels * problem.groups * size > tuning.CACHED_RESULT_BYTES else 0
+    reached = [reach.reaching(axis, cut.extent) for axis, cut in zip(problem.axes, tiling.cuts, strict=True)]
+    copied = _lay_out(chosen, reached, tiling.inputs_per_job, size)
+    sums = _lay_out(chosen, [cut.extent for cut in tiling.cuts], tiling.outputs_per_job, size)
+    source = copied if chosen.stage else Strides(*problem.y.strides)
+    target = Strides(*result.y.strides) if chosen.in_place else sums
+    tile_bytes = tuning.PERIOD_TILE_VECTORS * lanes.periods * x.stride * target.x
     data = Transpose(
         cuts=tiling.cuts,
         boxes=tiling.boxes,
         stacks=tiling.stacks,
         bands=tables.list(tiling.bands).address,
-        z=along_z,
-        y=along_y,
-        x=along_x,
+        z=plan_phases(z, source.z, packed.z, tables),
+        y=plan_phases(y, source.y, packed.y, tables),
+        x=Periods(
+            reach=reach.Reach.along(x),
+            parts=plan_parts(x, lanes, packed.x, tables),
+            has_inner=has_inner_periods(problem, lanes),
+            most_lag=(x.span - 1) // x.stride,
+            spare=spare_pixels(lanes),
+            source_pitch=source.x,
+            cell_pitch=target.x,
+            ahead=max(tuning.PERIOD_BYTES_AHEAD, 2 * tile_bytes) if chosen.in_place and is_distant(problem) else 0,
+        ),
         dy=place(problem.y),
         dy_strides=Strides(*problem.y.strides),
-        stage=sides and mover(*sides),
+        stage=chosen.stage and mover(*chosen.stage),
         source_strides=source,
-        weights=bias_bytes(result),
-        channel_weights=pitches[3],
-        item_size=size,
+        weights=weights,
+        channel_weights=packed.channel,
         planar=planar,
-        sum_row=row_routine(dtype, design.width, planar),
-        pitches=Pitches(x.stride * target.x, source.x, along_x.source_step, along_x.weight_step, ahead),
-        in_place=in_place,
+        sum_row=row_routine(problem.sum_dtype, lanes),
+        in_place=chosen.in_place,
         finish_box=finish_routine(False),
-        finish=finish,
-        combs=tables.scratch(min(3 * along_x.phases.length + 2 * x.kernel, tiling.cuts.x.extent) * size_of(Comb)),
-        kernel_rows=tables.scratch(prod(axis.overlap for axis in problem.axes[:2]) * size_of(KernelRow)),
-        copy=tables.scratch(copied.image if sides else 0),
-        sums=tables.scratch(0 if in_place else finish.sums.image),
+        finish=plan_finish(result, planar, int(not chosen.in_place), tiling, tables),
+        sum_strides=sums,
+        kernel_rows=tables.scratch(z.overlap * y.overlap * size_of(KernelRow)),
+        copy=tables.scratch(copied.image if chosen.stage else 0),
+        sums=tables.scratch(0 if chosen.in_place else sums.image),
     )
-    jobs = Step(job_routine(), tables.add(data), tiling.stacks * len(tiling.bands))
-    return Pass(tables, [jobs], design.cycles, packing_of(problem, steps, nbytes, "depthwise-transpose", pitches))
+    return Pass(
+        tables, [Step(job_routine(), tables.add(data), tiling.stacks * len(tiling.bands))], chosen.cycles, packing
+    )
