@@ -10,7 +10,7 @@ from convjit.backend.cpu.runtime.machine import lanes, pixel_pitch, skewed
 from convjit.backend.cpu.runtime.memory import Tables, put, quotient
 from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
-from convjit.backend.cpu.simd import Value, convert, load, loop, splat, store, unrolled, when, word
+from convjit.backend.cpu.simd import Value, convert, load, loop, splat, stack_memory, store, unrolled, when, word
 from convjit.backend.cpu.simd.activations import activate
 from convjit.backend.cpu.tiling.boxes import Box, Strides, Strip
 from convjit.backend.cpu.tiling.jobs import Tiling
@@ -252,6 +252,16 @@ def _epilogue_routine(
     def cells_in_row(depth: Value, row_count: Value) -> Value:
         return word(depth) * word(row_count) if averages else depth
 
+    @unrolled
+    def for_many_pixels(vector: Value, channels: Value) -> Value:
+        """A number for each of a few channels, repeated for as many pixels as a vector has lanes."""
+        repeated, once = stack_memory((width + 1) * width * size), load(vector, dtype, width, channels)
+        for pixel in loop(0, channels.like(width)):
+            store(repeated + pixel * channels * size, once)
+        return repeated
+
+    joins_pixels, has_slopes = not planar and not averages, activation == "leaky_relu"
+
     def epilogue(
         sums: int, sum_strides: Strides, addends: int, addend_strides: Strides, target: int, target_strides: Strides,
         rows: int, columns: int, channels: int, bias: int, slopes: int, depth: int, row_counts: int, column_counts: int,
@@ -264,6 +274,14 @@ def _epilogue_routine(
             )
         else:
             lines, length, pitches = columns, channels, (sum_strides.x, addend_strides.x, target_strides.x)
+        row_length, pixel = lines * length, channels * size
+        is_dense = pitches[0] == pixel and pitches[2] == pixel and (pitches[1] == pixel or not has_residual)
+        # Narrow pixels that lie side by side are finished together: a load would wait for the store that it overlaps.
+        if joins_pixels and channels < width <= columns and is_dense:
+            bias = for_many_pixels(bias, channels) if has_bias else bias
+            slopes = for_many_pixels(slopes, channels) if has_slopes else slopes
+            lines, length = quotient(columns + width - 1, width), channels * width
+            pitches = length * size, length * size, length * size
         for y in range(rows):
             starts = sums + y * sum_strides.y, addends + y * addend_strides.y, target + y * target_strides.y
             cells = cells_in_row(depth, row_counts + y * WORD)
@@ -271,7 +289,7 @@ def _epilogue_routine(
                 channel, counts = (line * size, column_counts) if planar else (0, column_counts + line * WORD)
                 finish_line(
                     starts[0] + line * pitches[0], starts[1] + line * pitches[1], starts[2] + line * pitches[2],
-                    length, bias + channel, slopes + channel, cells, counts,
+                    min(length, row_length - line * length), bias + channel, slopes + channel, cells, counts,
                 )  # fmt: skip
 
     return epilogue
