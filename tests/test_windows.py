@@ -14,6 +14,7 @@ import convjit
 from convjit import backend, dispatch
 from convjit.backend import cpu, plain
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels import separable
 from convjit.backend.cpu.runtime import memory, records
 from convjit.backend.cpu.transfer import finish
 from convjit.lowering import windows
@@ -82,6 +83,44 @@ def test_small_square_windows(operation, taps, effort):
     space = replace(SHORT, ranks=(2,), widths=(48, 63, 65, 139), kernels=(taps,), strides=(1,), dilations=(1,))
     for case in affordable(operation, replace(space, orders=("C", "crop")), 6 * effort):
         check(Target("cpu", "separable"), case)
+
+
+def takes(flag, case):
+    """Checks the case, and says whether the separable kernel gave it a design with that flag."""
+    with patch.object(separable, "plan_step", wraps=separable.plan_step) as plan_step:
+        check(Target("cpu"), case)
+    return any(getattr(call.args[1], flag) for call in plan_step.call_args_list)
+
+
+@pytest.mark.parametrize("operation", ["separable_filter", "max_pool", "avg_pool"])
+def test_windows_far_apart_skip_their_gaps(operation, effort):
+    space = replace(SHORT, widths=(700, 1500), kernels=(1, 2, 5), strides=(1, 150, 150), orders=("C", "crop"))
+    assert sum(takes("skips_gaps", case) for case in affordable(operation, space, 15 * effort)) > 1
+
+
+@pytest.mark.parametrize("operation", ["separable_filter", "max_pool", "avg_pool"])
+def test_a_window_down_the_rows_alone_takes_one_fold(operation, effort):
+    space = replace(SHORT, ranks=(1,), kernels=(2, 3, 7), channels=((67, 1, 1), (300, 1, 1)), orders=("C", "crop"))
+    assert sum(takes("only_descends", case) for case in affordable(operation, space, 15 * effort)) > 1
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_small_images_are_interleaved(layout):
+    x = np.random.default_rng(0).standard_normal((67, 3, 5, 4, 3), np.float32)
+    for pool in convjit.avg_pool3d, convjit.max_pool3d:
+        options = {"stride": 2, "padding": 1, "layout": layout}
+        assert Target("cpu").planned(pool, x, 3, **options)[::2] == ["copy", "copy"]
+        np.testing.assert_allclose(pool(x, 3, **options), REFERENCE.run(pool, x, 3, **options), atol=2e-7)
+
+
+@pytest.mark.parametrize("shape", [(71, 73, 79, 1), (64, 72, 50, 3), (1, 1, 400_009, 1)], ids=str)
+def test_a_lone_window_is_shared_out_in_few_blocks(shape):
+    x = np.random.default_rng(0).random(shape, np.float32)
+    first, _ = passes_of("max_pool3d", "cpu", shape, window=shape[:3])
+    assert first.pixels < 200
+    np.testing.assert_allclose(convjit.avg_pool3d(x, shape[:3])[0, 0, 0], x.mean((0, 1, 2), float), 2e-7)
+    x[-1, -1, -1] = 2
+    assert (convjit.max_pool3d(x, shape[:3]) == 2).all()
 
 
 @pytest.mark.parametrize("space", [SHORT, LONG], ids=["short", "long"])

@@ -6,7 +6,9 @@ from convjit.lowering import complex_numbers, overflow, transposes, windows
 from convjit.problem import Direction, Problem
 
 
-def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
+def lower(
+    problem: Problem, spare: int, takes_whole: Callable[[Problem], bool], shares: windows.Shares | None = None
+) -> list[Problem]:
     """Passes that solve `problem` when run in order. Slots from `spare` down are for temporaries.
 
     `takes_whole` tells the pools, separable filters and transposes that the back end does best in a single pass.
@@ -20,5 +22,5 @@ def lower(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) 
     if problem.direction is Direction.INPUT_GRADIENT:
         return transposes.lower(problem, spare, takes_whole)
     if problem.direction is Direction.FORWARD and problem.w is None and not problem.missing:
-        return windows.separate(problem, spare, takes_whole)
+        return windows.separate(problem, spare, takes_whole, shares)
     return [problem]

@@ -6,8 +6,9 @@ says which problems it is better off taking whole.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count, pairwise, permutations
 from math import gcd, isqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,16 @@ _COST_OF_A_REST = 1.5
 _SEARCH = 100  # lengths of block that are tried, on either side of the root of the window
 
 
-def separate(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool]) -> list[Problem]:
+class Shares(NamedTuple):
+    """For a back end with few threads, which reads a lone window fastest in a few long blocks."""
+
+    count: int
+    most_taps: int  # in each
+
+
+def separate(
+    problem: Problem, spare: int, takes_whole: Callable[[Problem], bool], shares: Shares | None = None
+) -> list[Problem]:
     """Passes that solve `problem` when run in order. Slots from `spare` down are for temporaries."""
     slots = count(spare, -1)
 
@@ -36,8 +46,10 @@ def separate(problem: Problem, spare: int, takes_whole: Callable[[Problem], bool
             parts = []
         elif part.bias or part.residual or part.activation:
             parts = _finished_apart(part, slots)
+        elif len(windows) == 1:
+            parts = _in_blocks(part, windows[0], slots, shares)
         else:
-            parts = _one_axis_first(part, windows, slots) if len(windows) > 1 else _in_blocks(part, windows[0], slots)
+            parts = (shares and _with_joined_axes(part)) or _one_axis_first(part, windows, slots)
         return [each for piece in parts for each in passes(piece)] or [part]
 
     return passes(problem)
@@ -86,6 +98,18 @@ def _finished_apart(problem: Problem, slots: Iterator[int]) -> list[Problem]:
     return [replace(problem, y=sums, bias=None, residual=None, activation=None), finish]
 
 
+def _with_joined_axes(problem: Problem) -> list[Problem]:
+    """A pool with two whole axes as one, if the cells of such a pair follow each other evenly."""
+    x, axes = problem.x, problem.axes
+    for outer, inner in permutations(range(3), 2) if not problem.factors else ():
+        follows = x.strides[outer + 1] == x.strides[inner + 1] * axes[inner].size
+        if follows and all(axis.is_whole and axis.size > 1 for axis in (axes[outer], axes[inner])):
+            cells = axes[outer].size * axes[inner].size
+            joined = _with(_with(axes, outer, UNIT_AXIS), inner, UNIT_AXIS._replace(size=cells, kernel=cells))
+            return [replace(problem, x=x.take(outer + 1, 0, 1).take(inner + 1, 0, cells), axes=joined)]
+    return []
+
+
 def _one_axis_first(problem: Problem, windows: list[int], slots: Iterator[int]) -> list[Problem]:
     """The first is one that leaves little behind: a whole row, or else the outermost."""
     x, axes = problem.x, problem.axes
@@ -127,7 +151,7 @@ def _padding_can_wait(problem: Problem, first: Axis) -> bool:
     return first.mode != "ignore" or not modes & {"zeros", "constant"}
 
 
-def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Problem]:
+def _in_blocks(problem: Problem, number: int, slots: Iterator[int], shares: Shares | None) -> list[Problem]:
     """A window is some whole blocks and a rest. Nothing is returned if that would not save work."""
     axis, dtype = problem.axes[number], _partial_type(problem)
     root, full = isqrt(axis.kernel), axis.full_windows
@@ -150,14 +174,18 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Prob
         taps = sum(each.outputs * each.kernel for each in blocks_of(length))
         return taps * (_COST_OF_A_REST if axis.kernel % length else 1) + abs(length - root) / root
 
-    length = min(range(max(root // 2, root - _SEARCH, _SHORTEST_BLOCK), root + min(root, _SEARCH)), key=work)
-    inner, outer = blocks_of(length)
+    is_shared = shares is not None and axis.outputs == 1 and root > shares.count
+    lengths = range(max(root // 2, root - _SEARCH, _SHORTEST_BLOCK), root + min(root, _SEARCH))
+    length = _share_length(axis.kernel, shares) if shares and is_shared else min(lengths, key=work)
+    (inner, outer), rest = blocks_of(length), axis.kernel % length
     if inner.outputs * length > axis.outputs * axis.kernel:
         return []
+    if is_shared and problem.reduction.selects:  # the rest is short, and blocks may overlap
+        inner, rest = inner._replace(kernel=length + rest), 0
     blocks = _temporary(problem.x, _with(problem.axes, number, inner), dtype, slots)
     first = replace(problem, y=blocks, axes=_with(problem.axes, number, inner))
     second = _from(problem, blocks, _with(_plain(blocks), number, outer))
-    if not (rest := axis.kernel % length):
+    if not rest:
         return [first, second]
     pairs = _temporary(problem.x, _with(problem.axes, number, axis.over(2 * axis.outputs)), dtype, slots)
     firsts, seconds = (pairs.take(number + 1, start, axis.outputs, 2) for start in (0, 1))
@@ -170,6 +198,13 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int]) -> list[Prob
         replace(problem, y=seconds, axes=_with(problem.axes, number, last_taps)),
         *([joined] if problem.reduction.selects else _weighted(joined, number, rest / axis.kernel, slots)),
     ]
+
+
+def _share_length(taps: int, shares: Shares) -> int:
+    """If it can, it leaves no rest. Otherwise that is shorter than the number of blocks."""
+    least = min(max(shares.count, ceil_div(taps, shares.most_taps)), isqrt(taps))
+    counts = range(least, min(least + _SEARCH, isqrt(taps) + 1))
+    return taps // next((blocks for blocks in counts if taps % blocks == 0), least)
 
 
 def _weighted(mean: Problem, number: int, share: float, slots: Iterator[int]) -> list[Problem]:

@@ -34,7 +34,9 @@ from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
+from convjit.lowering.images import count_images, interleave
 from convjit.lowering.unfolding import can_unfold, unfold
+from convjit.lowering.windows import Shares
 from convjit.problem import Direction, Problem, Selection, View, temporaries
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
@@ -69,9 +71,29 @@ PLANNERS = {
 
 
 def lower(problem: Problem, spare: int) -> list[Problem]:
-    parts = lowering.lower(problem, spare, _takes_whole)
+    parts = lowering.lower(problem, spare, _takes_whole, Shares(tuning.WINDOW_SHARES, tuning.MOST_SHARE_TAPS))
     spare = min(spare, -1 - len(temporaries(parts)))
-    return [simplify(each) for part in parts for each in (unfold(part, spare) if prefers_unfolding(part) else [part])]
+    return [simplify(each) for part in parts for each in _rearranged(part, spare)]
+
+
+def _rearranged(problem: Problem, spare: int) -> list[Problem]:
+    """With copies that bring its cells into a better order, where those pay."""
+    if prefers_unfolding(problem):
+        return unfold(problem, spare)
+    return interleave(problem, spare) if prefers_interleaving(problem) else [problem]
+
+
+def prefers_interleaving(problem: Problem) -> bool:
+    """Whether small images are cheaper to pool or filter as the channels of one."""
+    nbytes = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y))
+    if problem.w or problem.missing or separable.declines(problem) or nbytes > tuning.MOST_INTERLEAVED_BYTES:
+        return False
+    if count_images(problem) < tuning.FEWEST_INTERLEAVED_IMAGES or not separable.has_short_rows(problem):
+        return False
+    gather, together, scatter_back = interleave(problem, -1)
+    copying = pad.transposing_cycles(gather) + pad.transposing_cycles(scatter_back)
+    cycles = _with_starts(copying + _least_cycles(simplify(together)), 2)
+    return _takes_whole(together) and cycles < _least_cycles(simplify(problem))
 
 
 def _takes_whole(problem: Problem) -> bool:

@@ -15,8 +15,10 @@ from convjit.backend.cpu.runtime.schedule import Context, Job, Step, place
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Cuts, Strides, find_box
 from convjit.backend.cpu.tiling.jobs import fit_box, plan_jobs
+from convjit.backend.cpu.transfer.costs import move_cycles
 from convjit.backend.cpu.transfer.finish import Output, first_output_of
 from convjit.backend.cpu.transfer.gather import Source
+from convjit.backend.cpu.transfer.move import Side
 from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.counts import ceil_div
 from convjit.problem import Problem, Reduction
@@ -40,6 +42,13 @@ def declines(problem: Problem) -> str | None:
 
 def cost(problem: Problem) -> float:
     return problem.pixels * problem.y.shape[4] * problem.y.dtype.itemsize / LINE
+
+
+def transposing_cycles(problem: Problem) -> float:
+    """For a copy of one row of pixels between planar and interleaved channels."""
+    (*_, pixels, channels), dtype = problem.y.shape, problem.y.dtype
+    target, source = (Side(dtype, (view.strides[3], view.strides[4])) for view in (problem.y, problem.x))
+    return move_cycles(target, source, channels, pixels, channels) + tuning.COPY_CYCLES_PER_LINE * cost(problem)
 
 
 def plan(problem: Problem) -> Pass:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.separable.design import design
-from convjit.backend.cpu.kernels.separable.grid import factors_of
+from convjit.backend.cpu.kernels.separable.grid import Grid, factors_of
 from convjit.backend.cpu.kernels.separable.job import plan_step
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import Tables
@@ -32,6 +32,11 @@ def takes_whole(problem: Problem) -> bool:
     """Whether a pool or a separable filter is better off without temporaries."""
     longest = max((factor.shape[0] for factor in problem.factors if factor), default=0)
     return not declines(problem) and longest <= tuning.LONGEST_FUSED_FILTER and design(problem).is_efficient
+
+
+def has_short_rows(problem: Problem) -> bool:
+    grid = Grid.of(problem)
+    return grid.x.axis.size * grid.channels.axis.size * problem.x.dtype.itemsize <= tuning.SHORT_ROW_BYTES
 
 
 def cost(problem: Problem) -> float:

@@ -1,5 +1,6 @@
 """Chooses a problem's folds and the size of its boxes. Neither depends on the threads, since the bits would too."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.separable.down import Descent
 from convjit.backend.cpu.kernels.separable.grid import Grid
-from convjit.backend.cpu.kernels.separable.recipes import Recipe, Taps, choose_recipe
+from convjit.backend.cpu.kernels.separable.recipes import Recipe, Taps, choose_recipe, totals_recipes
 from convjit.backend.cpu.kernels.separable.types import Types
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, skewed
 from convjit.backend.cpu.runtime.records import WORD
+from convjit.backend.cpu.tiling.boxes import Cut
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Problem
@@ -22,11 +24,13 @@ class Design(NamedTuple):
     z: Descent
     y: Descent
     recipe: Recipe
-    totals_first: bool  # a totals fold reads the input, and leaves no window along x
-    is_square: bool  # a square fold does all the work
     is_staged: bool  # the input's rows have gaps, so the first fold reads a copy
     pixels: int  # of a strip along x
     traffic: int  # the bytes that are read and written
+    totals_first: bool = False  # a totals fold reads the input, and leaves no window along x
+    is_square: bool = False  # a square fold does all the work
+    only_descends: bool = False  # there is no window along x, and the fold along y does all the work
+    skips_gaps: bool = False  # the first fold reads only the cells under windows along x, and puts those side by side
 
     @property
     def is_deep(self) -> bool:
@@ -37,9 +41,16 @@ class Design(NamedTuple):
         return self.z if self.is_deep else self.y
 
     @property
+    def is_one_fold(self) -> bool:
+        return self.is_square or self.only_descends
+
+    @property
     def row_axis(self) -> Axis:
         """What is left to do along x after the first fold."""
-        return UNIT_AXIS.over(self.grid.x.axis.outputs) if self.totals_first else self.grid.x.axis
+        axis = self.grid.x.axis
+        if self.totals_first:
+            return UNIT_AXIS.over(axis.outputs)
+        return axis._replace(stride=axis.span) if self.skips_gaps else axis
 
     @property
     def pixel_bytes(self) -> int:
@@ -83,9 +94,13 @@ class Design(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        grid, folds = self.grid, 2 + self.is_deep + len(self.recipe.levels)
+        grid, z, y = self.grid, self.z.cut, self.y.cut
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
-        row += folds * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / self.y.cut.extent
+        lines = (1 if self.only_descends else 2) + self.is_deep + len(self.recipe.levels)
+        if self.skips_gaps:  # each window is a line, whose last vector is not full
+            row += self.pixels * (self.first.cycles() + tuning.FOLD_LINE_CYCLES) * (y.halo / y.extent) ** self.is_deep
+        starts = tuning.FOLD_PLANE_CYCLES + self.is_deep * y.halo / z.extent * tuning.DEEP_ROW_CYCLES
+        row += lines * tuning.FOLD_LINE_CYCLES + starts / y.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
         rows = prod(each.axis.outputs for each in (grid.images, grid.channel_images, grid.z, grid.y))
         return row * rows * self.strips + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
@@ -110,20 +125,37 @@ class Design(NamedTuple):
 
 @lru_cache(maxsize=16)
 def design(problem: Problem) -> Design:
+    sized = (each if each.is_square else each._replace(pixels=_strip_pixels(each)) for each in _candidates(problem))
+    return min(map(_with_more_rows, sized), key=lambda each: each.cycles)
+
+
+def _candidates(problem: Problem) -> Iterator[Design]:
+    """With whole rows, and as few of them in a box as is efficient."""
     grid, types = Grid.of(problem), Types.of(problem)
-    axis, deep = grid.x.axis, grid.z.reduces
+    axis, channels, deep = grid.x.axis, grid.channels.axis.size, grid.z.reduces
     reduction, width = None if grid.x.factor else problem.reduction, lanes(types.total)
-    recipe = choose_recipe(reduction, axis, grid.channels.axis.size, width)
     staged = not grid.holds_rows(grid.x.x_pitch, grid.channels.x_pitch, problem.x.dtype.itemsize)
-    totals_first = recipe.takes_totals and not (axis.is_padded or staged or grid.y.reduces or deep)
-    if totals_first:
-        recipe = recipe._replace(levels=(), last=[Taps(0, range(1))])
+    writes_rows = grid.holds_rows(grid.x.y_pitch, grid.channels.y_pitch, problem.y.dtype.itemsize)
     z, y = Descent.along(grid.z, deep and staged), Descent.along(grid.y, deep or staged)
-    square = y.method == "sliding" and not (deep or staged) and _suits_square_fold(problem, grid, width)
     cells = prod(min(each.axis.size, each.axis.outputs * each.axis.kernel) for each in grid)
     traffic = cells * problem.x.dtype.itemsize + prod(problem.y.shape) * problem.y.dtype.itemsize
-    least = Design(grid, types, z, y, recipe, totals_first, square, staged, axis.outputs, traffic)
-    return _with_more_rows(least if square else least._replace(pixels=_strip_pixels(least)))
+    usual = Design(grid, types, z, y, choose_recipe(reduction, axis, channels, width), staged, axis.outputs, traffic)
+    if y.method == "sliding" and writes_rows and not (deep or staged) and _suits_square_fold(problem, grid, width):
+        yield usual._replace(is_square=True)
+        return
+    yield usual
+    if staged:
+        return
+    if axis.stride > axis.span:
+        packed = choose_recipe(reduction, axis._replace(stride=axis.span), channels, width)
+        z_short, y_short = (each.for_short_lines() for each in (z, y))
+        yield usual._replace(z=z_short, y=y if deep else y_short, recipe=packed, skips_gaps=True)
+    if reduction and not (axis.is_padded or grid.y.reduces or deep):
+        for recipe in totals_recipes(axis, channels, width):
+            yield usual._replace(recipe=recipe._replace(levels=(), last=[Taps(0, range(1))]), totals_first=True)
+    if grid.x.is_plain and writes_rows and not deep and y.cut.window < tuning.PILE_ROWS:
+        rows, nothing = Descent("direct", Cut.along(grid.y.axis)).limited(1), usual.recipe._replace(cycles=0)
+        yield usual._replace(y=rows, recipe=nothing, only_descends=True)
 
 
 def _suits_square_fold(problem: Problem, grid: Grid, width: int) -> bool:
@@ -134,12 +166,11 @@ def _suits_square_fold(problem: Problem, grid: Grid, width: int) -> bool:
     is_zero = axis.mode in ("zeros", "constant") and not (problem.reduction.selects or any(problem.padding_value))
     can_pad = is_zero or not axis.is_padded or axis.mode in ("reflect", "symmetric", "replicate", "ignore")
     is_long = 2 * (width + axis.kernel * channels) <= axis.size * channels <= tuning.LONGEST_SQUARE_ROW
-    writes_rows = grid.holds_rows(grid.x.y_pitch, grid.channels.y_pitch, problem.y.dtype.itemsize)
-    return is_small and slides and can_pad and is_long and writes_rows
+    return is_small and slides and can_pad and is_long
 
 
 def _strip_pixels(least: Design) -> int:
-    axis, down, across = least.grid.x.axis, least.descent_cycles, least.recipe.cycles
+    axis, down, across = least.row_axis, least.descent_cycles, least.recipe.cycles
     if least.totals_first:
         return min(ceil_div(tuning.TOTALS_BOX_CYCLES, int(across)), axis.outputs)
     cells = min(tuning.L2_ROOM // least.rows_held, tuning.STRIP_BYTES) // least.pixel_bytes
@@ -149,6 +180,8 @@ def _strip_pixels(least: Design) -> int:
     windows = min(tuning.WINDOWS_PER_STRIP * halo_share, max(windows_that_fit, 1))
     pixels = max((cells - axis.span) / axis.stride + 1, windows * (axis.span - axis.stride) / axis.stride)
     pixels = max(pixels, min(tuning.LEAST_STRIP_BYTES / least.pixel_bytes, axis.span / axis.stride - 1))
+    if least.skips_gaps:  # a row of fill values has the gaps too
+        pixels = min(pixels, tuning.L2_ROOM / (least.grid.x.axis.stride * least.pixel_bytes))
     column_cycles = (down * axis.stride + across) * least.y.cut.extent * least.z.cut.extent
     strips = max(round(axis.outputs / max(min(pixels, tuning.MOST_CYCLES_PER_JOB / column_cycles), 1)), 1)
     vector = ceil_div(lanes(least.types.total), least.grid.channels.axis.size * axis.stride)
@@ -159,7 +192,8 @@ def _with_more_rows(least: Design) -> Design:
     """Short rows come in larger boxes, which share the work of finding them."""
     z, y = least.z, least.y
     reads = prod(each.cut.cell_stride if each.cut.outputs > 1 else each.cut.window for each in (z, y))
-    row_bytes = reads * max(least.pitch, least.grid.x.axis.cells_under(least.pixels) * least.pixel_bytes)
+    axis = least.grid.x.axis
+    row_bytes = reads * max(least.pitch, least.totals_first * least.pixels * axis.span * least.pixel_bytes)
     y = y.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * y.cut.extent)
     z = z.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * z.cut.extent)
     return least._replace(z=z, y=y)

@@ -47,6 +47,10 @@ class Descent(NamedTuple):
             return cut.window * scans / cut.extent + cut.cell_stride + tuning.SCAN_CYCLES
         return cut.window * (tuning.SLIDING_TAP_CYCLES if self.method == "sliding" else 1) + 1
 
+    def for_short_lines(self) -> "Descent":
+        """A pile would wait for the sums that the last one has just stored."""
+        return self._replace(method="direct") if self.method == "piles" else self
+
     def limited(self, outputs: float) -> "Descent":
         return self._replace(cut=self.cut.limited(outputs))
 

@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.geometry import UNIT_AXIS, Axis
 from convjit.problem import Problem, View
 
@@ -44,7 +45,7 @@ class Grid(NamedTuple):
         windows = sum(not dimension.is_plain for dimension in dimensions)
         if not own_fill:
             in_pixels = len(dimensions) > 1 and dimensions[-1].is_plain and _follows(*dimensions[-2:])
-            wide = in_pixels and windows == 1 and dimensions[-1].axis.size * x.dtype.itemsize >= tuning.WIDE_PIXEL_BYTES
+            wide = in_pixels and windows == 1 and _makes_rows(*dimensions[-2:], x.dtype.itemsize)
             channels = dimensions.pop() if in_pixels and not wide else _UNIT
         in_pixels = bool(dimensions) and _follows(dimensions[-1], channels)
         dimensions = [*[_UNIT] * 5, *dimensions]
@@ -80,6 +81,12 @@ def factors_of(problem: Problem) -> tuple[View | None, ...]:
 
 def _follows(outer: Dimension, inner: Dimension) -> bool:
     return outer.x_pitch == inner.x_pitch * inner.axis.size
+
+
+def _makes_rows(pixels: Dimension, channels: Dimension, item_size: int) -> bool:
+    """Whether each pixel is best taken as a row. Under a stride it would be a line of its own anyway."""
+    is_strided = pixels.axis.stride > 1 and pixels.axis.kernel < tuning.SHORTEST_WIDE_TOTAL
+    return channels.axis.size * item_size >= (VECTOR_BYTES if is_strided else tuning.WIDE_PIXEL_BYTES)
 
 
 def _merged(dimensions: list[Dimension], item_size: int) -> list[Dimension]:

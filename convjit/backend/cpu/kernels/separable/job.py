@@ -71,11 +71,11 @@ def plan_step(problem: Problem, design: Design, weights: list[int | None], table
     scatter, result_pitch = _plan_scatter(design, result, tables)
 
     def plan_row(pixels: int) -> Row:
-        if design.is_square:  # it pads the input's own cells, and leaves nothing to do
-            return Row(pixels, axis.size, List(0, 0), RowFold(NO_FOLD, 0, 0, 0, 0))
+        if design.is_one_fold:  # a square fold pads the input's own cells
+            return Row(pixels, axis.size if design.is_square else pixels, List(0, 0), RowFold(NO_FOLD, 0, 0, 0, 0))
         rows = across.Rows(channels, pitch, design.group, design.indent, result_pitch)
         row = across.plan_row(problem, design.recipe, design.row_axis, weights[2], rows, pixels, tables)
-        return row._replace(cells=axis.cells_under(pixels))
+        return row._replace(cells=axis.cells_under(pixels)) if design.totals_first else row
 
     row, last_pixels = plan_row(design.pixels), axis.outputs - (design.strips - 1) * design.pixels
     reader = plan_reader(problem, design, weights[0 if design.is_deep else 1], tables)
@@ -178,7 +178,7 @@ def _job_routine() -> Job:
             row = plan.last_row if strip + 1 == plan.strips else plan.row
             if strip != listed:
                 position = first * plan.stride - plan.before
-                listed, runs = strip, list_runs(reader.x, position, row.cells, scratch + reader.runs)
+                listed, runs = strip, list_runs(reader, position, row.cells, scratch + reader.runs)
             source = locate(context, plan.input) + image * strides.image + channel * strides.channel
             result = locate(context, plan.result) + image * written.image + channel * written.channel
             result += z.first * written.z + y.first * written.y + first * written.x
@@ -198,7 +198,7 @@ def _job_routine() -> Job:
                     index = look_up(plan.crossed, z.position + plane * plan.crossed.spacing)
                     start, lines = source + index * strides.z, rows if row.last.length else target
                     reader.read(reader, scratch, y, runs, start, index, channel, lines, plane * plan.keeps_fill)
-                if row.last.length:  # unless a square fold has written the result
+                if row.last.length:  # unless the first fold has written the result
                     _fold_across(plan, row, factors, scratch, y.length, target)
 
     return separable_job

@@ -11,11 +11,12 @@ from convjit.backend.cpu.kernels.separable.design import Design
 from convjit.backend.cpu.kernels.separable.types import arithmetic
 from convjit.backend.cpu.microkernels.folds.border import Padder, border_routine
 from convjit.backend.cpu.microkernels.folds.common import Factors, Fold
+from convjit.backend.cpu.microkernels.folds.direct import Shuffles, direct_routine
 from convjit.backend.cpu.microkernels.folds.square import Square, square_routine
 from convjit.backend.cpu.microkernels.folds.totals import totals_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import lanes, skewed
-from convjit.backend.cpu.runtime.memory import Tables, put
+from convjit.backend.cpu.runtime.memory import Tables, put, quotient
 from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
 from convjit.backend.cpu.tiling.boxes import Strip
 from convjit.backend.cpu.transfer.gather import Border, next_run, plan_border
@@ -33,6 +34,7 @@ class CellRun(NamedTuple):
     change: int
     is_copy: bool
     is_fill: bool
+    windows: int  # the run is repeated for so many, if gaps are skipped
 
 
 class Read(Protocol):
@@ -50,6 +52,8 @@ class Reader(NamedTuple):
     along: Border
     pitch: int  # of the input, along the fold
     x: Border
+    span: int  # of the cells that follow each other in the input too
+    stride: int  # from one such stretch to the next
     x_pitch: int
     channel_pitch: int
     channels: int
@@ -78,13 +82,21 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
         kind, square = arithmetic(problem, dtype, total, weights is not None), Square.of(axis, channels, lanes(total))
         run = square_routine(kind, problem.y.dtype, design.types.division, square)
         fold = Fold(run, target_pitch=grid.y.y_pitch * cut.subgrids)
+    elif design.only_descends:
+        kind = arithmetic(problem, dtype, total, 0 if weights is None else cut.window)
+        run = direct_routine(kind, problem.y.dtype, design.types.division, Shuffles(), descends=True)
+        fold = Fold(run, cut.window, cut.cell_stride, grid.y.y_pitch * cut.subgrids, weights=weights or 0)
     else:
         pitch = skewed(design.y.cut.halo * design.pitch) if design.is_deep else design.pitch
         fold = design.first.plan(problem, weights, dtype, pitch)
+        fold = fold._replace(start_row=axis.stride * grid.x.x_pitch, target_row=axis.span * design.pixel_bytes)
     pitches = grid.x.x_pitch, grid.channels.x_pitch if channels > 1 else size
     staged_pitch = skewed(cells * channels * size) * design.is_staged
     # Each edge has up to two kinds of run, and a border that copies turns twice in each period.
-    turns = 4 + (3 * cells // period(axis) if period(axis) > 1 and axis.is_padded else 0)
+    span = axis.span if design.skips_gaps else max(cells, axis.size * design.is_square)
+    turns = 4 + (3 * span // period(axis) if period(axis) > 1 and axis.is_padded else 0)
+    if design.skips_gaps:
+        turns *= 1 + min(axis.outputs - len(axis._replace(mode="ignore").full_windows), design.pixels)
     fill = _fill_rows(problem, channels, cells if grid.z.axis.is_padded or grid.y.axis.is_padded else 1)
     return Reader(
         read=_read_routine(),
@@ -92,6 +104,8 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
         along=plan_border(along.axis, cut.spacing, cut.halo, tables),
         pitch=along.x_pitch,
         x=plan_border(axis, 1, cells, tables),
+        span=span,
+        stride=axis.stride,
         x_pitch=pitches[0],
         channel_pitch=pitches[1],
         channels=channels,
@@ -120,27 +134,42 @@ def _fill_rows(problem: Problem, channels: int, pixels: int) -> np.ndarray:
 @helper
 def _set_run(run: Record, cell: int, length: int, source: int, change: int, is_copy: bool, is_fill: bool) -> None:
     run.cell, run.length, run.source, run.change = cell, length, source, change
-    run.is_copy, run.is_fill = is_copy, is_fill
+    run.is_copy, run.is_fill, run.windows = is_copy, is_fill, 1
 
 
 @helper
-def list_runs(x: Border, position: int, cells: int, runs: int) -> int:
-    """Say where a row gets each cell from, and return the number of runs."""
-    cell = count = 0
-    while cell < cells:
-        index, change, length = next_run(x, position + cell, cells - cell)
+def _list_stretch(x: Border, position: int, first: int, cells: int, runs: int, count: int) -> int:
+    """List the runs of `cells` from the row's `first` on, after `count` others. Return how many there are then."""
+    cell, shift = first, position - first
+    while cell < first + cells:
+        index, change, length = next_run(x, cell + shift, first + cells - cell)
         if not -1 <= change <= 1:  # a circular border wraps around here
             change, length = 0, 1
         last, run = index + (length - 1) * change, item(CellRun, runs, count)
         in_row = max(position, 0) <= min(index, last) and max(index, last) < min(position + cells, x.inside)
-        if in_row and index != position + cell:
-            _set_run(run, cell, length, index - position, change, True, False)
+        if in_row and index != cell + shift:
+            _set_run(run, cell, length, index - shift, change, True, False)
         else:
             _set_run(run, cell, length if change else 1, index, change, False, index < 0)
             if length > 1 and not change:
                 count += 1
                 _set_run(item(CellRun, runs, count), cell + 1, length - 1, cell, 0, True, index < 0)
         cell, count = cell + length, count + 1
+    return count
+
+
+@helper
+def list_runs(reader: Reader, position: int, cells: int, runs: int) -> int:
+    """Say where a row gets each cell from, and return the number of runs."""
+    cell = count = 0
+    while cell < cells:
+        span, windows = min(reader.span, cells), 1
+        room = reader.x.inside - position - span
+        count = _list_stretch(reader.x, position, cell, span, runs, count)
+        if span < cells and min(position, room) >= 0:
+            windows = min(quotient(room, reader.stride) + 1, quotient(cells - cell, span))
+            item(CellRun, runs, count - 1).windows = windows
+        cell, position = cell + windows * span, position + windows * reader.stride
     return count
 
 
@@ -181,7 +210,7 @@ def _read_routine() -> Read:
                 column, pixels = run.source + done * run.change, run.length if run.change == 1 else 1
                 _list_lines(reader, scratch, strip, start + column * reader.x_pitch, min(column, marker), fill, pixels)
                 cells = target + (run.cell + done) * reader.pixel_bytes
-                fold.run(fold, factors, table, 0, cells, 1, strip.length, pixels * channels)
+                fold.run(fold, factors, table, 0, cells, run.windows, strip.length, pixels * channels)
                 done += pixels
         for number in range(runs):
             run = item(CellRun, scratch + reader.runs, number)

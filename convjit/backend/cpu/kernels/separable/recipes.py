@@ -39,10 +39,6 @@ class Recipe(NamedTuple):
     shuffles: Shuffles | None  # None if the last fold takes each pixel as a line of its own
 
     @property
-    def takes_totals(self) -> bool:
-        return any(level.method == "totals" for level in self.levels)
-
-    @property
     def lines(self) -> int:
         return max(taps.line for taps in self.last)
 
@@ -64,6 +60,11 @@ def choose_recipe(reduction: Reduction | None, axis: Axis, channels: int, width:
     else:
         recipes += [*row.in_levels(reduction.selects), *row.in_totals()]
     return min(recipes, key=lambda recipe: recipe.cycles)
+
+
+def totals_recipes(axis: Axis, channels: int, width: int) -> Iterator[Recipe]:
+    """A pool's recipe that totals each window, if there is one."""
+    return _Row(axis, channels, width).in_totals()
 
 
 class _Row(NamedTuple):
@@ -91,7 +92,9 @@ class _Row(NamedTuple):
         if stride == 1 or self.shuffles_follow(stride):
             shuffles = Shuffles(0, stride, self.channels if stride > 1 else 1)
             return Recipe(cycles + vectors * (count * stride + 1), levels, last, stride, shuffles)
-        per_pixel = count * ceil_div(self.channels, self.width) + tuning.FOLD_LINE_CYCLES
+        # Only a short sum overlaps the next one. A long one waits for each of its additions.
+        waiting = (count - tuning.OVERLAPPED_TAPS) * tuning.WAITING_TAP_CYCLES
+        per_pixel = max(count * ceil_div(self.channels, self.width), waiting) + tuning.FOLD_LINE_CYCLES
         return Recipe(cycles + per_pixel, levels, last, stride, None)
 
     def in_levels(self, may_overlap: bool) -> Iterator[Recipe]:

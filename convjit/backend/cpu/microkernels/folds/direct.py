@@ -1,6 +1,6 @@
 """The direct fold: every output reads all its taps. As a row's last fold, it also divides, converts and skips."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -34,7 +34,10 @@ class Shuffles(NamedTuple):
 
 
 @routine
-def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division | None, shuffles: Shuffles) -> Folder:
+def direct_routine(
+    arithmetic: Arithmetic, target: np.dtype, division: Division | None, shuffles: Shuffles, descends: bool = False
+) -> Folder:
+    """The outputs that it divides are the rows of the result if it `descends`, and otherwise parts of one row."""
     (gap, stride, channels), size = shuffles, arithmetic.source.itemsize
     width, is_weighted = arithmetic.width, arithmetic.reduction is Reduction.MULTIPLY
     first_tap = 0 if is_weighted else 1  # a pool starts out with its first cells
@@ -78,18 +81,18 @@ def direct_routine(arithmetic: Arithmetic, target: np.dtype, division: Division 
         return [total.value for total in totals]
 
     def emit(fold: Any, factors: Any, lines: Lines) -> None:
-        divide = divider(division, factors, lines.row, width)
-
-        def tile(output: Value, first: Value, vectors: int, count: Value | None) -> None:
+        def tile(output: Value, divide: Callable[..., Value], first: Value, vectors: int, count: Value | None) -> None:
             entries = lines.table + output * fold.stride * WORD
             start = lines.start + output * fold.start_pitch + first * (stride * size)
             totals = fold_taps(fold.taps, factors.weights + fold.weights, entries, start, vectors * channels, count)
-            element = output * lines.length + first
+            element = first if descends else output * lines.length + first
             means = [divide(each, element + n * width, count and count - n * width) for n, each in enumerate(totals)]
             results = [convert(each, target) for each in means]
             write(lines.target + output * fold.target_pitch + first * target.itemsize, results, count)
 
+        divide_row = divider(division, factors, lines.row, width)
         for output in loop(0, lines.outputs):
-            cover(lines.length, width * channels, tile_vectors, partial(tile, output))
+            divide = divider(division, factors, output, width) if descends else divide_row
+            cover(lines.length, width * channels, tile_vectors, partial(tile, output, divide))
 
     return fold_function(emit)
