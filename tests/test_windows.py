@@ -85,6 +85,12 @@ def test_small_square_windows(operation, taps, effort):
         check(Target("cpu", "separable"), case)
 
 
+def test_a_square_window_with_one_output_in_a_row():
+    x = np.random.default_rng(0).random((9, 200), np.float32)
+    result = Target("cpu", "separable").run(convjit.max_pool2d, x, 5, stride=(1, 300))
+    assert_same(result, REFERENCE.run(convjit.max_pool2d, x, 5, stride=(1, 300)))
+
+
 def takes(flag, case):
     """Checks the case, and says whether the separable kernel gave it a design with that flag."""
     with patch.object(separable, "plan_step", wraps=separable.plan_step) as plan_step:

@@ -26,7 +26,7 @@ _SEARCH = 100  # lengths of block that are tried, on either side of the root of 
 class Shares(NamedTuple):
     """For a back end with few threads, which reads a lone window fastest in a few long blocks."""
 
-    count: int
+    least: int
     most_taps: int  # in each
 
 
@@ -174,7 +174,7 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int], shares: Shar
         taps = sum(each.outputs * each.kernel for each in blocks_of(length))
         return taps * (_COST_OF_A_REST if axis.kernel % length else 1) + abs(length - root) / root
 
-    is_shared = shares is not None and axis.outputs == 1 and root > shares.count
+    is_shared = shares is not None and axis.outputs == 1 and root > shares.least
     lengths = range(max(root // 2, root - _SEARCH, _SHORTEST_BLOCK), root + min(root, _SEARCH))
     length = _share_length(axis.kernel, shares) if shares and is_shared else min(lengths, key=work)
     (inner, outer), rest = blocks_of(length), axis.kernel % length
@@ -202,7 +202,7 @@ def _in_blocks(problem: Problem, number: int, slots: Iterator[int], shares: Shar
 
 def _share_length(taps: int, shares: Shares) -> int:
     """If it can, it leaves no rest. Otherwise that is shorter than the number of blocks."""
-    least = min(max(shares.count, ceil_div(taps, shares.most_taps)), isqrt(taps))
+    least = min(max(shares.least, ceil_div(taps, shares.most_taps)), isqrt(taps))
     counts = range(least, min(least + _SEARCH, isqrt(taps) + 1))
     return taps // next((blocks for blocks in counts if taps % blocks == 0), least)
 

@@ -161,7 +161,8 @@ def _candidates(problem: Problem) -> Iterator[Design]:
 def _suits_square_fold(problem: Problem, grid: Grid, width: int) -> bool:
     axis, channels = grid.x.axis, grid.channels.axis.size
     is_small = axis.span == axis.kernel == grid.y.axis.kernel <= min(tuning.LARGEST_SQUARE, width // channels)
-    slides = axis.stride == 1 and all(0 <= cells < axis.kernel for cells in (axis.before, axis.after))
+    reaches_end = axis.stride == 1 and axis.end >= axis.size  # a lone output has that stride too
+    slides = reaches_end and all(0 <= cells < axis.kernel for cells in (axis.before, axis.after))
     # Its border must copy nearby cells, or change nothing.
     is_zero = axis.mode in ("zeros", "constant") and not (problem.reduction.selects or any(problem.padding_value))
     can_pad = is_zero or not axis.is_padded or axis.mode in ("reflect", "symmetric", "replicate", "ignore")

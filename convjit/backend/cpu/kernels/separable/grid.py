@@ -45,7 +45,7 @@ class Grid(NamedTuple):
         windows = sum(not dimension.is_plain for dimension in dimensions)
         if not own_fill:
             in_pixels = len(dimensions) > 1 and dimensions[-1].is_plain and _follows(*dimensions[-2:])
-            wide = in_pixels and windows == 1 and _makes_rows(*dimensions[-2:], x.dtype.itemsize)
+            wide = in_pixels and windows == 1 and _makes_rows(dimensions[-2], dimensions[-1], x.dtype.itemsize)
             channels = dimensions.pop() if in_pixels and not wide else _UNIT
         in_pixels = bool(dimensions) and _follows(dimensions[-1], channels)
         dimensions = [*[_UNIT] * 5, *dimensions]
