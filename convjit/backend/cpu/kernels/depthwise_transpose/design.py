@@ -46,7 +46,7 @@ def design(problem: Problem) -> Design:
 
 def _design(problem: Problem, planar: bool) -> Design:
     x, dy, dtype, result = problem.axes[2], problem.y, problem.sum_dtype, reach.as_forward(problem)
-    planes, channels = (problem.groups, 1) if planar else (1, problem.groups)
+    channels = 1 if planar else problem.groups
     lanes = Lanes.of(x, channels, machine.lanes(dtype))
 
     def serves(view: View, shares_vectors: bool) -> bool:
@@ -54,14 +54,25 @@ def _design(problem: Problem, planar: bool) -> Design:
         cells_adjacent = view.strides[3] == channels * dtype.itemsize or not shares_vectors
         return view.dtype == dtype and cells_adjacent and (planar or view.strides[4] == dtype.itemsize)
 
-    in_place = serves(result.y, lanes.channels < lanes.width)
-    cycles = planes * result.pixels / x.size * _row_cycles(problem, lanes, ceil_div(channels, lanes.width))
+    bands = count_bands(problem, lanes)
+    in_place = serves(result.y, not lanes.is_wide)
+    cycles = (
+        result.pixels / x.size * bands * _row_cycles(problem, lanes, ceil_div(problem.groups, bands * lanes.channels))
+    )
     cycles += packing_cycles(problem, problem.taps) + (0 if in_place else finish_cycles(result, planar, 1))
-    if serves(dy, lanes.loaded > 1 and lanes.channels < lanes.width):
+    if serves(dy, lanes.joins_pixels):
         return Design(cycles, planar, lanes, None, in_place)
     copy, source = scratch_side(dtype, planar), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
     cycles += move_cycles(copy, source, None, x.outputs, problem.groups) * problem.pixels / x.outputs
     return Design(cycles, planar, lanes, (copy, source), in_place)
+
+
+def count_bands(problem: Problem, lanes: Lanes) -> int:
+    result, size = problem.x, problem.sum_dtype.itemsize
+    if abs(result.strides[4]) <= abs(result.strides[3]):
+        return ceil_div(problem.groups * size, tuning.BAND_BYTES)
+    planes = tuning.SMALL_PLANE_BYTES // (prod(result.shape[1:4]) * size)
+    return max(problem.groups // max(planes, lanes.channels), 1)
 
 
 def has_inner_periods(problem: Problem, lanes: Lanes) -> bool:
@@ -79,10 +90,10 @@ def _row_cycles(problem: Problem, lanes: Lanes, channel_vectors: int) -> float:
     if inner < tuning.PERIOD_TILE_VECTORS // 2 * lanes.periods or not has_inner_periods(problem, lanes):
         inner = 0
     vectors, edges = inner / lanes.periods, ceil_div(periods - inner, lanes.periods)
-    tiles = channel_vectors * vectors / tuning.PERIOD_TILE_VECTORS
-    tiles += edges * sum(divmod(channel_vectors, tuning.EDGE_TILE_VECTORS))
+    edge_tiles = edges * sum(divmod(channel_vectors, tuning.EDGE_TILE_VECTORS))
+    tiles = channel_vectors * vectors / tuning.PERIOD_TILE_VECTORS + edge_tiles
     steps = terms * kernel_rows * min(x.outputs / periods, 1)  # a term that misses dy is skipped
     per_vector = steps * tuning.PERIOD_TERM_CYCLES + parts * tuning.PERIOD_SUM_CYCLES
     per_tile = steps * tuning.PERIOD_STEP_CYCLES + parts * tuning.PERIOD_TILE_CYCLES
-    masks = edges * terms * tuning.MASKED_TERM_CYCLES if lanes.periods > 1 else 0
+    masks = edge_tiles * terms * tuning.MASKED_TERM_CYCLES if lanes.periods > 1 else 0
     return channel_vectors * (vectors + edges) * per_vector + tiles * per_tile + masks + tuning.PERIOD_ROW_CYCLES

@@ -29,8 +29,6 @@ class Transpose(NamedTuple):
     stage: Mover | None  # unless dy is read in place
     source_strides: Strides  # of dy, or of its copy
     weights: int  # in shared memory
-    channel_weights: int  # bytes from one channel's to the next's
-    planar: bool
     sum_row: SumRow
     in_place: bool
     finish_box: FinishBox
@@ -60,7 +58,7 @@ def _stage_box(plan: Transpose, context: Context, box: Box, channels: Block) -> 
 
 
 @helper
-def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, x: Stretch, rows: Record) -> None:
+def _sum_box(plan: Transpose, box: Box, source: int, weights: int, x: Stretch, rows: Record) -> None:
     target = box.target - x.first_position * box.strides.x
     for z in range(box.z.length):
         depth, z_source, z_weights = taps_of_row(plan.z, box.z.first + z)
@@ -72,11 +70,7 @@ def _sum_box(plan: Transpose, box: Box, source: int, weights: int, planes: int, 
                     row = item(KernelRow, rows.address, kz * height + ky)
                     row.source = z_source + kz * plan.z.source_step + y_source + ky * plan.y.source_step
                     row.weights = z_weights + kz * plan.z.weight_step + y_weights + ky * plan.y.weight_step
-            for plane in range(planes):
-                plan.sum_row(
-                    plan.x, x, rows, target + z * box.strides.z + y * box.strides.y + plane * box.strides.channel,
-                    source + plane * plan.source_strides.channel, weights + plane * plan.channel_weights,
-                )  # fmt: skip
+            plan.sum_row(plan.x, x, rows, target + z * box.strides.z + y * box.strides.y, source, weights)
 
 
 @routine
@@ -87,7 +81,7 @@ def job_routine() -> Job:
         box, stretch, rows = record(Box, new_box()), record(Stretch, new_stretch()), record(List, new_list())
         band, rows.address = quotient(job, plan.stacks), context.scratch + plan.kernel_rows
         stack, channels = job - band * plan.stacks, item(Band, plan.bands, band).channels
-        weights = context.shared + plan.weights + channels.first_output * plan.channel_weights
+        weights = context.shared + plan.weights + channels.first_output * plan.x.pitches.weight_channel
         for number in range(quotient(stack * plan.boxes, plan.stacks), quotient((stack + 1) * plan.boxes, plan.stacks)):
             find_box(plan.cuts, number, box)
             box.in_place = plan.in_place
@@ -97,8 +91,7 @@ def job_routine() -> Job:
             else:
                 box.target, box.strides = context.scratch + plan.sums, plan.sum_strides
             find_stretch(plan.x, box.x, channels.outputs, stretch)
-            source, planes = _stage_box(plan, context, box, channels), channels.outputs if plan.planar else 1
-            _sum_box(plan, box, source, weights, planes, stretch, rows)
+            _sum_box(plan, box, _stage_box(plan, context, box, channels), weights, stretch, rows)
             plan.finish_box(plan.finish, context, box, channels.first_output, channels.outputs)
 
     return transpose_job

@@ -33,6 +33,16 @@ class Lanes(NamedTuple):
         return cls(periods, axis.stride if periods > 1 else cells, min(channels, width), width)
 
     @property
+    def is_wide(self) -> bool:
+        """Whether one cell fills it."""
+        return self.channels == self.width
+
+    @property
+    def joins_pixels(self) -> bool:
+        """Whether a load takes from several pixels of dy."""
+        return self.loaded > 1 and not self.is_wide
+
+    @property
     def loaded(self) -> int:
         """The elements of dy that one load takes, which may be more than are used."""
         return 1 << (self.periods * self.channels - 1).bit_length()
@@ -57,15 +67,22 @@ class Term(NamedTuple):
     lanes: int  # a bit for each that has a tap
 
 
+class Pitches(NamedTuple):
+    pixel: int
+    cell: int
+    source_channel: int
+    weight_channel: int
+    target_channel: int
+    ahead: int  # from each vector that is written to one that is prefetched, or 0
+
+
 class Periods(NamedTuple):
     reach: Reach
     parts: List
     has_inner: bool
     most_lag: int
     spare: int  # pixels that a load takes beyond those it uses
-    source_pitch: int
-    cell_pitch: int
-    ahead: int  # bytes from each vector that is written to one that is prefetched, or 0
+    pitches: Pitches
 
 
 class Stretch(NamedTuple):

@@ -1,11 +1,11 @@
 """How the kernel cuts a transpose, and lays out its weights and its scratch memory."""
 
-from math import inf, prod
+from math import inf
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.depthwise_transpose.design import Design, design, has_inner_periods
+from convjit.backend.cpu.kernels.depthwise_transpose.design import Design, count_bands, design, has_inner_periods
 from convjit.backend.cpu.kernels.depthwise_transpose.job import Transpose, job_routine
-from convjit.backend.cpu.kernels.depthwise_transpose.periods import Periods, plan_parts, spare_pixels
+from convjit.backend.cpu.kernels.depthwise_transpose.periods import Periods, Pitches, plan_parts, spare_pixels
 from convjit.backend.cpu.kernels.depthwise_transpose.phases import plan_phases
 from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, row_routine
 from convjit.backend.cpu.runtime.link import Pass
@@ -26,12 +26,8 @@ from convjit.problem import Problem
 
 
 def _tiling(problem: Problem, chosen: Design) -> Tiling:
-    result, size, channels, lanes = problem.x, problem.sum_dtype.itemsize, problem.groups, chosen.lanes
-    if abs(result.strides[4]) > abs(result.strides[3]):  # planes, taken few at a time unless they are small
-        band = max(tuning.SMALL_PLANE_BYTES // (prod(result.shape[1:4]) * size), lanes.channels)
-    else:
-        band = tuning.BAND_BYTES // size
-    bands = ceil_div(channels, band)
+    size, channels, lanes = problem.sum_dtype.itemsize, problem.groups, chosen.lanes
+    bands = count_bands(problem, lanes)
     pixels = tuning.L2_ROOM // 2 / (ceil_div(channels, bands) * size)
     tile = problem.axes[2].stride * lanes.periods * tuning.PERIOD_TILE_VECTORS
     units = 1, 1, min(tile, max(int(pixels), 1), problem.axes[2].size)
@@ -43,7 +39,7 @@ def _tiling(problem: Problem, chosen: Design) -> Tiling:
 def _lay_out(chosen: Design, extents: list[int], channels: int, size: int) -> Strides:
     """A box of cells in the order of the lanes. `image` is its size."""
     (depth, rows, columns), lanes = extents, chosen.lanes
-    cell = pixel_pitch(channels * size) if lanes.channels == lanes.width else lanes.channels * size
+    cell = pixel_pitch(channels * size) if lanes.is_wide else lanes.channels * size
     volume = depth * rows * columns * cell
     nbytes, channel = (skewed(volume) * channels, skewed(volume)) if chosen.planar else (volume, size)
     return Strides(nbytes, rows * columns * cell, columns * cell, cell, channel)
@@ -70,6 +66,7 @@ def plan(problem: Problem) -> Pass:
     source = copied if chosen.stage else Strides(*problem.y.strides)
     target = Strides(*result.y.strides) if chosen.in_place else sums
     tile_bytes = tuning.PERIOD_TILE_VECTORS * lanes.periods * x.stride * target.x
+    ahead = max(tuning.PERIOD_BYTES_AHEAD, 2 * tile_bytes) if chosen.in_place and is_distant(problem) else 0
     data = Transpose(
         cuts=tiling.cuts,
         boxes=tiling.boxes,
@@ -83,17 +80,13 @@ def plan(problem: Problem) -> Pass:
             has_inner=has_inner_periods(problem, lanes),
             most_lag=(x.span - 1) // x.stride,
             spare=spare_pixels(lanes),
-            source_pitch=source.x,
-            cell_pitch=target.x,
-            ahead=max(tuning.PERIOD_BYTES_AHEAD, 2 * tile_bytes) if chosen.in_place and is_distant(problem) else 0,
+            pitches=Pitches(source.x, target.x, source.channel, packed.channel, target.channel, ahead),
         ),
         dy=place(problem.y),
         dy_strides=Strides(*problem.y.strides),
         stage=chosen.stage and mover(*chosen.stage),
         source_strides=source,
         weights=weights,
-        channel_weights=packed.channel,
-        planar=planar,
         sum_row=row_routine(problem.sum_dtype, lanes),
         in_place=chosen.in_place,
         finish_box=finish_routine(False),
