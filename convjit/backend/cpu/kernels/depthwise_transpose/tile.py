@@ -91,7 +91,7 @@ def _unrolled_tiles(dtype: np.dtype, lanes: Lanes, vectors: int) -> Any:
         first_period: Value, stop_period: Value, any_stride: Value, target: Value, source: Value, weights: Value,
     ) -> None:  # fmt: skip
         stretch = fields_at(Stretch, stretch_at)
-        pitches = _with_constants(fields_at(Pitches, pitches_at), lanes, dtype.itemsize)
+        pitches: Any = _with_constants(fields_at(Pitches, pitches_at), lanes, dtype.itemsize)
         stride = lanes.cells if lanes.periods > 1 else any_stride
 
         def add_term(sums: _Sums, term: Any, pixel: Value, first: Value, bits: Value, read: Value | None) -> None:
@@ -113,7 +113,7 @@ def _unrolled_tiles(dtype: np.dtype, lanes: Lanes, vectors: int) -> Any:
             for term in _records(Term, part.first_term, select(rows > 0, part.stop_term, part.first_term)):
                 if at_edge:
                     low, high = (end - period + term.lag for end in (stretch.first_pixel, stretch.stop_pixel))
-                    with when((low < lanes.periods) & (high > 0) & (low < high)):
+                    with when((high > 0) & (low < lanes.periods) & (low < high)):
                         bits, read = (_bits(low, high, run, lanes.periods) for run in (period_lanes, channels))
                         mask = mask_of(read, lanes.loaded) if lanes.joins_pixels else None
                         add_term(sums, term, pixel, first, term.lanes & bits, mask)
