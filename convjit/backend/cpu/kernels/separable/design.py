@@ -94,16 +94,20 @@ class Design(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        grid, z, y = self.grid, self.z.cut, self.y.cut
+        y = self.y.cut
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
         lines = (1 if self.only_descends else 2) + self.is_deep + len(self.recipe.levels)
         if self.skips_gaps:  # each window is a line, whose last vector is not full
             row += self.pixels * (self.first.cycles() + tuning.FOLD_LINE_CYCLES) * (y.halo / y.extent) ** self.is_deep
-        starts = tuning.FOLD_PLANE_CYCLES + self.is_deep * y.halo / z.extent * tuning.DEEP_ROW_CYCLES
-        row += lines * tuning.FOLD_LINE_CYCLES + starts / y.extent
+        row += lines * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / y.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
-        rows = prod(each.axis.outputs for each in (grid.images, grid.channel_images, grid.z, grid.y))
-        return row * rows * self.strips + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
+        rows = prod(each.axis.outputs for each in self.grid[:4])
+        return row * rows * self.strips + self.deep_start_cycles + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
+
+    @property
+    def deep_start_cycles(self) -> float:
+        """The fold along z starts anew on each row of a box, and on its padding."""
+        return self.is_deep * self.boxes * self.y.cut.halo * tuning.DEEP_ROW_CYCLES * (1 + self.grid.x.axis.is_padded)
 
     @property
     def is_efficient(self) -> bool:
@@ -113,6 +117,9 @@ class Design(NamedTuple):
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
+        wasted = self.deep_start_cycles - tuning.PASS_CYCLES[0]
+        if wasted > self.cycles * tuning.MOST_DEEP_START_SHARE and self.traffic <= tuning.MOST_COPIED_BYTES:
+            return False  # a pass along z alone takes each plane as one row
         if self.cycles <= tuning.LEAST_SPLIT_CYCLES:
             return True
         if self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size:
@@ -173,7 +180,8 @@ def _suits_square_fold(problem: Problem, grid: Grid, width: int) -> bool:
 def _strip_pixels(least: Design) -> int:
     axis, down, across = least.row_axis, least.descent_cycles, least.recipe.cycles
     if least.totals_first:
-        return min(ceil_div(tuning.TOTALS_BOX_CYCLES, int(across)), axis.outputs)
+        strips = ceil_div(axis.outputs * int(across), tuning.TOTALS_BOX_CYCLES)
+        return ceil_div(axis.outputs, round_up(strips, tuning.BOXES_THAT_BALANCE) if strips > 2 else strips)
     cells = min(tuning.L2_ROOM // least.rows_held, tuning.STRIP_BYTES) // least.pixel_bytes
     # A filter does no work along x for the cells of its halo.
     halo_share = down * axis.stride / (down * axis.stride + across) if least.grid.x.factor else 1
