@@ -119,6 +119,13 @@ def test_small_images_are_interleaved(layout):
         np.testing.assert_allclose(pool(x, 3, **options), REFERENCE.run(pool, x, 3, **options), atol=2e-7)
 
 
+def test_a_small_volume_is_pooled_along_z_first():
+    x, options = np.random.default_rng(0).random((18, 32, 18, 1), np.float32), {"padding": 4, "padding_mode": "zeros"}
+    assert [part.taps for part in passes_of("avg_pool3d", "cpu", x.shape, window=8, **options)] == [8, 64]
+    expected = REFERENCE.run(convjit.avg_pool3d, x, 8, **options)
+    np.testing.assert_allclose(convjit.avg_pool3d(x, 8, **options), expected, 3e-7)
+
+
 @pytest.mark.parametrize("shape", [(71, 73, 79, 1), (64, 72, 50, 3), (1, 1, 400_009, 1)], ids=str)
 def test_a_lone_window_is_shared_out_in_few_blocks(shape):
     x = np.random.default_rng(0).random(shape, np.float32)

@@ -86,7 +86,7 @@ def _rearranged(problem: Problem, spare: int) -> list[Problem]:
 def prefers_interleaving(problem: Problem) -> bool:
     """Whether small images are cheaper to pool or filter as the channels of one."""
     nbytes = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y))
-    if problem.w or problem.missing or separable.declines(problem) or nbytes > tuning.MOST_COPIED_BYTES:
+    if problem.w or problem.missing or separable.declines(problem) or nbytes > tuning.MOST_INTERLEAVED_BYTES:
         return False
     if count_images(problem) < tuning.FEWEST_INTERLEAVED_IMAGES or not separable.has_short_rows(problem):
         return False

@@ -6,7 +6,7 @@ from itertools import accumulate
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.separable.design import design
-from convjit.backend.cpu.kernels.separable.grid import Grid, factors_of
+from convjit.backend.cpu.kernels.separable.grid import factors_of
 from convjit.backend.cpu.kernels.separable.job import plan_step
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import Tables
@@ -35,8 +35,7 @@ def takes_whole(problem: Problem) -> bool:
 
 
 def has_short_rows(problem: Problem) -> bool:
-    grid = Grid.of(problem)
-    return grid.x.axis.size * grid.channels.axis.size * problem.x.dtype.itemsize <= tuning.SHORT_ROW_BYTES
+    return design(problem).has_short_rows
 
 
 def cost(problem: Problem) -> float:

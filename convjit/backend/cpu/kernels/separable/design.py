@@ -57,6 +57,10 @@ class Design(NamedTuple):
         return self.grid.channels.axis.size * self.types.total.itemsize
 
     @property
+    def has_short_rows(self) -> bool:
+        return self.grid.x.axis.size * self.pixel_bytes <= tuning.SHORT_ROW_BYTES
+
+    @property
     def indent(self) -> int:
         """Bytes before a row's first cell, so that the first fold's stores are aligned after the border too."""
         return -self.row_axis.lead * self.pixel_bytes % VECTOR_BYTES if self.strips == 1 else 0
@@ -117,8 +121,8 @@ class Design(NamedTuple):
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
-        wasted = self.deep_start_cycles - tuning.PASS_CYCLES[0]
-        if wasted > self.cycles * tuning.MOST_DEEP_START_SHARE and self.traffic <= tuning.MOST_COPIED_BYTES:
+        is_small = self.has_short_rows and self.traffic <= tuning.L2_ROOM
+        if is_small and self.deep_start_cycles - tuning.PASS_CYCLES[0] > self.cycles * tuning.MOST_DEEP_START_SHARE:
             return False  # a pass along z alone takes each plane as one row
         if self.cycles <= tuning.LEAST_SPLIT_CYCLES:
             return True
