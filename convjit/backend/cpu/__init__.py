@@ -85,20 +85,23 @@ def _rearranged(problem: Problem, spare: int) -> list[Problem]:
 
 def prefers_interleaving(problem: Problem) -> bool:
     """Whether small images are cheaper to pool or filter as the channels of one."""
-    nbytes = sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y))
-    if problem.w or problem.missing or separable.declines(problem) or nbytes > tuning.MOST_INTERLEAVED_BYTES:
+    if problem.w or problem.missing or separable.declines(problem):
         return False
     if count_images(problem) < tuning.FEWEST_INTERLEAVED_IMAGES or not separable.has_short_rows(problem):
         return False
-    gather, together, scatter_back = interleave(problem, -1)
-    copying = pad.transposing_cycles(gather) + pad.transposing_cycles(scatter_back)
-    cycles = _with_starts(copying + _least_cycles(simplify(together)), 2)
-    return _takes_whole(together) and cycles < _least_cycles(simplify(problem))
+    there, together, back = interleave(problem, -1)
+    nbytes = sum(spec.nbytes for spec in temporaries([together]))
+    if nbytes > tuning.MOST_INTERLEAVED_BYTES or not _takes_whole(together):
+        return False
+    cycles = pad.transposing_cycles(there) + _least_cycles(simplify(together)) + pad.transposing_cycles(back)
+    handing_over = nbytes * tuning.HANDED_BYTE_CYCLES if cycles > 2 * tuning.CYCLES_PER_THREAD else 0
+    return _with_starts(cycles + handing_over, 2) < tuning.MOST_INTERLEAVED_SHARE * _least_cycles(simplify(problem))
 
 
 def _takes_whole(problem: Problem) -> bool:
-    is_transpose = problem.direction is Direction.INPUT_GRADIENT
-    return prefers_one_pass(problem) if is_transpose else separable.takes_whole(simplify(problem))
+    if problem.direction is Direction.INPUT_GRADIENT:
+        return prefers_one_pass(problem)
+    return separable.takes_whole(simplify(problem)) or prefers_interleaving(problem)
 
 
 def prefers_unfolding(problem: Problem) -> bool:

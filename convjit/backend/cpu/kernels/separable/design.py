@@ -114,6 +114,13 @@ class Design(NamedTuple):
         return self.is_deep * self.boxes * self.y.cut.halo * tuning.DEEP_ROW_CYCLES * (1 + self.grid.x.axis.is_padded)
 
     @property
+    def _is_small_volume(self) -> bool:
+        """Whether it is better to thin the planes out first, in a pass that takes each of them as one row."""
+        saved = self.deep_start_cycles - tuning.PASS_CYCLES[0]
+        is_small = self.has_short_rows and prod(each.axis.size for each in self.grid) <= tuning.SMALL_VOLUME_CELLS
+        return is_small and self.z.cut.cell_stride > 1 and saved > self.cycles * tuning.MOST_DEEP_START_SHARE
+
+    @property
     def is_efficient(self) -> bool:
         """Whether its boxes fit in the cache, compute few cells twice, and are enough to share out."""
         x = self.row_axis
@@ -121,9 +128,8 @@ class Design(NamedTuple):
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
             return False
-        is_small = self.has_short_rows and self.traffic <= tuning.L2_ROOM
-        if is_small and self.deep_start_cycles - tuning.PASS_CYCLES[0] > self.cycles * tuning.MOST_DEEP_START_SHARE:
-            return False  # a pass along z alone takes each plane as one row
+        if self._is_small_volume:
+            return False
         if self.cycles <= tuning.LEAST_SPLIT_CYCLES:
             return True
         if self.is_deep and self.y.cut.halo > 2 * self.grid.y.axis.size:
