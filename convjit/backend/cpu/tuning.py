@@ -27,6 +27,8 @@ CALM_NANOSECONDS = 20_000_000  # of work without a delay, after which the last o
 # Memory
 KEPT_WORKSPACE_BYTES = 128 << 20  # a larger workspace is freed after its call
 STACK_WORKSPACE_BYTES = 16 << 10  # a smaller one lies on the stack
+SCRATCH_GAP_BYTES = 8 << 10, 256 << 10  # between two threads' scratch: the least and the most
+SCRATCH_GAP_GROWTH = 4  # within those, it is this many times their size
 HUGE_PAGE_BYTES = 4 << 20  # a larger one asks for huge pages, as NumPy's arrays do
 DISTANT_BYTES = 20 << 20  # of an input and its result; more than this come from beyond the last-level cache
 PRIVATE_PACKING_BYTES = 8 << 20  # for all threads together, if each packs the weights for itself

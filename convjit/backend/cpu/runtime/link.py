@@ -21,9 +21,6 @@ from convjit.backend.cpu.runtime.schedule import Place, Scheduled, Step, work_ro
 from convjit.counts import round_up
 from convjit.problem import Spec
 
-# Prefetchers run ahead of a stream to the end of its page, and would pull one thread's scratch into another's cache.
-_SCRATCH_GAP = 8192
-
 
 class Packing(NamedTuple):
     """Steps that fill `nbytes` of shared memory from the weights alone."""
@@ -117,6 +114,12 @@ def _packs_privately(planned: Pass) -> bool:
     return not planned.shared_bytes and planned.packing.nbytes <= most / threads.useful_threads(planned.cycles)
 
 
+def _scratch_gap(nbytes: int) -> int:
+    """Prefetchers run dozens of rows ahead of a column, and would pull one thread's scratch into another's cache."""
+    least, most = tuning.SCRATCH_GAP_BYTES
+    return min(max(round_up(tuning.SCRATCH_GAP_GROWTH * nbytes, LINE), least), most)
+
+
 def _lay_out(
     passes: Sequence[Pass],
     temporary_bytes: Sequence[int],
@@ -154,7 +157,8 @@ def _lay_out(
         temporaries=tables.list(offsets),
         temporary_bytes=total,
         kept_weights=len(kept),
-        scratch_pitch=round_up(scratch_bytes, LINE) + (_SCRATCH_GAP if threads.useful_threads(cycles) > 1 else 0),
+        scratch_pitch=round_up(scratch_bytes, LINE)
+        + (_scratch_gap(scratch_bytes) if threads.useful_threads(cycles) > 1 else 0),
         work=work_routine(),
         team=threads.TEAM.address,
         spare_workspace=SPARE_WORKSPACE.address,
