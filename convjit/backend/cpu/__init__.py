@@ -36,7 +36,7 @@ from convjit.backend.cpu.simplify import simplify
 from convjit.errors import BackendUnavailableError
 from convjit.lowering.images import count_images, interleave
 from convjit.lowering.unfolding import can_unfold, unfold
-from convjit.lowering.windows import Shares
+from convjit.lowering.windows import Shares, separate
 from convjit.problem import Direction, Problem, Selection, View, temporaries
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
@@ -83,25 +83,35 @@ def _rearranged(problem: Problem, spare: int) -> list[Problem]:
     return interleave(problem, spare) if prefers_interleaving(problem) else [problem]
 
 
-def prefers_interleaving(problem: Problem) -> bool:
-    """Whether small images are cheaper to pool or filter as the channels of one."""
-    if problem.w or problem.missing or separable.declines(problem):
-        return False
-    if count_images(problem) < tuning.FEWEST_INTERLEAVED_IMAGES or not separable.has_short_rows(problem):
-        return False
-    there, together, back = interleave(problem, -1)
-    nbytes = sum(spec.nbytes for spec in temporaries([together]))
-    if nbytes > tuning.MOST_INTERLEAVED_BYTES or not _takes_whole(together):
-        return False
-    cycles = pad.transposing_cycles(there) + _least_cycles(simplify(together)) + pad.transposing_cycles(back)
-    handing_over = nbytes * tuning.HANDED_BYTE_CYCLES if cycles > 2 * tuning.CYCLES_PER_THREAD else 0
-    return _with_starts(cycles + handing_over, 2) < tuning.MOST_INTERLEAVED_SHARE * _least_cycles(simplify(problem))
-
-
 def _takes_whole(problem: Problem) -> bool:
     if problem.direction is Direction.INPUT_GRADIENT:
         return prefers_one_pass(problem)
-    return separable.takes_whole(simplify(problem)) or prefers_interleaving(problem)
+    whole = simplify(problem)
+    return (separable.takes_whole(whole) and not prefers_thinning(whole)) or prefers_interleaving(problem)
+
+
+def prefers_thinning(problem: Problem) -> bool:
+    """Whether a volume of short rows is cheaper with a pass along one axis first, which takes each plane as one row."""
+    if min(axis.kernel for axis in problem.axes[:2]) == 1 or not separable.has_short_rows(problem):
+        return False
+    passes = separate(problem, -1, lambda part: part is not problem)
+    return _repays_temporaries(problem, passes, sum(_least_cycles(simplify(part)) for part in passes))
+
+
+def prefers_interleaving(problem: Problem) -> bool:
+    """Whether small images are cheaper to pool or filter as the channels of one."""
+    if not separable.has_short_rows(problem) or count_images(problem) < tuning.FEWEST_INTERLEAVED_IMAGES:
+        return False
+    there, together, back = passes = interleave(problem, -1)
+    cycles = pad.transposing_cycles(there) + _least_cycles(simplify(together)) + pad.transposing_cycles(back)
+    return _takes_whole(together) and _repays_temporaries(problem, passes, cycles)
+
+
+def _repays_temporaries(problem: Problem, passes: list[Problem], cycles: float) -> bool:
+    nbytes = sum(spec.nbytes for spec in temporaries(passes))
+    handing_over = nbytes * tuning.HANDED_BYTE_CYCLES if cycles > 2 * tuning.CYCLES_PER_THREAD else 0
+    share = _with_starts(cycles + handing_over, len(passes) - 1) / _least_cycles(simplify(problem))
+    return share < tuning.MOST_REARRANGED_SHARE and nbytes <= tuning.MOST_REARRANGED_BYTES
 
 
 def prefers_unfolding(problem: Problem) -> bool:

@@ -35,7 +35,11 @@ def takes_whole(problem: Problem) -> bool:
 
 
 def has_short_rows(problem: Problem) -> bool:
-    return design(problem).has_short_rows
+    """Whether it takes the problem, and in rows so short that temporaries might pay."""
+    if declines(problem) or problem.w or problem.missing:
+        return False
+    chosen = design(problem)
+    return chosen.grid.x.axis.size * chosen.pixel_bytes <= tuning.SHORT_ROW_BYTES
 
 
 def cost(problem: Problem) -> float:

@@ -14,7 +14,7 @@ from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, skewed
 from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.tiling.boxes import Cut
 from convjit.counts import ceil_div, round_up
-from convjit.geometry import UNIT_AXIS, Axis
+from convjit.geometry import UNIT_AXIS, Axis, copies_input
 from convjit.problem import Problem
 
 
@@ -55,10 +55,6 @@ class Design(NamedTuple):
     @property
     def pixel_bytes(self) -> int:
         return self.grid.channels.axis.size * self.types.total.itemsize
-
-    @property
-    def has_short_rows(self) -> bool:
-        return self.grid.x.axis.size * self.pixel_bytes <= tuning.SHORT_ROW_BYTES
 
     @property
     def indent(self) -> int:
@@ -106,19 +102,10 @@ class Design(NamedTuple):
         row += lines * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / y.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
         rows = prod(each.axis.outputs for each in self.grid[:4])
-        return row * rows * self.strips + self.deep_start_cycles + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
-
-    @property
-    def deep_start_cycles(self) -> float:
-        """The fold along z starts anew on each row of a box, and on its padding."""
-        return self.is_deep * self.boxes * self.y.cut.halo * tuning.DEEP_ROW_CYCLES * (1 + self.grid.x.axis.is_padded)
-
-    @property
-    def _is_small_volume(self) -> bool:
-        """Whether it is better to thin the planes out first, in a pass that takes each of them as one row."""
-        saved = self.deep_start_cycles - tuning.PASS_CYCLES[0]
-        is_small = self.has_short_rows and prod(each.axis.size for each in self.grid) <= tuning.SMALL_VOLUME_CELLS
-        return is_small and self.z.cut.cell_stride > 1 and saved > self.cycles * tuning.MOST_DEEP_START_SHARE
+        # The fold along z starts anew on each row of a box, and on its fill values.
+        has_fill = self.grid.x.axis.is_padded and not copies_input(self.grid.x.axis)
+        starts = self.is_deep * self.boxes * y.halo * tuning.DEEP_ROW_CYCLES * (1 + has_fill)
+        return row * rows * self.strips + starts + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
 
     @property
     def is_efficient(self) -> bool:
@@ -127,8 +114,6 @@ class Design(NamedTuple):
         if not (self.is_deep or self.grid.y.reduces) and x.outputs > 1 and x.stride**2 < x.span:
             return True  # a pool over blocks would have to hold just as long a row
         if self.rows_held * self.pitch + self.first.cut.halo * WORD > tuning.MOST_FOLD_BOX_BYTES:
-            return False
-        if self._is_small_volume:
             return False
         if self.cycles <= tuning.LEAST_SPLIT_CYCLES:
             return True
