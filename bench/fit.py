@@ -1,10 +1,11 @@
 """Fits the last section of convjit/backend/cpu/tuning.py to timings: `NUMBA_NUM_THREADS=1 python -m bench.fit`.
 
-Each cost is linear in those constants, so this is least squares on relative errors.
+Once a kernel has chosen its design, its cost is linear in those constants. So this is least squares on relative errors.
 """
 
 import time
 from collections.abc import Sequence
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -27,11 +28,20 @@ def constants() -> dict[str, float]:
     return {name: getattr(tuning, name) for name in names[names.index("BOX_CYCLES") :]}
 
 
+class _Counts(np.ndarray):
+    """How often each constant counts in a cost. Costs compare as they do with the present constants."""
+
+    present = np.array([*constants().values()])
+
+    def __lt__(self, other: Any) -> Any:
+        return float(self @ self.present) < float(other @ self.present)
+
+
 def counts(timings: Sequence[tuple[choice.Layer, dict[str, float]]]) -> tuple[np.ndarray, np.ndarray]:
     """For each timing: how often each constant counts, then what all kernels pay alike; and the cycles."""
     kernels, names, rows, cycles = {kernel.name: kernel for kernel in cpu.KERNELS}, [*constants()], [], []
     # With a unit vector for each constant, one call of a cost gives all its counts.
-    with patch.multiple(tuning, **dict(zip(names, np.eye(len(names)), strict=True))):
+    with patch.multiple(tuning, **dict(zip(names, np.eye(len(names)).view(_Counts), strict=True))):
         for layer, seconds in timings:
             problem, nbytes = layer.problem(), layer.row.nbytes
             for name in (name for name in seconds if name in _FITTED):

@@ -12,7 +12,7 @@ from convjit.backend.cpu.microkernels.slide import Section, Slide, SlideTile, Te
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
-from convjit.backend.cpu.runtime.memory import List, Tables, get
+from convjit.backend.cpu.runtime.memory import List, Tables, get, quotient
 from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, place
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_across_groups, fitting_lanes
@@ -28,7 +28,7 @@ from convjit.problem.dtypes import is_bfloat16
 
 
 class _Ahead(NamedTuple):
-    """Where a tile finds the cells of the next row to prefetch, in bytes."""
+    """Where a tile finds the cells to prefetch, further along its row, in bytes."""
 
     entry: int = 0  # from the tile's first to one in the last row of its window
     inputs: int = 0  # from the cell that is listed there
@@ -73,17 +73,23 @@ def declines(problem: Problem) -> str | None:
     return "it needs a whole kernel of weights" if problem.factors else groups_fit_vectors(problem)
 
 
-def _short_tile(problem: Problem) -> int:
-    """Windows that lie apart share few loads, but a lone sum would wait for each of its additions."""
+def _short_tiles(problem: Problem) -> tuple[int, ...]:
+    """Those to choose from. A tile's code depends on its stride, so long strides take one output at a time."""
     x = Cut.along(problem.axes[2])
-    repays = (
-        x.cell_stride <= min(2 * x.window - 1, tuning.LONGEST_COMPILED_STRIDE) and x.units >= tuning.SHORT_POSITIONS
-    )
-    return 1 if x.is_sparse and not repays else tuning.SHORT_POSITIONS
+    if problem.w is None or (x.cell_stride == 1 and problem.taps <= tuning.FEW_TAPS):
+        return tuning.SHORT_POSITIONS[:1]
+    shares_loads = x.cell_stride <= min(2 * x.window - 1, tuning.LONGEST_COMPILED_STRIDE) and x.outputs > 1
+    return (*tuning.SHORT_POSITIONS, 1) if shares_loads or not x.is_sparse else (1,)
+
+
+def _has_many_taps(problem: Problem) -> bool:
+    """For each cell of a plane. A window's depth does not count, since a copy's halo grows with it."""
+    _, y, x = map(Cut.along, problem.axes)
+    return y.window * x.window > tuning.MANY_TAPS * y.cell_stride * x.cell_stride
 
 
 def _staging(problem: Problem) -> Staging:
-    copies = problem.taps > tuning.MANY_TAPS and not Cut.along(problem.axes[2]).is_sparse
+    copies = _has_many_taps(problem) and not Cut.along(problem.axes[2]).is_sparse
     as_it_is = Staging(planar=False, dtype=problem.x.dtype, always_copy=copies)
     widens = is_bfloat16(problem.x.dtype) and as_it_is.reads_in_place(problem)  # which costs less than a copy
     return as_it_is if widens else as_it_is._replace(dtype=problem.sum_dtype)
@@ -97,31 +103,45 @@ def _finishes(problem: Problem) -> bool:
 
 
 def cost(problem: Problem) -> float:
+    return min(_cycles(problem, short) for short in _short_tiles(problem))
+
+
+def _cycles(problem: Problem, short: int) -> float:
     width, staging = fitting_lanes(problem.y.shape[4], problem.sum_dtype), _staging(problem)
     blocks = blocks_across_groups(problem, width)
-    tiling = _tiling(problem, staging, blocks, 0)
-    x, rows = tiling.cuts.x, problem.pixels / problem.axes[2].outputs
-    positions = rows * x.subgrids * x.units * x.unit
-    tiles = rows * x.subgrids * x.strips * ceil_div(ceil_div(x.units, x.strips), 2 if x.unit > 1 else 1)
-    pieces = len(split_taps(x.window, x.cell_stride if x.unit > 1 else 1, tuning.MOST_DEPTHWISE_TAPS))
-    terms, taps = problem.taps / x.window * pieces * problem.group_inputs, problem.taps * problem.group_inputs
+    tiling = _tiling(problem, staging, blocks, short, 0)
+    (z, y, x), in_place = tiling.cuts, staging.reads_in_place(problem)
+    rows = problem.pixels / x.outputs * x.subgrids
+    positions = rows * x.units * short
+    long_tiles, short_tiles = divmod(ceil_div(x.units, x.strips), 2) if short > 1 else (x.units / x.strips, 0)
+    tiles = rows * x.strips * (long_tiles + short_tiles)
+    pieces = len(split_taps(x.window, x.cell_stride if short > 1 else 1, tuning.MOST_DEPTHWISE_TAPS))
     per_tap = tuning.DEPTHWISE_TAP_CYCLES if problem.group_outputs == 1 else tuning.GROUPED_TAP_CYCLES
-    per_position = taps * (per_tap if x.unit > 1 else tuning.SPARSE_TAP_CYCLES) + tuning.DEPTHWISE_SUM_CYCLES
-    per_position += terms * (
-        tuning.DEPTHWISE_LOAD_CYCLES if staging.reads_in_place(problem) else tuning.COPIED_LOAD_CYCLES
+    # A short tile waits for its few sums.
+    slots = positions + rows * x.strips * short_tiles * max(tuning.SUMS_TO_HIDE_LATENCY - short, 0)
+    products = slots * x.window * (per_tap if short > 1 else tuning.SPARSE_TAP_CYCLES)
+    per_load = tuning.DEPTHWISE_LOAD_CYCLES if in_place else tuning.COPIED_LOAD_CYCLES
+    if in_place and problem.x.strides[3] % (width * staging.dtype.itemsize):
+        per_load = per_load + tuning.STRADDLING_LOAD_CYCLES
+    loads = positions * pieces + tiles * (x.window - pieces)
+    per_kernel_row = problem.group_inputs * (
+        products + loads * per_load + tiles * pieces * tuning.DEPTHWISE_TERM_CYCLES
     )
+    if z.window * y.window * x.halo * tiling.inputs_per_job * staging.dtype.itemsize > L1_ROOM:
+        per_kernel_row += loads * tuning.SPILLED_LOAD_CYCLES
+    per_block = z.window * y.window * per_kernel_row + positions * tuning.DEPTHWISE_SUM_CYCLES
     return (
-        len(blocks) * (positions * per_position + tiles * terms * tuning.DEPTHWISE_TERM_CYCLES)
+        len(blocks) * per_block
         + tiles * len(tiling.bands) * tuning.SLIDE_CYCLES
         + forward_cycles(problem, staging, tiling, 0, _finishes(problem))
         + packing_cycles(problem, problem.taps)
     )
 
 
-def _tiling(problem: Problem, staging: Staging, blocks: list[Block], cycles: float) -> Tiling:
-    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, _short_tile(problem)), strict=True)]
+def _tiling(problem: Problem, staging: Staging, blocks: list[Block], short: int, cycles: float) -> Tiling:
+    cuts = [Cut.along(axis, unit) for axis, unit in zip(problem.axes, (1, 1, short), strict=True)]
     in_place, x = staging.reads_in_place(problem), problem.x
-    if problem.taps > tuning.MANY_TAPS and not in_place:
+    if _has_many_taps(problem) and not in_place:
         band_blocks = 1
     elif abs(x.strides[4]) > abs(x.strides[3]):  # planes, taken few at a time unless they are small
         band_blocks = ceil_div(L1_ROOM, prod(x.shape[1:4]) * VECTOR_BYTES)
@@ -139,30 +159,33 @@ def _tiling(problem: Problem, staging: Staging, blocks: list[Block], cycles: flo
         cuts,
         pixels,
         tuning.MOST_HALO_ROOMS * room / cell_bytes,
-        widest=max(pixels / rows, tuning.LEAST_TILES_ACROSS * tuning.SHORT_POSITIONS),
+        widest=max(pixels / rows, tuning.LEAST_TILES_ACROSS * tuning.SHORT_POSITIONS[0]),
     )
     pixels = limit_by_halos(fitted, pixels, room / cell_bytes)
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, bands)
 
 
 def _plan_ahead(problem: Problem, cuts: Cuts) -> _Ahead:
-    z, y, x = cuts
-    if not is_distant(problem) or y.outputs == 1 or y.cell_stride > 1 or x.cell_stride > 1:
+    """The processor fetches wide pixels well enough from the last-level cache, but not narrow ones."""
+    (z, y, x), is_narrow = cuts, abs(problem.x.strides[3]) <= VECTOR_BYTES
+    is_far = is_distant(problem, tuning.NARROW_CACHED_BYTES if is_narrow else tuning.DISTANT_BYTES)
+    if not is_far or y.cell_stride > 1 or x.cell_stride > 1:
         return _Ahead()
+    x_pitch, y_pitch = problem.x.strides[3] * x.spacing, problem.y.strides[3] * x.subgrids
+    cells = max(tuning.DEPTHWISE_BYTES_AHEAD // max(abs(x_pitch), 1), 2 * x.unit)
     # The first cells of a row may be padding, whose addresses say nothing.
-    (*_, x_row, x_pitch, _), (*_, y_row, y_pitch, _) = problem.x.strides, problem.y.strides
     entry = cuts.entry(z.window - 1, y.window - 1, x.window - 1)
-    return _Ahead(entry, x_row * y.spacing, x_pitch * x.spacing, y_row * y.subgrids, y_pitch * x.subgrids)
+    return _Ahead(entry, cells * x_pitch, x_pitch, cells * y_pitch, y_pitch)
 
 
 def plan(problem: Problem) -> Pass:
-    dtype, tables, cycles, staging = problem.sum_dtype, Tables(), cost(problem), _staging(problem)
+    dtype, tables, staging = problem.sum_dtype, Tables(), _staging(problem)
+    cycles, short = min((_cycles(problem, short), short) for short in _short_tiles(problem))
     width, size = fitting_lanes(problem.y.shape[4], problem.sum_dtype), dtype.itemsize
     blocks, layout = blocks_across_groups(problem, width), Format.of(problem, width, order=(3, 0, 1, 2))
-    tiling = _tiling(problem, staging, blocks, cycles)
+    tiling = _tiling(problem, staging, blocks, short, cycles)
     z, y, x = tiling.cuts
     z_pitch, y_pitch, x_pitch, input_pitch = layout.strides
-    short = x.unit
     long, stride = (1, 1) if short == 1 else (2 * short, x.cell_stride)
     pieces = split_taps(x.window, stride, tuning.MOST_DEPTHWISE_TAPS)
     window = product(range(problem.group_inputs), range(z.window), range(y.window), pieces)
@@ -213,19 +236,25 @@ def _core_routine() -> Compute:
         bias, slopes = context.shared + channel if plan.adds_bias else 0, plan.slopes + channel
         for number in range(count):
             box = item(Box, boxes, number)
+            left = box.x.length - quotient(box.x.length, plan.long) * plan.long
+            in_long_tiles = box.x.length - (left if left <= plan.short else 0)
             for z in range(box.z.length):
                 for y in range(box.y.length):
-                    for x in range(0, box.x.length, plan.long):
-                        slide = plan.slide_long if box.x.length - x > plan.short else plan.slide_short
+                    x = 0
+                    while x < box.x.length:
+                        slide, stop = (
+                            (plan.slide_long, in_long_tiles) if x < in_long_tiles else (plan.slide_short, box.x.length)
+                        )
                         entry = box.sources + z * entries.z + y * entries.y + x * entries.x
                         target = box.target + z * box.strides.z + y * box.strides.y + x * box.strides.x
                         slide(
-                            plan.edges.address, plan.edges.length, entry, weights, plan.block_bytes,
-                            target, box.strides.x, 0, box.x.length - x, band.channels.outputs * plan.item_size,
+                            plan.edges.address, plan.edges.length, entry, entries.x, weights, plan.block_bytes,
+                            target, box.strides.x, 0, stop - x, band.channels.outputs * plan.item_size,
                             get(entry + ahead.entry, 0) + ahead.inputs if ahead.inputs else 0, ahead.input_pitch,
                             target + ahead.results, ahead.result_pitch,
                             bias, slopes,
                         )  # fmt: skip
+                        x = stop
 
     return depthwise
 

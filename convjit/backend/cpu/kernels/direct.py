@@ -31,7 +31,7 @@ from convjit.backend.cpu.runtime.memory import List, Tables, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.runtime.threads import useful_threads
-from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
+from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups, without_overlaps
 from convjit.backend.cpu.tiling.boxes import Box, Cut
 from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, is_distant, limit_by_halos, plan_jobs
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels, outputs_off_padding
@@ -39,7 +39,7 @@ from convjit.backend.cpu.transfer.bundles import plan_bundling
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.backend.cpu.tuning import L2_ROOM
-from convjit.counts import ceil_div, round_up
+from convjit.counts import ceil_div, covered, round_up
 from convjit.geometry import Axis
 from convjit.problem import Direction, Problem, Reduction
 from convjit.problem.activations import activation_name
@@ -75,8 +75,10 @@ def staging_for(problem: Problem, dot: Dot | None = None) -> Staging:
     dot = dot or Dot.plain(problem.sum_dtype)
     merges = problem.groups == 1 and problem.group_inputs < tuning.SHORT_RUN * dot.bundle and problem.axes[2].kernel > 1
     is_ragged = problem.group_inputs % dot.bundle > 0  # only a copy has room for the rest of its last bundle
-    merges &= is_ragged or all(a.stride <= a.kernel for a in problem.axes)  # or it copies cells that nobody reads
-    return Staging(planar=False, dtype=dot.staged, always_copy=merges or is_ragged, dense=merges)
+    apart = Staging(planar=False, dtype=dot.staged, always_copy=is_ragged)
+    # A copy has cells that nobody reads where windows lie apart.
+    merges &= not apart.reads_in_place(problem) or all(a.stride <= a.kernel for a in problem.axes)
+    return apart._replace(always_copy=True, dense=True) if merges else apart
 
 
 def merged_taps(problem: Problem, staging: Staging) -> int:
@@ -93,18 +95,44 @@ def plan_weights(
     return plan_bundling(problem, blocks, width, dot.packed, merged_taps(problem, staging), tables)
 
 
-def _choose_tile(problem: Problem) -> tuple[ProductTile, Staging]:
-    dot = Dot.of(problem)
-    staging, is_padded = staging_for(problem, dot), any(a.kernel > 1 and a.mode == "zeros" for a in problem.axes)
-    marks_zeros = is_padded and staging.dtype == problem.x.dtype and not (staging.always_copy or dot.shifts)
-    return ProductTile.for_outputs(dot, problem.group_outputs), staging._replace(marks_zeros=marks_zeros)
+def _choose_tile(problem: Problem) -> ProductTile:
+    """Many weights for a few pixels make two blocks at least, so that threads can share out the packing."""
+    dot, outputs = Dot.of(problem), problem.group_outputs
+    tile = ProductTile.for_outputs(dot, outputs)
+    is_mostly_packing = not problem.reuses_weights and problem.pixels <= tuning.MOST_UNPACKED_PIXELS
+    is_heavy = problem.taps * problem.group_inputs * outputs >= tuning.LEAST_HALVED_WEIGHTS
+    halves = is_mostly_packing and is_heavy and problem.y.shape[4] <= tile.width
+    return ProductTile.for_outputs(dot, ceil_div(outputs, 2)) if halves else tile
+
+
+def _stagings(problem: Problem, dot: Dot) -> list[Staging]:
+    """Those to choose from. Longer runs may not repay a copy, or one that cuts a dilated row into sub-grids."""
+    stagings = [staging_for(problem, dot)]
+    if stagings[0].dense and dot.bundle == 1:
+        stagings.append(Staging(planar=False, dtype=dot.staged))
+    return [each._replace(marks_zeros=_marks_zeros(problem, dot, each)) for each in stagings]
+
+
+def _marks_zeros(problem: Problem, dot: Dot, staging: Staging) -> bool:
+    """A dense copy can skip only whole rows of a window, which repays the search for them in a volume."""
+    if staging.dtype != problem.x.dtype or dot.shifts or (staging.always_copy and dot.bundle > 1):
+        return False
+    if staging.dense:
+        return problem.axes[0].kernel > 1 and all(axis.mode == "zeros" for axis in problem.axes)
+    return any(axis.kernel > 1 and axis.mode == "zeros" for axis in problem.axes)
+
+
+def _skipping_axes(problem: Problem, staging: Staging) -> list[Axis]:
+    """As tiles see them: zero padding that lies within a run is multiplied like any other."""
+    z, y, x = problem.axes
+    return [z, y, x._replace(mode="constant") if staging.dense else x]
 
 
 def _share_multiplied(problem: Problem, tile: ProductTile, staging: Staging) -> float:
     """Of all the taps of all the tiles, which skip those that lie on zero padding where that pays."""
     if not staging.marks_zeros:
         return 1
-    share = prod(map(_share_off_padding, problem.axes))
+    share = prod(map(_share_off_padding, _skipping_axes(problem, staging)))
     tiles = min(ceil_div(problem.pixels, tile.rows), tuning.DIRECT_TILES_PER_JOB)
     return min(share + tuning.UNSKIPPED_TILES / tiles, 1)
 
@@ -130,11 +158,15 @@ def _cuts(problem: Problem, staging: Staging) -> list[Cut]:
 
 def _tiling(problem: Problem, tile: ProductTile, staging: Staging, blocks: Sequence[Block], cycles: float) -> Tiling:
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.rows, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.rows
-    return tile_pixels(problem, staging, blocks, _cuts(problem, staging), most, least, cycles)
+    return tile_pixels(problem, staging, without_overlaps(blocks), _cuts(problem, staging), most, least, cycles)
 
 
 def cost(problem: Problem) -> float:
-    tile, staging = _choose_tile(problem)
+    tile = _choose_tile(problem)
+    return min(_cycles(problem, tile, staging) for staging in _stagings(problem, tile.dot))
+
+
+def _cycles(problem: Problem, tile: ProductTile, staging: Staging) -> float:
     blocks, pixels = blocks_in_groups(problem, tile.width), round_up(problem.pixels, tile.tail.rows)
     tiling, merged = _tiling(problem, tile, staging, blocks, 0), merged_taps(problem, staging)
     runs, bundles = problem.taps // merged, ceil_div(merged * problem.group_inputs, tile.dot.bundle)
@@ -150,7 +182,8 @@ def cost(problem: Problem) -> float:
 
 
 def plan(problem: Problem) -> Pass:
-    (tile, staging), tables, cycles = _choose_tile(problem), Tables(), cost(problem)
+    tile, tables = _choose_tile(problem), Tables()
+    cycles, staging = min((_cycles(problem, tile, staging), staging) for staging in _stagings(problem, tile.dot))
     blocks = blocks_in_groups(problem, tile.width)
     tiling = _tiling(problem, tile, staging, blocks, cycles)
     finishes = can_finish(problem, converts=tile.dot.bundle > 1)
@@ -189,17 +222,24 @@ def tile_pixels(
         pixels = max(pixels, tuning.COPIED_BOX_PIXELS) if tall else pixels
         fitted = fit_box(cuts, pixels, cells, widest=tuning.COPIED_BOX_WIDTH if tall else pixels)
     pixels = limit_by_halos(fitted, pixels, cells)
-    threads = useful_threads(cycles)
-    # Where weights outweigh pixels, threads share out the weights, so that each packs and keeps its own.
-    if problem.taps * problem.y.shape[4] > problem.pixels * problem.groups and len(blocks) % threads == 0:
+    if _shares_out_weights(problem, len(blocks), threads := useful_threads(cycles)):
         bands = max(bands, threads)
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, least_pixels, bands)
 
 
-def _streams(problem: Problem, staging: Staging) -> tuple[bool, bool]:
+def _shares_out_weights(problem: Problem, blocks: int, threads: int) -> bool:
+    """Where weights outweigh pixels, each thread packs and keeps its own, unless the shares would be too uneven."""
+    packing, pixels = 0 if problem.reuses_weights else tuning.PACKING_PIXELS, problem.pixels
+    is_even_enough = covered(blocks, threads) * (packing + pixels) <= packing * threads + pixels
+    return problem.taps * problem.y.shape[4] > pixels * problem.groups and is_even_enough and blocks >= threads
+
+
+def _streams(problem: Problem, staging: Staging, tile: ProductTile) -> tuple[bool, bool]:
     """Whether the input, and the result, come from so far that a shallow sum would wait for them."""
     is_pointwise = problem.taps == 1 and staging.reads_in_place(problem) and abs(problem.x.strides[3]) >= LINE
-    return (is_pointwise, problem.y.strides[4] == problem.y.dtype.itemsize) if is_distant(problem) else (False, False)
+    is_masked = problem.group_outputs < tile.width  # the processor does not fetch ahead of such stores
+    is_far = is_distant(problem, tuning.NARROW_CACHED_BYTES if is_masked else tuning.DISTANT_BYTES)
+    return is_pointwise and is_distant(problem), is_far and problem.y.strides[4] == problem.y.dtype.itemsize
 
 
 def plan_direct(
@@ -223,8 +263,8 @@ def plan_direct(
     has_odd_runs = is_float(tile.dtype) and runs[0].length % tile.dot.bundle > 0
     return Direct(
         multiply=product_routine(tile, staging.marks_zeros, activation, types, has_odd_runs),
-        panels=plan_panels(tile, [(0, runs)], tables, fetches=_streams(problem, staging)),
-        pixels=PixelList.of(tiling, tile.rows, tables, problem.axes if skips else ()),
+        panels=plan_panels(tile, [(0, runs)], tables, fetches=_streams(problem, staging, tile)),
+        pixels=PixelList.of(tiling, tile.rows, tables, _skipping_axes(problem, staging) if skips else ()),
         skips=skips,
         input_size=staging.dtype.itemsize,
         blocks=tables.list(blocks).address,

@@ -9,6 +9,7 @@ from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import List, Tables, quotient
 from convjit.backend.cpu.runtime.records import NO_ROUTINE, WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step
+from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band
 from convjit.backend.cpu.tiling.boxes import Box, Cuts, expect_rows, find_box
 from convjit.backend.cpu.tiling.jobs import Tiling
@@ -36,6 +37,7 @@ class _Forward(NamedTuple):
     boxes: int
     stacks: int
     bands: List
+    by_stack: bool  # the order of the jobs; otherwise by band
     stage: Stage
     source: Source
     core: Core
@@ -78,6 +80,7 @@ def plan_forward(
         boxes=tiling.boxes,
         stacks=tiling.stacks,
         bands=tables.list(tiling.bands),
+        by_stack=staging.planar and abs(problem.y.strides[4]) < abs(problem.y.strides[3]),  # bands share cache lines
         stage=stage_routine(problem, staging),
         source=source,
         core=core,
@@ -92,15 +95,21 @@ def plan_forward(
         sums=tables.scratch(boxes * finish.sums.image if finish.least_columns else 0),
     )
     jobs = Step(_job_routine(staging.planar), tables.add(plan), tiling.stacks * len(tiling.bands))
-    return Pass(tables, [jobs], cycles, packing)
+    shares = min(len(tiling.bands), packing.steps[-1].jobs if packing.steps else 1)
+    return Pass(tables, [jobs], cycles, packing._replace(is_read_whole=shares < useful_threads(cycles)))
 
 
 @routine
 def _job_routine(planar: bool) -> Job:
     def forward_job(plan: _Forward, context: Context, job: int) -> None:
         source, finish, scratch = plan.source, plan.finish, context.scratch
-        band_number, boxes = quotient(job, plan.stacks), scratch + plan.box_list
-        stack, band = job - band_number * plan.stacks, item(Band, plan.bands.address, band_number)
+        if plan.by_stack:
+            stack = quotient(job, plan.bands.length)
+            band_number = job - stack * plan.bands.length
+        else:
+            band_number = quotient(job, plan.stacks)
+            stack = job - band_number * plan.stacks
+        band, boxes = item(Band, plan.bands.address, band_number), scratch + plan.box_list
         channels, count = band.channels, 0
         for number in range(quotient(stack * plan.boxes, plan.stacks), quotient((stack + 1) * plan.boxes, plan.stacks)):
             box = item(Box, boxes, count)

@@ -3,6 +3,7 @@
 Weights whose inputs are adjacent need no packing, so it also suits a few pixels, as in a classifier's last layer.
 """
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -108,16 +109,28 @@ def _cycles(problem: Problem) -> float:
         per_run += loads * tuning.INNER_PART_CYCLES
     if loads * runs * run_bytes > tuning.L1_ROOM:
         per_run += loads * vectors * tuning.INNER_SPILLED_CYCLES
+    if staging.reads_in_place(problem) and problem.x.strides[3] % VECTOR_BYTES:
+        per_run += tile.pixels * vectors * tuning.INNER_STRADDLING_CYCLES
+    if not packs and run_bytes % VECTOR_BYTES:
+        per_run += tile.outputs * vectors * tuning.INNER_STRADDLING_CYCLES
     if tile.outputs * runs * run_bytes > tuning.L2_ROOM // 2:
         per_run += loads * vectors * tuning.INNER_CROWDED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
     nbytes = weight_bytes(problem)
-    packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES if packs and not problem.reuses_weights else 0
+    packing = (
+        nbytes * tuning.INNER_PACKED_BYTE_CYCLES + problem.taps * problem.y.shape[4] * tuning.INNER_PACKED_TAP_CYCLES
+    )
+    # A tile takes its inputs faster than they arrive from beyond the cache.
+    cells = min(prod(problem.x.shape[:4]), problem.pixels * problem.taps) * staging.reads_in_place(problem)
+    distant = max(nbytes - tuning.L2_ROOM, 0) + max(
+        cells * problem.x.shape[4] * problem.x.dtype.itemsize - tuning.L2_ROOM, 0
+    )
     return (
         len(blocks) * ceil_div(problem.pixels, tile.pixels) * per_tile
         + forward_cycles(problem, staging, tiling, 0, False)
         + nbytes * tuning.INNER_WEIGHT_BYTE_CYCLES
-        + packing
+        + distant * tuning.INNER_DISTANT_BYTE_CYCLES
+        + (packs and not problem.reuses_weights) * packing
     )
 
 

@@ -101,9 +101,10 @@ def set_ending(ending: Record, plan: Finishing, context: Context, block: Block, 
     ending.bias, ending.slopes = context.shared + channel if plan.has_bias else 0, plan.slopes + channel
     ending.has_residual = plan.has_residual
     ending.to_residual = locate(context, plan.residual) - locate(context, plan.result)
-    # A last block that steps back must not finish any channel again, since the residual may be the result.
+    # A last block that steps back must not finish any channel again, since the residual may be the result,
+    # or the channel another band's.
     ending.first_lane = written - block.first_output
-    ending.stop_lane = block.outputs if plan.finishes and (ending.first_lane or block.outputs < plan.width) else 0
+    ending.stop_lane = block.outputs if ending.first_lane or (plan.finishes and block.outputs < plan.width) else 0
 
 
 def end_sums(

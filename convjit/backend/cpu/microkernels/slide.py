@@ -48,7 +48,7 @@ class Slide(Protocol):
     """
 
     def __call__(
-        self, edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
+        self, edges: int, blocks: int, entries: int, entry_pitch: int, weights: int, weights_pitch: int,
         target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
         inputs: int, input_pitch: int, results: int, result_pitch: int, bias: int, slopes: int,
     ) -> None: ...  # fmt: skip
@@ -128,6 +128,7 @@ def slide_routine(tile: SlideTile) -> Slide:
     vector_bytes = tile.width * tile.dtype.itemsize
     tile_bytes = tile.vectors * vector_bytes * (tile.positions if tile.along_row else 1)
     has_narrow, (input_bytes, result_bytes) = narrow != tile, tile.prefetch
+    rows = 1 if tile.along_row else tile.positions
     is_grouped, (group_inputs, group_outputs) = bool(tile.group), tile.group or (1, 1)
     cell_shift, target_shift = (
         int(log2(tile.dtype.itemsize / (dtype or tile.dtype).itemsize))
@@ -136,14 +137,14 @@ def slide_routine(tile: SlideTile) -> Slide:
 
     @unrolled
     def prefetch_rows(inputs: Value, input_pitch: Value, results: Value, result_pitch: Value) -> None:
-        for row in range(1 if tile.along_row else tile.positions):
+        for row in range(rows):
             for line in range(0, input_bytes, LINE):
                 prefetch(inputs + input_pitch * row + line)
             for line in range(0, result_bytes, LINE):
                 prefetch(results + result_pitch * row + line + 2 * result_bytes, to_write=True)
 
     def slide(
-        edges: int, blocks: int, entries: int, weights: int, weights_pitch: int,
+        edges: int, blocks: int, entries: int, entry_pitch: int, weights: int, weights_pitch: int,
         target: int, position_pitch: int, output_pitch: int, count: int, lane_bytes: int,
         inputs: int, input_pitch: int, results: int, result_pitch: int, bias: int, slopes: int,
     ) -> None:  # fmt: skip
@@ -151,25 +152,29 @@ def slide_routine(tile: SlideTile) -> Slide:
         stop = lane_bytes
         if has_narrow:
             stop = lane_bytes - tile_bytes // 2 if lane_bytes >= tile_bytes else 0
-        first = 0
-        while first < stop:
-            offset = max(min(first, lane_bytes - tile_bytes), 0)
-            start = offset * group_inputs // group_outputs >> cell_shift
-            if result_pitch or not is_grouped:
-                prefetch_rows(inputs, input_pitch, results, result_pitch)
-            inputs, results = inputs + input_bytes, results + result_bytes
-            whole_tile(
-                edges, blocks, entries, start, weights, target + (offset >> target_shift), position_pitch, output_pitch,
-                count, lane_bytes, bias + offset if bias else 0, slopes + offset,
-            )  # fmt: skip
-            first, weights = first + tile_bytes, weights + weights_pitch
-        while has_narrow and first < lane_bytes:
-            offset = max(min(first, lane_bytes - vector_bytes), 0)
-            narrow_tile(
-                edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count,
-                lane_bytes, 0, 0,
-            )  # fmt: skip
-            first += vector_bytes
+        while count > 0:
+            first = number = 0
+            while first < stop:
+                offset = max(min(first, lane_bytes - tile_bytes), 0)
+                start = offset * group_inputs // group_outputs >> cell_shift
+                if result_pitch or not is_grouped:
+                    prefetch_rows(
+                        inputs + number * input_bytes, input_pitch, results + number * result_bytes, result_pitch
+                    )
+                whole_tile(
+                    edges, blocks, entries, start, weights + number * weights_pitch, target + (offset >> target_shift),
+                    position_pitch, output_pitch, count, lane_bytes, bias + offset if bias else 0, slopes + offset,
+                )  # fmt: skip
+                first, number = first + tile_bytes, number + 1
+            while has_narrow and first < lane_bytes:
+                offset = max(min(first, lane_bytes - vector_bytes), 0)
+                narrow_tile(
+                    edges, blocks, entries, offset, weights, target + offset, position_pitch, output_pitch, count,
+                    lane_bytes, 0, 0,
+                )  # fmt: skip
+                first += vector_bytes
+            entries, target, count = entries + rows * entry_pitch, target + rows * position_pitch, count - rows
+            inputs, results = inputs + rows * input_pitch, results + rows * result_pitch
 
     return slide
 
@@ -180,6 +185,9 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
     vector_bytes = width * dtype.itemsize
     cells = list(product(range(positions), range(vectors), range(outputs)))
     tap_bytes = stride * dtype.itemsize * (width if group else outputs) * (width if along_row else 1)
+
+    def new_sums() -> dict:
+        return {cell: Register(constant(reduction.identity(dtype), dtype, width)) for cell in cells}
 
     def load_weight(weights: Value, tap: int, output: int) -> Value:
         address = weights + tap * tap_bytes + output * dtype.itemsize
@@ -212,9 +220,13 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
     ) -> None:
         for number, section in enumerate(tile.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
+                # A lone sum would wait for each tap, so the taps of a term are added up apart.
+                parts = new_sums() if len(cells) == 1 and section.taps > 1 else sums
                 add_term(
-                    sums, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2), channels
+                    parts, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2), channels
                 )
+                if parts is not sums:
+                    sums[cells[0]].value = join(reduction, sums[cells[0]].value, parts[cells[0]].value)
 
     def add_blocks(sums: dict, edges: Value, blocks: Value, *arguments: Any) -> None:
         totals = Totals([*sums.values()], tile.compensated)
@@ -231,7 +243,7 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
         target: Value, position_pitch: Value, output_pitch: Value, count: Value, lane_bytes: Value,
         bias: Value, slopes: Value,
     ) -> None:  # fmt: skip
-        sums = {cell: Register(constant(reduction.identity(dtype), dtype, width)) for cell in cells}
+        sums = new_sums()
         channels = lane_bytes // dtype.itemsize if tile.is_masked else None
         if tile.in_blocks:
             add_blocks(sums, edges, blocks, entries, start, weights, channels)

@@ -1,8 +1,10 @@
 """A sweep slides a window over a whole box, with pixels in the lanes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
@@ -40,7 +42,6 @@ class Sweep(NamedTuple):
 
     slide: Slide
     edges: List
-    rows: int
     z_entries: int
     y_entries: int
 
@@ -53,15 +54,17 @@ def _fastest_shape(outputs: int, taps: int, along_row: bool, most_rows: int) -> 
     for (positions, vectors), together in product(tiles, range(1, min(outputs, tuning.MOST_SWEEP_OUTPUTS) + 1)):
         sums, weights = positions * vectors * together, min(taps, positions) * together
         if sums + weights + 1 <= REGISTERS:
-            # Most loads straddle two cache lines, and count twice.
-            products, loads = sums * taps, 2 * (positions + taps - 1) * vectors + taps * together
-            slots: float = max(products, loads, tuning.SUMS_TO_HIDE_LATENCY * taps)
-            slots += (loads + tuning.TERM_INSTRUCTIONS) / tuning.INSTRUCTIONS_PER_SLOT
-            cycles = slots / tuning.MULTIPLY_ADDS_PER_CYCLE
-            shapes.append(
-                SweepTile(cycles / products * covered(outputs, together), positions, vectors, together, along_row)
-            )
+            cycles = _term_cycles(positions, vectors, together, taps) / (sums * taps) * covered(outputs, together)
+            shapes.append(SweepTile(cycles, positions, vectors, together, along_row))
     return min(shapes)
+
+
+def _term_cycles(positions: int, vectors: int, outputs: int, taps: int) -> float:
+    """Most loads straddle two cache lines, and count twice."""
+    products, loads = positions * vectors * outputs * taps, 2 * (positions + taps - 1) * vectors + taps * outputs
+    slots: float = max(products, loads, tuning.SUMS_TO_HIDE_LATENCY * taps)
+    slots += (loads + tuning.TERM_INSTRUCTIONS) / tuning.INSTRUCTIONS_PER_SLOT
+    return slots / tuning.MULTIPLY_ADDS_PER_CYCLE
 
 
 def _most_taps(stride: int) -> int:
@@ -84,6 +87,11 @@ def shape_for(problem: Problem) -> tuple[SweepTile, int]:
     y, (_, pieces) = problem.axes[1], _pieces(problem)
     most_rows = 1 if Cut.along(y).is_sparse else tuning.MOST_SWEEP_ROWS
     shape = _fastest_shape(problem.group_outputs, pieces[0][2], y == UNIT_AXIS, most_rows)
+    # The tile suits the longest pieces. Shorter ones share fewer loads.
+    lengths, tile = Counter(taps for *_, taps in pieces), (shape.positions, shape.vectors, shape.outputs)
+    cycles = sum(count * _term_cycles(*tile, taps) for taps, count in lengths.items())
+    products = prod(tile) * sum(lengths.elements())
+    shape = shape._replace(cycles=cycles / products * covered(problem.group_outputs, shape.outputs))
     return shape, problem.group_inputs * problem.axes[0].kernel * len(pieces)
 
 
@@ -119,7 +127,7 @@ def plan_sweep(
         along_row=shape.along_row,
     )
     tile, edges = plan_terms(tile, terms, tables)
-    return Sweep(slide_routine(tile), edges, shape.rows, z.cell_stride * y.halo * WORD, y.cell_stride * WORD)
+    return Sweep(slide_routine(tile), edges, z.cell_stride * y.halo * WORD, y.cell_stride * WORD)
 
 
 @helper
@@ -130,11 +138,9 @@ def run_sweep(
     """Channels count from the band's first."""
     inputs, results = box.next_input, box.result
     for z in range(box.z.length):
-        for y in range(0, rows, sweep.rows):
-            sweep.slide(
-                sweep.edges.address, sweep.edges.length,
-                entries + z * sweep.z_entries + y * sweep.y_entries, weights, 0,
-                target + z * z_pitch + y * y_pitch, y_pitch, box.strides.channel, rows - y, row_bytes,
-                inputs.address + z * inputs.z + y * inputs.y + first_input * inputs.channel, inputs.y,
-                results.address + z * results.z + y * results.y + first_output * results.channel, results.y, 0, 0,
-            )  # fmt: skip
+        sweep.slide(
+            sweep.edges.address, sweep.edges.length, entries + z * sweep.z_entries, sweep.y_entries, weights, 0,
+            target + z * z_pitch, y_pitch, box.strides.channel, rows, row_bytes,
+            inputs.address + z * inputs.z + first_input * inputs.channel, inputs.y,
+            results.address + z * results.z + first_output * results.channel, results.y, 0, 0,
+        )  # fmt: skip

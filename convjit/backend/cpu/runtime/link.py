@@ -28,6 +28,7 @@ class Packing(NamedTuple):
     steps: Sequence[Step] = ()
     nbytes: int = 0
     key: str | None = None  # if the weights stay the same from call to call; equal keys mean equal contents
+    is_read_whole: bool = False  # by each thread, rather than only the part that it would pack
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,10 @@ def _aligned(nbytes: int) -> np.ndarray:
 
 
 def _packs_privately(planned: Pass) -> bool:
-    """Packing a few weights again costs a thread less than waiting for them and fetching them from another core."""
-    most = min(tuning.PRIVATE_PACKING_BYTES, tuning.FREE_PACKING_BYTES + planned.cycles)
+    """Packing weights again can cost a thread less than waiting for them and fetching them from another core."""
+    most = tuning.PRIVATE_PACKING_BYTES
+    if not planned.packing.is_read_whole:
+        most = min(most, tuning.FREE_PACKING_BYTES + int(planned.cycles))
     return not planned.shared_bytes and planned.packing.nbytes <= most / threads.useful_threads(planned.cycles)
 
 

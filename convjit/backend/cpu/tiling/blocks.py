@@ -48,6 +48,13 @@ def blocks_across_groups(problem: Problem, width: int) -> list[Block]:
     return [Block(g * outputs, count * outputs, g * inputs, count * inputs) for g in starts(problem.groups, count)]
 
 
+def without_overlaps(blocks: Sequence[Block]) -> list[Block]:
+    """For the bands of a core that writes only the new outputs of a block that steps back."""
+    stops = [block.first_output + block.outputs for block in blocks]
+    spans = zip(blocks, pairwise([0, *stops]), strict=True)
+    return [Block(first, stop - first, block.first_input, block.inputs) for block, (first, stop) in spans]
+
+
 def bands_of(blocks: Sequence[Block], count: int) -> list[Band]:
     """About `count` bands. Blocks that overlap stay together, since two threads must not finish the same output."""
     free = [0, *(n for n, (a, b) in enumerate(pairwise(blocks), 1) if a.first_output + a.outputs == b.first_output)]

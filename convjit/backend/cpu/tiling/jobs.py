@@ -59,9 +59,9 @@ def limit_by_halos(cuts: Cuts, pixels: float, halo_cells: float) -> float:
     return min(pixels, boxes * prod(cut.extent for cut in cuts))
 
 
-def is_distant(problem: Problem) -> bool:
+def is_distant(problem: Problem, cached_bytes: int = tuning.DISTANT_BYTES) -> bool:
     """Whether a pass's cells come from beyond the caches, and so repay prefetching."""
-    return sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > tuning.DISTANT_BYTES
+    return sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > cached_bytes
 
 
 def streaming_jobs(cycles: float) -> int:

@@ -6,6 +6,7 @@ from math import prod
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES
 from convjit.backend.cpu.tiling.boxes import Cut
+from convjit.backend.cpu.tiling.jobs import is_distant
 from convjit.backend.cpu.transfer.finish import scratch_side, writes_in_place
 from convjit.backend.cpu.transfer.move import Side, find_pattern
 from convjit.backend.cpu.transfer.stage import Staging
@@ -31,6 +32,8 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
     # Cells that lie apart bring in more memory than is copied.
     gap = min(abs(source.strides[3] * x.spacing), abs(source.strides[4]) if channels > 1 else LINE)
     per_row += columns * channels * min(gap, LINE) * tuning.STAGED_BYTE_CYCLES
+    if is_distant(problem, tuning.DISTANT_BYTES // 2):  # no arithmetic hides the wait for memory
+        per_row += columns * channels * min(gap, LINE) * tuning.AWAITED_BYTE_CYCLES
     copy_bytes = z.mean_halo * y.mean_halo * columns * channels * staging.dtype.itemsize * len(staging.segments)
     if copy_bytes > tuning.L2_ROOM:
         per_row += columns * channels * staging.dtype.itemsize * tuning.SPILLED_BYTE_CYCLES
@@ -38,6 +41,7 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
         per_row += columns * ceil_div(channels * staging.dtype.itemsize, VECTOR_BYTES) * tuning.COPIED_VECTOR_CYCLES
     if staging.lends_rows:  # only boxes at the border are copied
         per_row *= 1 - prod(max(1 - 2 * a.is_padded / c.strips, 0) for a, c in zip(problem.axes, cuts, strict=True))
+        per_row += columns * channels * source.dtype.itemsize * tuning.LENT_BYTE_CYCLES
     return len(staging.segments) * (planes * (1 + 2 * bool(border)) * tuning.MOVE_CYCLES + rows * per_row)
 
 
@@ -52,7 +56,9 @@ def finish_cycles(problem: Problem, planar: bool, spare_outputs: int, x: Cut | N
         return dividing
     result = Side(y.dtype, (y.strides[3] * x.subgrids, y.strides[4]))
     per_row = move_cycles(result, sums, channels if bands == 1 else None, columns, channels)
-    return dividing + rows * (per_row + columns * channels * y.dtype.itemsize * tuning.FINISHED_BYTE_CYCLES)
+    is_crowded = channels > tuning.MOST_WAYS and y.strides[4] % tuning.CROWDED_PITCH == 0
+    per_byte = tuning.FINISHED_BYTE_CYCLES + is_crowded * tuning.CROWDED_RESULT_CYCLES
+    return dividing + rows * (per_row + columns * channels * y.dtype.itemsize * per_byte)
 
 
 def _mean_cycles(problem: Problem, channels: int) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing
-from convjit.backend.cpu.runtime.machine import LINE
+from convjit.backend.cpu.runtime.machine import LINE, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, clear
 from convjit.backend.cpu.runtime.records import item, record
 from convjit.backend.cpu.runtime.schedule import Context, Job, Place, Step, locate, place
@@ -107,7 +107,8 @@ def plan_transfer(
             merged.append(Dimension(length, packed_pitch, raw_pitch))
     merged.sort(key=lambda d: (d.packed_pitch == dtype.itemsize, d.raw_pitch == raw.dtype.itemsize, d.length))
     *looped, outer, middle, inner = [Dimension(1, 0, 0)] * (3 - len(merged)) + merged
-    if middle.raw_pitch != raw.dtype.itemsize and outer.length > 1 and outer.raw_pitch < middle.raw_pitch:
+    is_nearer = middle.raw_pitch != raw.dtype.itemsize and outer.length > 1 and outer.raw_pitch < middle.raw_pitch
+    if is_nearer or (not unpack and _has_few_taps(outer, middle, inner, raw.dtype)):
         outer, middle = middle, outer
     offsets = [
         Offsets(
@@ -122,6 +123,12 @@ def plan_transfer(
     )
     move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
     return Transfer(place(raw), unpack, move, outer, middle, inner, tables.list(offsets))
+
+
+def _has_few_taps(inputs: Dimension, taps: Dimension, outputs: Dimension, dtype: np.dtype) -> bool:
+    """Whether squares of inputs that lie a few taps apart are transposed faster than mostly empty ones of taps."""
+    is_interleaved = (inputs.raw_pitch, taps.raw_pitch) == (taps.length * dtype.itemsize, dtype.itemsize)
+    return is_interleaved and taps.length * tuning.EMPTY_SQUARE < lanes(dtype) <= inputs.length and outputs.length > 1
 
 
 def block_dimensions(w: View, block: Block, layout: Format, inputs: int, item_size: int) -> list[Dimension]:

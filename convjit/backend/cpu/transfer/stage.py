@@ -97,6 +97,7 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         plan_border(a, cut.spacing, cut.halo, tables) for a, cut in zip(problem.axes, tiling.cuts, strict=True)
     )
     move_inside, move_border, move_fill = movers
+    fill = np.tile(problem.fill, tiling.cuts.x.window if staging.dense and staging.marks_zeros else 1)
     y_gaps = Gaps() if readable else staging.gaps(tiling.cuts.y)
     return Source(
         start=place(x),
@@ -106,8 +107,8 @@ def plan_source(problem: Problem, staging: Staging, tiling: Tiling, tables: Tabl
         x=columns,
         z_gaps=staging.gaps(tiling.cuts.z),
         y_gaps=y_gaps,
-        fill=tables.keep(problem.fill),
-        fill_row=x.shape[4] * size,
+        fill=tables.keep(fill),
+        fill_row=fill.shape[1] * size,
         item_size=size,
         move_inside=move_inside,
         move_border=move_border,
@@ -129,29 +130,40 @@ def table_entries(planar: bool, tiling: Tiling) -> int:
 def stage_routine(problem: Problem, staging: Staging) -> Stage:
     if staging.planar:
         return _copy_rows_routine()
-    return _list_pixels_routine() if staging.reads_in_place(problem) else _copy_pixels_routine(staging.marks_zeros)
+    if staging.reads_in_place(problem):
+        return _list_pixels_routine()
+    return _copy_pixels_routine(staging.marks_zeros, staging.marks_zeros and not staging.dense)
 
 
 @helper
-def _mark_zeros(source: Source, box: Box) -> None:
+def _list_with_zeros(source: Source, box: Box, copy: int, marks_columns: bool) -> None:
     zero = record(Box, address(box)).zero = source.fill + ~ZERO * source.fill_row
     row_spacing = quotient(source.y.spacing, source.y_gaps.period)
     for z in range(box.z.cells):
         plane = look_up(source.z, box.z.position + z * source.z.spacing)
         for y in range(box.y.cells):
             row = min(plane, look_up(source.y, box.y.position + y * row_spacing))
-            for x in range(box.x.cells):
+            first = (z * source.y.halo + y) * source.x.halo
+            entries = box.sources + first * WORD
+            if row == ZERO and not marks_columns:
+                put_sequence(entries, box.x.cells, zero, 0)
+            else:
+                put_sequence(entries, box.x.cells, copy + first * source.copy.x, source.copy.x)
+            for x in range(box.x.cells if marks_columns else 0):
                 if min(row, look_up(source.x, box.x.position + x * source.x.spacing)) == ZERO:
-                    put(box.sources, (z * source.y.halo + y) * source.x.halo + x, zero)
+                    put(entries, x, zero)
 
 
 @routine
-def _copy_pixels_routine(marks_zeros: bool) -> Stage:
+def _copy_pixels_routine(marks_zeros: bool, marks_columns: bool) -> Stage:
+    """A run of a dense copy goes on through the cells that follow its first, so there only whole rows are marked."""
+
     def copy_pixels(source: Source, context: Context, box: Box, first_channel: int, channels: int, copy: int) -> None:
         source.gather(source, context, box, first_channel, channels, copy)
-        put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
         if marks_zeros:
-            _mark_zeros(source, box)
+            _list_with_zeros(source, box, copy, marks_columns)
+        else:
+            put_sequence(box.sources, box.z.cells * source.y.halo * source.x.halo, copy, source.copy.x)
 
     return copy_pixels
 

@@ -10,7 +10,7 @@ import numpy as np
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.forward import Compute, Core, plan_forward
 from convjit.backend.cpu.kernels.winograd.algebra import make_scheme
-from convjit.backend.cpu.kernels.winograd.design import cost, design_for, is_resident, tile_patches
+from convjit.backend.cpu.kernels.winograd.design import cost, design_for, is_resident, least_tiles, tile_patches
 from convjit.backend.cpu.kernels.winograd.repair import Repair, RepairBlock, plan_repair, repair_routine
 from convjit.backend.cpu.kernels.winograd.signs import RaiseToFloors, floor_routine
 from convjit.backend.cpu.kernels.winograd.transforms import (
@@ -105,8 +105,8 @@ def plan(size: int, problem: Problem) -> Pass:
     resident = is_resident(problem, packing.nbytes)
     room = L1_ROOM if resident else L2_ROOM
     tiles = room // (tile.rows * (input_pitch + product_pitch))
-    least_tiles = 1 if resident else tuning.STREAMED_TILES_PER_BATCH
-    batch = tile.rows * int(np.clip(tiles, least_tiles, tuning.MOST_TILES_PER_BATCH))
+    least = least_tiles(problem, packing.nbytes, tile.rows * input_pitch)
+    batch = tile.rows * int(np.clip(tiles, least, tuning.MOST_TILES_PER_BATCH))
     outputs, tiling = prod(scheme.patch), tile_patches(problem, tile, staging, scheme.patch, blocks, resident, cycles)
     patches = tiling.pixels_per_job // outputs
     if not resident:  # a few patches left over must not cost another pass over the weights

@@ -88,13 +88,12 @@ def cost(size: int, problem: Problem) -> float:
     nbytes = slots * inputs * len(blocks) * tile.width * tile.dot.packed.itemsize
     tiling = tile_patches(problem, tile, staging, patch, blocks, is_resident(problem, nbytes), 0)
     patches = round_up(problem.batch * prod(cut.subgrids * cut.units for cut in tiling.cuts), tile.rows)
-    streamed = (
-        0 if is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / _STREAMED / tile.rows
-    )
+    patch_bytes = slots * inputs * tile.dot.staged.itemsize
+    batch = tile.rows * least_tiles(problem, nbytes, tile.rows * patch_bytes)
+    streamed = 0 if is_resident(problem, nbytes) else patches * nbytes * tuning.STREAMED_WEIGHT_CYCLES / batch
     waiting = max(nbytes - tuning.CACHED_WEIGHT_BYTES, 0) * max(1 - patches / tuning.PATCHES_THAT_HIDE_WEIGHTS, 0)
     transforming = nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES + max(nbytes - L2_ROOM, 0) * tuning.SPILLED_WEIGHT_CYCLES
-    patch_bytes = slots * inputs * tile.dot.staged.itemsize
-    batch_bytes = patch_bytes * min(patches, tile.rows * (1 if is_resident(problem, nbytes) else _STREAMED))
+    batch_bytes = patch_bytes * min(patches, batch)
     transforms += patch_bytes * max(1 - L2_ROOM / batch_bytes, 0) * tuning.SPILLED_PATCH_CYCLES
     return (
         patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
@@ -108,6 +107,13 @@ def cost(size: int, problem: Problem) -> float:
 
 def is_resident(problem: Problem, packed_bytes: int) -> bool:
     return packed_bytes / problem.groups <= L2_ROOM
+
+
+def least_tiles(problem: Problem, packed_bytes: int, tile_bytes: int) -> int:
+    """In a batch. Weights that are streamed need reuse, but not from patches that outweigh them."""
+    if is_resident(problem, packed_bytes):
+        return 1
+    return min(ceil_div(packed_bytes // problem.groups, tuning.WEIGHTS_PER_BATCH * tile_bytes), _STREAMED)
 
 
 def tile_patches(

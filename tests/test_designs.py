@@ -1,0 +1,73 @@
+"""The choices that the CPU's layer kernels make within themselves: each is reached, and matches the reference."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels import depthwise, forward
+from convjit.backend.cpu.transfer import pack
+from tests.cases import Operand, layer
+from tests.checks import assert_matches_reference, check
+from tests.targets import Target
+
+LAYOUTS = "channels_last", "channels_first"
+
+
+def design_of(kernel, case):
+    """Check the case on the kernel, and return how it was staged and cut."""
+    with patch.object(forward, "plan_source", wraps=forward.plan_source) as plan_source:
+        check(Target("cpu", kernel), case)
+    _, staging, tiling, _ = plan_source.call_args.args
+    return staging, tiling
+
+
+def test_a_depthwise_tile_fits_its_row():
+    cases = [layer((5, 2 * outputs), (5, 5), 19, 1, 1, stride=2, padding=2) for outputs in (1, 8, 14, 27)]
+    assert {design_of("depthwise", case)[1].cuts.x.unit for case in cases} == {1, *tuning.SHORT_POSITIONS}
+
+
+def test_narrow_depthwise_pixels_are_prefetched(monkeypatch):
+    monkeypatch.setattr(tuning, "NARROW_CACHED_BYTES", 0)
+    with patch.object(depthwise, "_Ahead", wraps=depthwise._Ahead) as ahead:
+        check(Target("cpu", "depthwise"), layer((700,), (3,), 3, 1, 1, padding=1))
+    assert ahead.call_args.args
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_dense_copy_of_a_volume_skips_its_rows_of_padding(layout):
+    case = layer((5, 6, 21), (5, 5, 5), 1, 3, 16, layout=layout, padding=2, stride=(1, 2, 1))
+    staging, _ = design_of("direct", case)
+    assert (staging.dense, staging.marks_zeros) == (True, True)
+    arguments = case.arguments()
+    arguments["w"].flat[0] = np.inf  # which makes NaN of the padding
+    assert_matches_reference(Target("cpu", "direct").run(case.function, **arguments), case, arguments)
+
+
+def test_few_planes_are_copied_densely_under_windows_that_lie_apart():
+    staging, _ = design_of("direct", layer((20, 70), (3, 3), 1, 4, 16, layout="channels_first", stride=6))
+    assert staging.dense
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("outputs", [41, 114])
+def test_threads_share_out_many_weights_though_their_blocks_overlap(layout, outputs, monkeypatch):
+    monkeypatch.setattr("convjit.backend.cpu.kernels.direct.useful_threads", lambda cycles: 1 + (cycles > 0))
+    case = layer((6,), (3,), 1, 300, outputs, layout=layout, padding=1)
+    case.operands["bias"] = Operand((outputs,), "float32")
+    case.operands["residual"] = Operand((1, 6, outputs) if layout == LAYOUTS[0] else (1, outputs, 6), "float32")
+    bands = [band.channels.outputs for band in design_of("direct", case)[1].bands]
+    assert (len(bands), sum(bands)) == (2, outputs)
+
+
+def test_a_few_taps_are_packed_in_squares_of_inputs(monkeypatch):
+    monkeypatch.setattr(tuning, "EMPTY_SQUARE", 1)
+    with patch.object(pack, "mover", wraps=pack.mover) as mover:
+        check(Target("cpu", "direct"), layer((6,), (3,), 1, 37, 20, layout="channels_first"))
+    assert mover.call_args.args[1].ways(0) == 3
+
+
+def test_planar_bands_of_interleaved_channels_take_turns_on_a_stack():
+    _, tiling = design_of("planar", layer((70, 70), (3, 3), 27, 1, 3))
+    assert min(tiling.stacks, len(tiling.bands)) > 1
