@@ -324,6 +324,14 @@ def test_few_or_distant_windows_are_summed_lengthwise(size, taps, stride):
     assert Target("cpu").planned(convjit.filter1d, x, w, stride=stride, padding="VALID")[-1:] == ["lengthwise"]
 
 
+def test_a_kernel_as_long_as_its_signal_skips_zeros_unseen():
+    x, w = np.ones(50_001), np.ones(50_000)
+    x[77], w[77] = np.nan, 0
+    with patch.object(np, "count_nonzero", wraps=np.count_nonzero) as count:
+        assert_same(convjit.filter1d(x, w, padding="VALID"), np.array([49_999, np.nan]))
+    assert not count.called
+
+
 @pytest.mark.parametrize(
     ("dtype", "channels", "dilation"), [("float32", 1, 5), ("float64", 3, 7), ("uint8", 2, 3), ("float32", 7, 2)]
 )

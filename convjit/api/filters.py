@@ -20,6 +20,7 @@ from convjit.problem.missing import check_kernel_sum, omits_nan
 from convjit.shortcut.host import attempt_separable
 
 _MANY_TAPS = 2000  # NumPy counts this many quicker as bools
+_SLOWLY_COUNTED_TAPS, _FEW_OUTPUTS = 30_000, 16
 
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:
@@ -165,13 +166,22 @@ def _filter(name: str, x: Array, kernel: Array, out: Array, options: Any) -> Arr
     options["skip_zeros"], options["gain"] = True, None
     if type(kernel) is ndarray:
         size = kernel.size
-        options["zero_taps"] = zero_taps = size - int(np.count_nonzero(kernel if size < _MANY_TAPS else kernel != 0))
-        options["skip_zeros"] = zero_taps > 0
+        if size < _SLOWLY_COUNTED_TAPS or not _has_few_outputs(x, kernel, options):
+            zero_taps = size - int(np.count_nonzero(kernel if size < _MANY_TAPS else kernel != 0))
+            options["zero_taps"], options["skip_zeros"] = zero_taps, zero_taps > 0
         if kernel.dtype.kind in "iu" and options.get("dtype") is not None:
             options["gain"] = gain_of([kernel])
     if "nan_policy" in options:
         _check_omission(kernel, options)
     return route(OPERATIONS[name], (x, kernel, None, None, out), options)
+
+
+def _has_few_outputs(x: Array, kernel: ndarray, options: Options) -> bool:
+    """Whether a look through the kernel would take about as long as the sums."""
+    padding = options.get("padding")
+    if type(x) is not ndarray or x.ndim != kernel.ndim or not (isinstance(padding, str) and padding.upper() == "VALID"):
+        return False
+    return prod(size - taps + 1 for size, taps in zip(x.shape, kernel.shape, strict=True)) <= _FEW_OUTPUTS
 
 
 def _check_omission(kernel: Array, options: Options) -> None:
