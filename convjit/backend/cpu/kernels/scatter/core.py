@@ -96,7 +96,7 @@ def plan(problem: Problem) -> Pass:
         batch=batch,
         packed=packed,
         runs=plan_runs(problem, chosen, sums, tables),
-        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes),
+        add_runs=add_routine(dtype, finish.sum_dtype, chosen.run_lanes, chosen.run == chosen.run_lanes),
         finish_box=finish_routine(False),
         finish=plan_finish(finish, chosen.planar, 1, tiling, tables),  # runs overhang a box, so none is in place
         item_size=dtype.itemsize,

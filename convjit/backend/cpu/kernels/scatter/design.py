@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.scatter.matrix import matrix_cycles
 from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.tiling import reach
@@ -19,7 +20,6 @@ from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import fit_box
 from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
 from convjit.backend.cpu.transfer.move import Side
-from convjit.backend.cpu.transfer.pack import packing_cycles
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
@@ -67,16 +67,20 @@ def _slab(problem: Problem, planar: bool) -> int:
     return max((n for n in divisors if n % width == 0 and n <= tuning.SLAB_VECTORS * width), default=channels)
 
 
-def _run_lanes(run: int, pixel_pitch: int, most: int) -> tuple[int, float]:
-    """The best width for a run's vectors, and its cycles. A load stalls if it straddles a store just made."""
+def _cut_runs(adjacent: int, pixel_pitch: int, most_lanes: int, row_pixels: int) -> tuple[float, int, int]:
+    """The cycles to add a pixel's `adjacent` columns, the best length of a run, and the width of its vectors.
 
-    def cycles(width: int) -> float:
+    A load stalls if it straddles a store just made. A few columns may be better taken one at a time.
+    """
+
+    def cycles(run: int, width: int) -> float:
         stalls = (pixel_pitch % width or run % width) and pixel_pitch < round_up(run, width)
         whole, part = run // width * tuning.SCATTER_VECTOR_CYCLES, tuning.PARTIAL_VECTOR_CYCLES if run % width else 0
-        return whole + part + (tuning.STALL_CYCLES if stalls else 0)
+        adding = whole + part + (run != width) * tuning.SCATTER_RUN_CYCLES + (tuning.STALL_CYCLES if stalls else 0)
+        return adjacent / run * (adding + tuning.SCATTER_ROW_CYCLES / row_pixels)
 
-    best = min((1 << power for power in range(most.bit_length())), key=cycles)
-    return best, cycles(best)
+    choices = [(adjacent, 1 << power) for power in range(most_lanes.bit_length())]
+    return min((cycles(*choice), *choice) for choice in [*choices, (1, 1)])
 
 
 def _design(problem: Problem, planar: bool) -> Design:
@@ -88,8 +92,7 @@ def _design(problem: Problem, planar: bool) -> Design:
     least_band = width if abs(result.strides[4]) < abs(result.strides[3]) else tuning.LEAST_SLAB_COLUMNS // problem.taps
     bands = max(channels // slab // ceil_div(max(least_band, 1), slab), 1)
     band = ceil_div(channels // slab, bands) * slab
-    adjacent = axes[2].dilation == 1 and (planar or band == slab)
-    run = (axes[2].kernel if adjacent else 1) * (1 if planar else slab)
+    adjacent = (axes[2].kernel if axes[2].dilation == 1 and (planar or band == slab) else 1) * (1 if planar else slab)
 
     band_inputs = inputs * ceil_div(band, problem.group_inputs)
     dy_pixels = np.clip(tuning.L2_ROOM // 2 // (band_inputs * size), *tuning.SCATTER_JOB_PIXELS)
@@ -110,17 +113,15 @@ def _design(problem: Problem, planar: bool) -> Design:
     pixels = problem.pixels * halos[2]
     multiplied = pixels * min(halos[0] * halos[1], 1 + (block_rows - 1) / cuts.y.extent)
     products = multiplied * (tile.cycles(columns) * inputs + columns / width)
-    run_lanes, per_run = _run_lanes(run, axes[2].stride * (1 if planar else band), width)
-    per_run += tuning.SCATTER_ROW_CYCLES / reach.reaching(axes[2], cuts.x.extent) + 1
+    pixel_pitch, row_pixels = axes[2].stride * (1 if planar else band), reach.reaching(axes[2], cuts.x.extent)
+    adding, run, run_lanes = _cut_runs(adjacent, pixel_pitch, width, row_pixels)
     sides = Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
     staging = move_cycles(*sides, None, axes[2].outputs, band_inputs) / axes[2].outputs
-    spills = not problem.reuses_weights and columns * min(inputs, tuning.LEAST_PACKED_INPUTS) * size > tuning.L2_ROOM
     cycles = (
-        channels / slab * (products + pixels * columns / run * per_run)
+        channels / slab * (products + pixels * columns / adjacent * adding)
         + problem.pixels * prod(halos) * bands * staging
         + finish_cycles(finish, planar, 1)
         + finish.pixels * channels / width
-        + 2 * packing_cycles(problem, problem.taps)
-        + spills * channels * problem.taps * inputs * size * tuning.SPILLED_MATRIX_CYCLES
+        + matrix_cycles(problem, planar, slab)
     )
     return Design(planar, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)

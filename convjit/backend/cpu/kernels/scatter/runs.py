@@ -80,7 +80,8 @@ def plan_runs(problem: Problem, design: Design, sums: Strides, tables: Tables) -
 
 
 @routine
-def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int) -> AddRuns:
+def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int, fills_one: bool) -> AddRuns:
+    """`fills_one` says that each run is exactly one vector."""
     size = dtype.itemsize
 
     @unrolled
@@ -95,10 +96,13 @@ def add_routine(dtype: np.dtype, sum_dtype: np.dtype, width: int) -> AddRuns:
 
         target, whole = Register(first_target), columns & -width
         for source in loop(first_source, first_source + pixels * source_pitch, source_pitch):
-            for column in loop(0, whole, width):
-                add(source, column, None)
-            with when(whole < columns):
-                add(source, whole, columns - whole)
+            if fills_one:
+                add(source, columns.like(0), None)
+            else:
+                for column in loop(0, whole, width):
+                    add(source, column, None)
+                with when(whole < columns):
+                    add(source, whole, columns - whole)
             target.value += target_pitch
 
     def add_runs(

@@ -2,16 +2,14 @@
 
 from typing import NamedTuple
 
-from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.design import Design, finishing
+from convjit.backend.cpu.kernels.scatter.matrix import column_pitch, matrix_dimensions
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing
-from convjit.backend.cpu.runtime.machine import skewed
 from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
-from convjit.backend.cpu.runtime.schedule import Context, Job, Step
+from convjit.backend.cpu.runtime.schedule import Context, Job, Step, locate
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.transfer.pack import (
-    Dimension,
     Transfer,
     bias_bytes,
     packing_of,
@@ -31,7 +29,7 @@ class Packed(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """A job lays a chunk of one slab's inputs out as a matrix, and then cuts that into the blocks."""
+    """A job cuts a chunk of one slab's inputs into the blocks. Unless they are a matrix, it first copies them as one."""
 
     packed: Packed
     inputs: int
@@ -40,12 +38,14 @@ class _Weights(NamedTuple):
     group_pitch: int  # these three are the raw weights'
     slab_pitch: int
     input_pitch: int
+    copies: bool
     copy: Transfer
     move: Mover
     item_size: int
     width: int
-    column_bytes: int  # of all the columns
-    matrix_pitch: int
+    columns: int
+    row_pitch: int  # these two are the matrix's
+    column_pitch: int
     matrix: int  # scratch
 
 
@@ -55,31 +55,33 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
     inputs, size, columns = problem.group_outputs, dtype.itemsize, design.slab * problem.taps
     finish, blocks = finishing(problem), ceil_div(columns, width)
     packed = Packed(bias_bytes(finish), blocks, width * size, inputs * width * size)
-    matrix_pitch = skewed(blocks * packed.row_bytes)
-    chunk = min(inputs, tuning.LEAST_PACKED_INPUTS, max(4 * tuning.L2_ROOM // matrix_pitch, 1))
-    taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(design.slab, w.strides[4])]
-    dimensions, pitch = [Dimension(chunk, matrix_pitch, w.strides[5])], columns * size
-    for length, raw_pitch in channels + taps if design.planar else taps + channels:
-        pitch //= length
-        dimensions.append(Dimension(length, pitch, raw_pitch))
-    side, slabs = Side(dtype, (None, size)), problem.x.shape[4] // design.slab
+    chunk, *dimensions = matrix_dimensions(problem, design.planar, design.slab)
+    raw_pitch, side = column_pitch(dimensions), Side(dtype, (None, size))
+    pitches = (chunk.packed_pitch, size) if raw_pitch is None else (w.strides[5], raw_pitch)
+    move = mover(side, side) if raw_pitch is None else mover(side, Side(w.dtype, pitches), via=problem.operand_dtype)
     data = _Weights(
         packed=packed,
         inputs=inputs,
-        chunk=chunk,
+        chunk=chunk.length,
         slabs=w.shape[4] // design.slab,
         group_pitch=w.strides[3],
         slab_pitch=design.slab * w.strides[4],
         input_pitch=w.strides[5],
-        copy=plan_transfer(w, dimensions, dtype, problem.operand_dtype, tables),
-        move=mover(side, side),
+        copies=raw_pitch is None,
+        copy=plan_transfer(w, [chunk, *dimensions], dtype, problem.operand_dtype, tables),
+        move=move,
         item_size=size,
         width=width,
-        column_bytes=columns * size,
-        matrix_pitch=matrix_pitch,
-        matrix=tables.scratch(chunk * matrix_pitch),
+        columns=columns,
+        row_pitch=pitches[0],
+        column_pitch=pitches[1],
+        matrix=tables.scratch(chunk.length * chunk.packed_pitch if raw_pitch is None else 0),
     )
-    steps = [*plan_bias(finish, tables), Step(_pack_routine(), tables.add(data), slabs * ceil_div(inputs, chunk))]
+    slabs = problem.x.shape[4] // design.slab
+    steps = [
+        *plan_bias(finish, tables),
+        Step(_pack_routine(), tables.add(data), slabs * ceil_div(inputs, chunk.length)),
+    ]
     nbytes = packed.start + slabs * blocks * packed.block_bytes
     return packing_of(problem, steps, nbytes, "scatter", design.planar, design.slab, packed, finish.sum_dtype), packed
 
@@ -87,18 +89,31 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
 @routine
 def _pack_routine() -> Job:
     def pack_chunk(plan: _Weights, context: Context, job: int) -> None:
-        packed, matrix, chunks = plan.packed, context.scratch + plan.matrix, quotient(plan.inputs - 1, plan.chunk) + 1
+        packed, chunks = plan.packed, quotient(plan.inputs - 1, plan.chunk) + 1
         slab = quotient(job, chunks)
-        group, first = quotient(slab, plan.slabs), min((job - slab * chunks) * plan.chunk, plan.inputs - plan.chunk)
-        raw = group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch + first * plan.input_pitch
-        transfer(plan.copy, context, raw, matrix)
-        spare_bytes = packed.blocks * packed.row_bytes - plan.column_bytes
-        for row in range(plan.chunk if spare_bytes else 0):
-            clear(matrix + row * plan.matrix_pitch + plan.column_bytes, spare_bytes)
+        group, first = quotient(slab, plan.slabs), (job - slab * chunks) * plan.chunk
+        raw, rows = group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch, plan.inputs - first
+        matrix = locate(context, plan.copy.raw) + raw + first * plan.input_pitch
+        if plan.copies:  # the last chunk steps back
+            skipped = max(plan.chunk - rows, 0)
+            transfer(plan.copy, context, raw + (first - skipped) * plan.input_pitch, context.scratch + plan.matrix)
+            matrix = context.scratch + plan.matrix + skipped * plan.row_pitch
         target = context.shared + packed.start + slab * packed.blocks * packed.block_bytes + first * packed.row_bytes
+        rows, whole, block_pitch = (
+            min(rows, plan.chunk),
+            quotient(plan.columns, plan.width),
+            plan.width * plan.column_pitch,
+        )
         plan.move(
             target, packed.block_bytes, packed.row_bytes, plan.item_size,
-            matrix, packed.row_bytes, plan.matrix_pitch, plan.item_size, packed.blocks, plan.chunk, plan.width,
+            matrix, block_pitch, plan.row_pitch, plan.column_pitch, whole, rows, plan.width,
         )  # fmt: skip
+        if whole < packed.blocks:
+            clear(target + whole * packed.block_bytes, rows * packed.row_bytes)
+            plan.move(
+                target + whole * packed.block_bytes, 0, packed.row_bytes, plan.item_size,
+                matrix + whole * block_pitch, 0, plan.row_pitch, plan.column_pitch,
+                1, rows, plan.columns - whole * plan.width,
+            )  # fmt: skip
 
     return pack_chunk
