@@ -4,7 +4,7 @@ It multiplies no padding and has no phases, so it suits long strides, kernels la
 """
 
 from convjit.backend import Kernel
-from convjit.backend.cpu.kernels.scatter.core import plan
 from convjit.backend.cpu.kernels.scatter.design import cost, declines
+from convjit.backend.cpu.kernels.scatter.plan import plan
 
 KERNEL = Kernel("scatter", declines, cost, plan)

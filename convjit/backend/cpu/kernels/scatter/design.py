@@ -7,9 +7,7 @@ pixels of dy. A *run* is columns whose cells lie side by side in a box's sums, s
 from dataclasses import replace
 from functools import lru_cache
 from math import inf, isqrt, prod
-from typing import NamedTuple
-
-import numpy as np
+from typing import Literal, NamedTuple
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.matrix import matrix_cycles
@@ -19,20 +17,33 @@ from convjit.backend.cpu.tiling import reach
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import fit_box
 from convjit.backend.cpu.transfer.costs import finish_cycles, move_cycles
+from convjit.backend.cpu.transfer.finish import scratch_side, writes_in_place
 from convjit.backend.cpu.transfer.move import Side
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import UNIT_AXIS
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT32, FLOAT64, longest_chain
 
+RunKind = Literal["columns", "vector", "pixels"]  # vectors take some of a run, all of it, or one column of some pixels
+
+
+class Runs(NamedTuple):
+    cycles: float  # for a column of one pixel
+    length: int
+    taps: int
+    lanes: int
+    kind: RunKind
+
 
 class Design(NamedTuple):
     planar: bool  # the sums have their pixels adjacent, and columns run (channel, tap). Otherwise, the other way round.
+    pixel_lanes: bool  # the product's lanes hold pixels, rather than columns
     slab: int  # channels
     bands: int
-    run: int  # columns
-    run_lanes: int  # of the vectors that add a run
+    runs: Runs
     tile: ProductTile
+    batch: int  # these pixels and columns are multiplied at once
+    block: int
     cuts: Cuts  # of the result
     job_pixels: float
     cycles: float
@@ -50,13 +61,29 @@ def cost(problem: Problem) -> float:
 
 @lru_cache(maxsize=16)
 def design(problem: Problem) -> Design:
-    return min(_design(problem, True), _design(problem, False), key=lambda each: each.cycles)
+    designs = [_design(problem, planar, False) for planar in (True, False)]
+    if problem.taps * problem.x.shape[4] * problem.group_outputs <= tuning.MOST_PIXEL_LANE_WEIGHTS:
+        designs.append(_design(problem, True, True))
+    return min(designs, key=lambda each: each.cycles)
 
 
 def finishing(problem: Problem) -> Problem:
     """The problem as finish sees it. Where many products meet in a cell, they are added in float64."""
     long = problem.sum_dtype == FLOAT32 and reach.overlaps(problem) > longest_chain(FLOAT32) // 4
     return replace(reach.as_forward(problem), sum_dtype=FLOAT64 if long else problem.sum_dtype)
+
+
+def overhang_of(problem: Problem, runs: Runs, strips: int) -> int:
+    """The cells by which a run may stick out of a box, if rows are cut into that many strips."""
+    x = problem.axes[2]
+    return runs.taps - 1 if strips > 1 else min(max(x.before, x.end - x.size, 0), runs.taps - 1)
+
+
+def sums_in_place(problem: Problem, planar: bool, overhang: int, bands: int) -> bool:
+    """Whether the result itself can take the sums, each row of a box in one piece."""
+    result = problem.x
+    is_dense = planar or (bands == 1 and result.strides[3] == result.shape[4] * result.dtype.itemsize)
+    return not overhang and is_dense and writes_in_place(finishing(problem), planar, 0)
 
 
 def _slab(problem: Problem, planar: bool) -> int:
@@ -67,61 +94,85 @@ def _slab(problem: Problem, planar: bool) -> int:
     return max((n for n in divisors if n % width == 0 and n <= tuning.SLAB_VECTORS * width), default=channels)
 
 
-def _cut_runs(adjacent: int, pixel_pitch: int, most_lanes: int, row_pixels: int) -> tuple[float, int, int]:
-    """The cycles to add a pixel's `adjacent` columns, the best length of a run, and the width of its vectors.
+def _cut_runs(taps: int, channels: int, pixel_pitch: int, most_lanes: int, row_pixels: int) -> Runs:
+    """For that many taps and channels that lie side by side. A few may be better taken one at a time."""
 
-    A load stalls if it straddles a store just made. A few columns may be better taken one at a time.
-    """
+    def runs(length: int, width: int) -> Runs:
+        # A load stalls if it straddles a store just made.
+        stalls = (pixel_pitch % width or length % width) and pixel_pitch < round_up(length, width)
+        cycles = length // width * tuning.SCATTER_VECTOR_CYCLES + bool(length % width) * tuning.PARTIAL_VECTOR_CYCLES
+        cycles += (length != width) * tuning.SCATTER_RUN_CYCLES + bool(stalls) * tuning.STALL_CYCLES
+        cycles += tuning.SCATTER_ROW_CYCLES / row_pixels
+        return Runs(
+            cycles / length, length, ceil_div(length, channels), width, "vector" if length == width else "columns"
+        )
 
-    def cycles(run: int, width: int) -> float:
-        stalls = (pixel_pitch % width or run % width) and pixel_pitch < round_up(run, width)
-        whole, part = run // width * tuning.SCATTER_VECTOR_CYCLES, tuning.PARTIAL_VECTOR_CYCLES if run % width else 0
-        adding = whole + part + (run != width) * tuning.SCATTER_RUN_CYCLES + (tuning.STALL_CYCLES if stalls else 0)
-        return adjacent / run * (adding + tuning.SCATTER_ROW_CYCLES / row_pixels)
-
-    choices = [(adjacent, 1 << power) for power in range(most_lanes.bit_length())]
-    return min((cycles(*choice), *choice) for choice in [*choices, (1, 1)])
+    return min(runs(1, 1), *(runs(taps * channels, 1 << power) for power in range(most_lanes.bit_length())))
 
 
-def _design(problem: Problem, planar: bool) -> Design:
-    axes, result, finish = problem.axes, problem.x, finishing(problem)
-    inputs, channels = problem.group_outputs, result.shape[4]
-    slab = _slab(problem, planar)
-    width, size, columns = lanes(finish.sum_dtype), finish.sum_dtype.itemsize, slab * problem.taps
-    # A band fills whole vectors of a result whose channels are innermost, and repays a job's overheads.
-    least_band = width if abs(result.strides[4]) < abs(result.strides[3]) else tuning.LEAST_SLAB_COLUMNS // problem.taps
-    bands = max(channels // slab // ceil_div(max(least_band, 1), slab), 1)
-    band = ceil_div(channels // slab, bands) * slab
-    adjacent = (axes[2].kernel if axes[2].dilation == 1 and (planar or band == slab) else 1) * (1 if planar else slab)
+def _runs(problem: Problem, planar: bool, pixel_lanes: bool, slab: int, band: int, row_pixels: int) -> Runs:
+    x, width = problem.axes[2], lanes(finishing(problem).sum_dtype)
+    if pixel_lanes and x.stride == 1:
+        per_row = tuning.SCATTER_ROW_CYCLES + tuning.PARTIAL_VECTOR_CYCLES + (x.dilation < width) * tuning.STALL_CYCLES
+        return Runs(tuning.SCATTER_RUN_CYCLES / width + per_row / row_pixels, 1, 1, width, "pixels")
+    taps = x.kernel if x.dilation == 1 and not pixel_lanes and (planar or band == slab) else 1
+    return _cut_runs(taps, 1 if planar else slab, x.stride * (1 if planar else band), width, row_pixels)
 
-    band_inputs = inputs * ceil_div(band, problem.group_inputs)
-    dy_pixels = np.clip(tuning.L2_ROOM // 2 // (band_inputs * size), *tuning.SCATTER_JOB_PIXELS)
+
+def _count_bands(problem: Problem, slab: int) -> int:
+    """A band fills whole vectors of a result whose channels are innermost, and repays a job's overheads."""
+    result, width = problem.x, lanes(finishing(problem).sum_dtype)
+    least = width if abs(result.strides[4]) < abs(result.strides[3]) else tuning.LEAST_SLAB_COLUMNS // problem.taps
+    return max(result.shape[4] // slab // ceil_div(max(least, 1), slab), 1)
+
+
+def _cut_result(problem: Problem, cell_bytes: int) -> tuple[Cuts, float]:
+    """Its boxes, and the cells of a job."""
+    axes = problem.axes
     cells_a_pixel = prod(axis.size / axis.outputs for axis in axes)
-    cells = max(dy_pixels * cells_a_pixel, tuning.WINDOWS_PER_BOX * axes[2].span)
-    job_pixels = max(min(tuning.L2_ROOM / (band * size), cells), 1)
+    cells = max(tuning.SCATTER_JOB_PIXELS * cells_a_pixel, tuning.WINDOWS_PER_BOX * axes[2].span)
+    cells = max(min(tuning.L2_ROOM / cell_bytes, cells), 1)
     whole = [Cut.whole(UNIT_AXIS.over(axis.size))._replace(window=axis.span) for axis in axes]
-    # Products that miss a box are skipped along z and y, but not along x.
-    widest = max(tuning.SCATTER_WINDOWS_ACROSS * axes[2].span, job_pixels / min(axes[1].size, 2 * axes[1].span))
-    cuts = fit_box(whole, job_pixels, inf, widest)
+    # Products that miss a box are skipped along z and y, but seldom along x.
+    widest = max(tuning.SCATTER_WINDOWS_ACROSS * axes[2].span, cells / min(axes[1].size, 2 * axes[1].span))
+    return fit_box(whole, cells, inf, widest), cells
 
-    tile = ProductTile.for_outputs(problem.sum_dtype, columns)
-    block_rows = ceil_div(tile.width, axes[2].kernel * (1 if planar else slab))
+
+def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
+    axes, finish, dtype, dy = problem.axes, finishing(problem), problem.sum_dtype, problem.y
+    inputs, channels, slab = problem.group_outputs, problem.x.shape[4], _slab(problem, planar)
+    bands, columns, width = _count_bands(problem, slab), slab * problem.taps, lanes(finish.sum_dtype)
+    band = ceil_div(channels // slab, bands) * slab
+    cuts, job_pixels = _cut_result(problem, band * finish.sum_dtype.itemsize)
+
+    if pixel_lanes:
+        tile = ProductTile.for_outputs(dtype, min(problem.pixels, tuning.PRODUCT_VECTORS[0] * lanes(dtype)))
+        batch, block = tile.width, tuning.SCATTER_TILES_PER_BATCH * tile.rows
+        per_input = round_up(columns, tile.tail.rows) * tile.cycles(problem.pixels) / problem.pixels
+    else:
+        tile = ProductTile.for_outputs(dtype, columns)
+        batch, block = tuning.SCATTER_TILES_PER_BATCH * tile.rows, tile.width
+        per_input = tile.cycles(columns)
+    reached = [reach.reaching(axis, cut.extent) for axis, cut in zip(axes, cuts, strict=True)]
     halos = [
-        cut.strips * reach.reaching(axis, cut.extent) / axis.outputs if cut.strips > 1 else 1
-        for axis, cut in zip(axes, cuts, strict=True)
+        cut.strips * n / axis.outputs if cut.strips > 1 else 1 for axis, cut, n in zip(axes, cuts, reached, strict=True)
     ]
-    pixels = problem.pixels * halos[2]
-    multiplied = pixels * min(halos[0] * halos[1], 1 + (block_rows - 1) / cuts.y.extent)
-    products = multiplied * (tile.cycles(columns) * inputs + columns / width)
-    pixel_pitch, row_pixels = axes[2].stride * (1 if planar else band), reach.reaching(axes[2], cuts.x.extent)
-    adding, run, run_lanes = _cut_runs(adjacent, pixel_pitch, width, row_pixels)
-    sides = Side(problem.sum_dtype, (None, size)), Side(problem.y.dtype, (problem.y.strides[3], problem.y.strides[4]))
-    staging = move_cycles(*sides, None, axes[2].outputs, band_inputs) / axes[2].outputs
+    runs = _runs(problem, planar, pixel_lanes, slab, band, min(reached[2], batch))
+
+    # A block is multiplied by all the rows of a batch from the first that it reaches the box with to the last.
+    pixels, block_rows = problem.pixels * halos[2], ceil_div(block, axes[2].kernel * (1 if planar else slab))
+    wasted_rows = block_rows - 1 + pixel_lanes * batch / reached[2] * axes[1].stride
+    multiplied = pixels * min(halos[0] * halos[1], 1 + wasted_rows * axes[1].dilation / cuts.y.extent)
+    products = multiplied * (per_input * inputs + columns / width * tuning.SCATTER_SUM_CYCLES)
+    sides = scratch_side(dtype, pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
+    adjacent = min(prod(reached) if cuts.x.strips == 1 else reached[2], batch)
+    staging = move_cycles(*sides, None, adjacent, inputs * ceil_div(band, problem.group_inputs)) / adjacent
+    in_place = sums_in_place(problem, planar, overhang_of(problem, runs, cuts.x.strips), bands)
     cycles = (
-        channels / slab * (products + pixels * columns / adjacent * adding)
+        channels / slab * (products + pixels * columns * runs.cycles)
         + problem.pixels * prod(halos) * bands * staging
-        + finish_cycles(finish, planar, 1)
-        + finish.pixels * channels / width
+        + (0 if in_place else finish_cycles(finish, planar, 1, bands=bands))
+        + finish.pixels * channels / width * tuning.CLEARED_VECTOR_CYCLES
         + matrix_cycles(problem, planar, slab)
     )
-    return Design(planar, slab, bands, run, run_lanes, tile, cuts, job_pixels, cycles)
+    return Design(planar, pixel_lanes, slab, bands, runs, tile, batch, block, cuts, job_pixels, cycles)

@@ -1,4 +1,4 @@
-"""Packs each slab's weights as blocks of a tile's width of columns, by (block, input, column)."""
+"""Packs each slab's weights in blocks of columns: by (block, input, column), or by (column, input) for pixel lanes."""
 
 from typing import NamedTuple
 
@@ -10,26 +10,28 @@ from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, locate
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.transfer.pack import (
+    Dimension,
     Transfer,
     bias_bytes,
     packing_of,
     plan_bias,
+    plan_copy,
     plan_transfer,
     transfer,
 )
 from convjit.counts import ceil_div
-from convjit.problem import Problem
+from convjit.problem import Problem, Spec
 
 
 class Packed(NamedTuple):
     start: int  # in shared memory
     blocks: int  # of a slab
-    row_bytes: int
+    slab_bytes: int
     block_bytes: int
 
 
 class _Weights(NamedTuple):
-    """A job cuts a chunk of one slab's inputs into the blocks. Unless they are a matrix, it first copies them as one."""
+    """A job cuts a chunk of one slab's inputs into the blocks. If they are not a matrix, it makes one first."""
 
     packed: Packed
     inputs: int
@@ -43,6 +45,7 @@ class _Weights(NamedTuple):
     move: Mover
     item_size: int
     width: int
+    row_bytes: int
     columns: int
     row_pitch: int  # these two are the matrix's
     column_pitch: int
@@ -50,11 +53,28 @@ class _Weights(NamedTuple):
 
 
 def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Packing, Packed]:
+    finish = finishing(problem)
+    step, packed = (_plan_columns if design.pixel_lanes else _plan_blocks)(problem, design, bias_bytes(finish), tables)
+    nbytes = packed.start + problem.x.shape[4] // design.slab * packed.slab_bytes
+    form = "scatter", design.planar, design.pixel_lanes, design.slab, packed, finish.sum_dtype
+    return packing_of(problem, [*plan_bias(finish, tables), step], nbytes, *form), packed
+
+
+def _plan_columns(problem: Problem, design: Design, start: int, tables: Tables) -> tuple[Step, Packed]:
+    assert problem.w is not None
+    w, size = problem.w.permute(3, 4, 0, 1, 2, 5), problem.sum_dtype.itemsize
+    dimensions = [*map(Dimension, w.shape, Spec.dense(w.shape, problem.sum_dtype).strides, w.strides)]
+    columns, column_bytes = design.slab * problem.taps, problem.group_outputs * size
+    packed = Packed(start, ceil_div(columns, design.block), columns * column_bytes, design.block * column_bytes)
+    return plan_copy(problem, w, dimensions, tables, start), packed
+
+
+def _plan_blocks(problem: Problem, design: Design, start: int, tables: Tables) -> tuple[Step, Packed]:
     w, dtype, width = problem.w, problem.sum_dtype, design.tile.width
     assert w is not None
     inputs, size, columns = problem.group_outputs, dtype.itemsize, design.slab * problem.taps
-    finish, blocks = finishing(problem), ceil_div(columns, width)
-    packed = Packed(bias_bytes(finish), blocks, width * size, inputs * width * size)
+    blocks = ceil_div(columns, width)
+    packed = Packed(start, blocks, blocks * inputs * width * size, inputs * width * size)
     chunk, *dimensions = matrix_dimensions(problem, design.planar, design.slab)
     raw_pitch, side = column_pitch(dimensions), Side(dtype, (None, size))
     pitches = (chunk.packed_pitch, size) if raw_pitch is None else (w.strides[5], raw_pitch)
@@ -72,18 +92,14 @@ def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Pack
         move=move,
         item_size=size,
         width=width,
+        row_bytes=width * size,
         columns=columns,
         row_pitch=pitches[0],
         column_pitch=pitches[1],
         matrix=tables.scratch(chunk.length * chunk.packed_pitch if raw_pitch is None else 0),
     )
-    slabs = problem.x.shape[4] // design.slab
-    steps = [
-        *plan_bias(finish, tables),
-        Step(_pack_routine(), tables.add(data), slabs * ceil_div(inputs, chunk.length)),
-    ]
-    nbytes = packed.start + slabs * blocks * packed.block_bytes
-    return packing_of(problem, steps, nbytes, "scatter", design.planar, design.slab, packed, finish.sum_dtype), packed
+    jobs = problem.x.shape[4] // design.slab * ceil_div(inputs, chunk.length)
+    return Step(_pack_routine(), tables.add(data), jobs), packed
 
 
 @routine
@@ -98,20 +114,20 @@ def _pack_routine() -> Job:
             skipped = max(plan.chunk - rows, 0)
             transfer(plan.copy, context, raw + (first - skipped) * plan.input_pitch, context.scratch + plan.matrix)
             matrix = context.scratch + plan.matrix + skipped * plan.row_pitch
-        target = context.shared + packed.start + slab * packed.blocks * packed.block_bytes + first * packed.row_bytes
+        target = context.shared + packed.start + slab * packed.slab_bytes + first * plan.row_bytes
         rows, whole, block_pitch = (
             min(rows, plan.chunk),
             quotient(plan.columns, plan.width),
             plan.width * plan.column_pitch,
         )
         plan.move(
-            target, packed.block_bytes, packed.row_bytes, plan.item_size,
+            target, packed.block_bytes, plan.row_bytes, plan.item_size,
             matrix, block_pitch, plan.row_pitch, plan.column_pitch, whole, rows, plan.width,
         )  # fmt: skip
         if whole < packed.blocks:
-            clear(target + whole * packed.block_bytes, rows * packed.row_bytes)
+            clear(target + whole * packed.block_bytes, rows * plan.row_bytes)
             plan.move(
-                target + whole * packed.block_bytes, 0, packed.row_bytes, plan.item_size,
+                target + whole * packed.block_bytes, 0, plan.row_bytes, plan.item_size,
                 matrix + whole * block_pitch, 0, plan.row_pitch, plan.column_pitch,
                 1, rows, plan.columns - whole * plan.width,
             )  # fmt: skip
