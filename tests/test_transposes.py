@@ -11,7 +11,10 @@ from tests.checks import assert_matches_reference, check
 from tests.targets import TARGETS
 
 SCATTER, DEPTHWISE = (next(t for t in TARGETS if t.kernel == name) for name in ("scatter", "depthwise-transpose"))
-PLAN = import_module("convjit.backend.cpu.kernels.depthwise_transpose.plan")  # its package has a function of that name
+# Their packages have functions of the same name.
+SCATTER_PLAN, DEPTHWISE_PLAN = (
+    import_module(f"convjit.backend.cpu.kernels.{name}.plan") for name in ("scatter", "depthwise_transpose")
+)
 LAYOUTS = ("channels_last", "channels_first")
 
 # The result's size, the kernel, groups, and the outputs and inputs of each; then options.
@@ -25,6 +28,11 @@ SHAPES = {
     "mostly kernel": (((30, 31), (23, 23), 1, 2, 3), {"batch": 9}),
     "dilated": (((90, 90), (9, 9), 2, 3, 2), {"stride": 9, "dilation": 2}),
     "folded": (((50, 60), (12, 12), 1, 2, 3), {"stride": 9, "padding": 5, "padding_mode": "reflect"}),
+}
+FEW_COLUMNS = {
+    "strided": (((70, 130), (3, 3), 2, 2, 40), {"stride": 3, "dilation": 8, "padding": 5}, "vector"),
+    "adjacent": (((30, 150), (2, 2), 1, 1, 50), {"dilation": 17, "padding": (3, 9), "batch": 3}, "pixels"),
+    "few pixels": (((9, 15), (1, 1), 1, 2, 60), {"stride": 2}, "vector"),
 }
 DEPTHWISE_SHAPES = {
     "bilinear": (((100, 400), (32, 32), 21), {"stride": 16, "padding": 8}),
@@ -52,6 +60,17 @@ def test_scatter(name, layout):
     check(SCATTER, transpose(sizes, **options, layout=layout))
 
 
+@pytest.mark.parametrize("name", FEW_COLUMNS)
+def test_few_columns_take_pixels_in_the_lanes_and_add_to_the_result_itself(name):
+    sizes, options, kind = FEW_COLUMNS[name]
+    with patch.object(SCATTER_PLAN, "Scatter", wraps=SCATTER_PLAN.Scatter) as record:
+        with patch.object(SCATTER_PLAN, "add_routine", wraps=SCATTER_PLAN.add_routine) as adding:
+            check(SCATTER, transpose(sizes, **options, layout="channels_first"))
+    assert record.call_args.kwargs["product"].pixel_lanes
+    assert record.call_args.kwargs["in_place"]
+    assert adding.call_args.args[-1] == kind
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", DEPTHWISE_SHAPES)
 def test_depthwise(name, layout):
@@ -66,7 +85,7 @@ def test_cells_that_share_a_vector_keep_an_infinity_apart(name, spoiled):
     case = layer(*sizes, 1, 1, "conv_transpose", **options)
     arguments = case.arguments()
     arguments[spoiled].flat[[0, arguments[spoiled].size // 2 + 7, -1]] = np.inf
-    with patch.object(PLAN, "row_routine", wraps=PLAN.row_routine) as tiles:
+    with patch.object(DEPTHWISE_PLAN, "row_routine", wraps=DEPTHWISE_PLAN.row_routine) as tiles:
         assert_matches_reference(DEPTHWISE.run(case.function, **arguments), case, arguments)
     assert tiles.call_args.args[1].periods > 1
 

@@ -273,15 +273,17 @@ LEAST_SLAB_COLUMNS = 256
 SLAB_VECTORS = 4
 SCATTER_JOB_PIXELS = 4096  # of dy, at most
 MOST_PIXEL_LANE_WEIGHTS = 1 << 18  # one job packs them all
-SCATTER_SUM_CYCLES = 1  # to store a vector of products
-CLEARED_VECTOR_CYCLES = 1
 SCATTER_TILES_PER_BATCH = 12
 SCATTER_WINDOWS_ACROSS = 8
-SCATTER_VECTOR_CYCLES = 1.5
-SCATTER_RUN_CYCLES = 2  # for a pixel, unless the run is exactly one vector
-PARTIAL_VECTOR_CYCLES = 8
-SCATTER_ROW_CYCLES = 8  # to start a run on a row of pixels
-STALL_CYCLES = 16  # for a load that overlaps a store just made
+SCATTER_SUM_CYCLES = 2.7  # these five are for a vector: to store products,
+CLEARED_VECTOR_CYCLES = 1.3  # to clear sums,
+SCATTER_VECTOR_CYCLES = 1.4  # to add to them,
+PARTIAL_VECTOR_CYCLES = 4  # to do so in only some lanes,
+STALL_CYCLES = 7  # and in addition, if the load overlaps a store just made
+SCATTER_RUN_CYCLES = 0.6  # for a pixel, unless the run is exactly one vector
+SCATTER_ROW_CYCLES = 6  # to start a run on a row of pixels
+SCATTER_SEARCH_CYCLES = 17  # for a row of pixels and a block, which may miss the box
+BANDED_CELL_CYCLES = 7  # to write a cell, if other bands write the rest of its channels
 
 # The depthwise-transpose kernel
 LONGEST_LISTED_STRIDE = 4096

@@ -114,7 +114,13 @@ def _runs(problem: Problem, planar: bool, pixel_lanes: bool, slab: int, band: in
     x, width = problem.axes[2], lanes(finishing(problem).sum_dtype)
     if pixel_lanes and x.stride == 1:
         per_row = tuning.SCATTER_ROW_CYCLES + tuning.PARTIAL_VECTOR_CYCLES + (x.dilation < width) * tuning.STALL_CYCLES
-        return Runs(tuning.SCATTER_RUN_CYCLES / width + per_row / row_pixels, 1, 1, width, "pixels")
+        return Runs(
+            (tuning.SCATTER_VECTOR_CYCLES + tuning.SCATTER_RUN_CYCLES) / width + per_row / row_pixels,
+            1,
+            1,
+            width,
+            "pixels",
+        )
     taps = x.kernel if x.dilation == 1 and not pixel_lanes and (planar or band == slab) else 1
     return _cut_runs(taps, 1 if planar else slab, x.stride * (1 if planar else band), width, row_pixels)
 
@@ -167,11 +173,13 @@ def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
     sides = scratch_side(dtype, pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
     adjacent = min(prod(reached) if cuts.x.strips == 1 else reached[2], batch)
     staging = move_cycles(*sides, None, adjacent, inputs * ceil_div(band, problem.group_inputs)) / adjacent
+    searching = problem.pixels * prod(halos) / reached[2] * ceil_div(columns, block) * tuning.SCATTER_SEARCH_CYCLES
     in_place = sums_in_place(problem, planar, overhang_of(problem, runs, cuts.x.strips), bands)
+    banding = finish.pixels * bands * tuning.BANDED_CELL_CYCLES if bands > 1 and not planar else 0
     cycles = (
-        channels / slab * (products + pixels * columns * runs.cycles)
+        channels / slab * (products + searching + pixels * columns * runs.cycles)
         + problem.pixels * prod(halos) * bands * staging
-        + (0 if in_place else finish_cycles(finish, planar, 1, bands=bands))
+        + (0 if in_place else finish_cycles(finish, planar, 1, bands=bands) + banding)
         + finish.pixels * channels / width * tuning.CLEARED_VECTOR_CYCLES
         + matrix_cycles(problem, planar, slab)
     )
