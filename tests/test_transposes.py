@@ -63,9 +63,11 @@ def test_scatter(name, layout):
 @pytest.mark.parametrize("name", FEW_COLUMNS)
 def test_few_columns_take_pixels_in_the_lanes_and_add_to_the_result_itself(name):
     sizes, options, kind = FEW_COLUMNS[name]
-    with patch.object(SCATTER_PLAN, "Scatter", wraps=SCATTER_PLAN.Scatter) as record:
-        with patch.object(SCATTER_PLAN, "add_routine", wraps=SCATTER_PLAN.add_routine) as adding:
-            check(SCATTER, transpose(sizes, **options, layout="channels_first"))
+    with (
+        patch.object(SCATTER_PLAN, "Scatter", wraps=SCATTER_PLAN.Scatter) as record,
+        patch.object(SCATTER_PLAN, "add_routine", wraps=SCATTER_PLAN.add_routine) as adding,
+    ):
+        check(SCATTER, transpose(sizes, **options, layout="channels_first"))
     assert record.call_args.kwargs["product"].pixel_lanes
     assert record.call_args.kwargs["in_place"]
     assert adding.call_args.args[-1] == kind

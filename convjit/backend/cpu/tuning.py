@@ -283,11 +283,13 @@ STALL_CYCLES = 7  # and in addition, if the load overlaps a store just made
 SCATTER_RUN_CYCLES = 0.6  # for a pixel, unless the run is exactly one vector
 SCATTER_ROW_CYCLES = 6  # to start a run on a row of pixels
 SCATTER_SEARCH_CYCLES = 17  # for a row of pixels and a block, which may miss the box
+SCATTERED_PLANE_BYTES = L3_BYTES // 2  # a batch takes a little of each plane of dy, which is slow in a larger one:
+SCATTERED_PLANE_CYCLES = 0.3  # for a byte
 BANDED_CELL_CYCLES = 7  # to write a cell, if other bands write the rest of its channels
 
 # The depthwise-transpose kernel
 LONGEST_LISTED_STRIDE = 4096
-PERIOD_BYTES_AHEAD = 8 << 10  # at which a large result is prefetched, or two tiles if that is further
+PERIOD_BYTES_AHEAD = 2048  # at which a large result is prefetched, or two tiles if that is further
 PERIOD_TILE_VECTORS = 8
 EDGE_TILE_VECTORS = 4  # of a wide cell's channels, or planes
 LONE_CELL_BYTES = 2048  # cells as wide as this are taken one at a time

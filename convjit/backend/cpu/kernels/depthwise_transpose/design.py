@@ -71,9 +71,9 @@ def count_bands(problem: Problem, lanes: Lanes) -> int:
     result, size = problem.x, problem.sum_dtype.itemsize
     if abs(result.strides[4]) <= abs(result.strides[3]):
         return ceil_div(problem.groups * size, tuning.BAND_BYTES)
-    # Planes share the work of finding a row's taps.
+    # Small planes share the work of finding a row's taps.
     planes = tuning.SMALL_PLANE_BYTES // (prod(result.shape[1:4]) * size)
-    return max(problem.groups // max(planes, lanes.channels, tuning.EDGE_TILE_VECTORS), 1)
+    return max(problem.groups // max(planes, lanes.channels), 1)
 
 
 def has_inner_periods(problem: Problem, lanes: Lanes) -> bool:

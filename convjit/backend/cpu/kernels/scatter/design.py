@@ -171,8 +171,11 @@ def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
     multiplied = pixels * min(halos[0] * halos[1], 1 + wasted_rows * axes[1].dilation / cuts.y.extent)
     products = multiplied * (per_input * inputs + columns / width * tuning.SCATTER_SUM_CYCLES)
     sides = scratch_side(dtype, pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
+    band_inputs = inputs * ceil_div(band, problem.group_inputs)
     adjacent = min(prod(reached) if cuts.x.strips == 1 else reached[2], batch)
-    staging = move_cycles(*sides, None, adjacent, inputs * ceil_div(band, problem.group_inputs)) / adjacent
+    staging = move_cycles(*sides, None, adjacent, band_inputs) / adjacent
+    if abs(dy.strides[4]) > abs(dy.strides[3]) and prod(dy.shape) * dy.dtype.itemsize > tuning.SCATTERED_PLANE_BYTES:
+        staging += band_inputs * dy.dtype.itemsize * tuning.SCATTERED_PLANE_CYCLES
     searching = problem.pixels * prod(halos) / reached[2] * ceil_div(columns, block) * tuning.SCATTER_SEARCH_CYCLES
     in_place = sums_in_place(problem, planar, overhang_of(problem, runs, cuts.x.strips), bands)
     banding = finish.pixels * bands * tuning.BANDED_CELL_CYCLES if bands > 1 and not planar else 0

@@ -17,13 +17,14 @@ def matrix_dimensions(problem: Problem, planar: bool, slab: int) -> list[Dimensi
     assert w is not None
     pitch = slab * problem.taps * problem.sum_dtype.itemsize
     chunk = max(tuning.PACKED_MATRIX_BYTES // pitch // tuning.LEAST_PACKED_INPUTS, 1) * tuning.LEAST_PACKED_INPUTS
-    chunk = min(problem.group_outputs, chunk, max(4 * tuning.L2_ROOM // pitch, 1))
-    dimensions = [Dimension(chunk, skewed(pitch), w.strides[5])]
+    row_bytes, dimensions = skewed(pitch), []
     taps, channels = [*zip(w.shape[:3], w.strides[:3], strict=True)], [(slab, w.strides[4])]
     for length, raw_pitch in channels + taps if planar else taps + channels:
         pitch //= length
         dimensions.append(Dimension(length, pitch, raw_pitch))
-    return dimensions
+    if column_pitch(dimensions) is None:  # so the matrix takes scratch memory
+        chunk = min(chunk, max(4 * tuning.L2_ROOM // row_bytes, 1))
+    return [Dimension(min(chunk, problem.group_outputs), row_bytes, w.strides[5]), *dimensions]
 
 
 def column_pitch(columns: Sequence[Dimension]) -> int | None:

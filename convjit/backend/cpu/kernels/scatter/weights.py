@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.scatter.design import Design, finishing
 from convjit.backend.cpu.kernels.scatter.matrix import column_pitch, matrix_dimensions
-from convjit.backend.cpu.runtime.jit import routine
+from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing
 from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, locate
+from convjit.backend.cpu.transfer.finish import scratch_side
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
 from convjit.backend.cpu.transfer.pack import (
     Dimension,
@@ -36,6 +38,7 @@ class _Weights(NamedTuple):
     packed: Packed
     inputs: int
     chunk: int
+    parts: int  # jobs that share out the blocks of one chunk
     slabs: int  # of a group
     group_pitch: int  # these three are the raw weights'
     slab_pitch: int
@@ -76,13 +79,18 @@ def _plan_blocks(problem: Problem, design: Design, start: int, tables: Tables) -
     blocks = ceil_div(columns, width)
     packed = Packed(start, blocks, blocks * inputs * width * size, inputs * width * size)
     chunk, *dimensions = matrix_dimensions(problem, design.planar, design.slab)
-    raw_pitch, side = column_pitch(dimensions), Side(dtype, (None, size))
-    pitches = (chunk.packed_pitch, size) if raw_pitch is None else (w.strides[5], raw_pitch)
-    move = mover(side, side) if raw_pitch is None else mover(side, Side(w.dtype, pitches), via=problem.operand_dtype)
+    raw_pitch, side = column_pitch(dimensions), scratch_side(dtype, True)
+    if raw_pitch is None:
+        pitches, move, parts = (size, chunk.packed_pitch), mover(side, side), 1
+    else:
+        pitches, rows = (raw_pitch, w.strides[5]), inputs if chunk.length == inputs else None
+        move = mover(side, Side(w.dtype, pitches), rows, problem.operand_dtype)
+        parts = ceil_div(chunk.length * chunk.packed_pitch, tuning.L2_ROOM)
     data = _Weights(
         packed=packed,
         inputs=inputs,
         chunk=chunk.length,
+        parts=parts,
         slabs=w.shape[4] // design.slab,
         group_pitch=w.strides[3],
         slab_pitch=design.slab * w.strides[4],
@@ -94,42 +102,48 @@ def _plan_blocks(problem: Problem, design: Design, start: int, tables: Tables) -
         width=width,
         row_bytes=width * size,
         columns=columns,
-        row_pitch=pitches[0],
-        column_pitch=pitches[1],
+        row_pitch=pitches[1],
+        column_pitch=pitches[0],
         matrix=tables.scratch(chunk.length * chunk.packed_pitch if raw_pitch is None else 0),
     )
-    jobs = problem.x.shape[4] // design.slab * ceil_div(inputs, chunk.length)
+    jobs = problem.x.shape[4] // design.slab * ceil_div(inputs, chunk.length) * parts
     return Step(_pack_routine(), tables.add(data), jobs), packed
+
+
+@helper
+def _cut_blocks(plan: _Weights, target: int, matrix: int, rows: int, first: int, stop: int) -> None:
+    """A last block that is not full is filled up with zeros."""
+    whole, block_bytes = min(quotient(plan.columns, plan.width), stop), plan.packed.block_bytes
+    block_pitch, rest = plan.width * plan.column_pitch, plan.columns - whole * plan.width
+    plan.move(
+        target + first * block_bytes, block_bytes, plan.item_size, plan.row_bytes,
+        matrix + first * block_pitch, block_pitch, plan.column_pitch, plan.row_pitch, whole - first, plan.width, rows,
+    )  # fmt: skip
+    if whole < stop:
+        clear(target + whole * block_bytes, rows * plan.row_bytes)
+        plan.move(
+            target + whole * block_bytes, 0, plan.item_size, plan.row_bytes,
+            matrix + whole * block_pitch, 0, plan.column_pitch, plan.row_pitch, 1, rest, rows,
+        )  # fmt: skip
 
 
 @routine
 def _pack_routine() -> Job:
     def pack_chunk(plan: _Weights, context: Context, job: int) -> None:
-        packed, chunks = plan.packed, quotient(plan.inputs - 1, plan.chunk) + 1
-        slab = quotient(job, chunks)
-        group, first = quotient(slab, plan.slabs), (job - slab * chunks) * plan.chunk
-        raw, rows = group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch, plan.inputs - first
+        packed, chunks, chunk = plan.packed, quotient(plan.inputs - 1, plan.chunk) + 1, quotient(job, plan.parts)
+        slab, part = quotient(chunk, chunks), job - chunk * plan.parts
+        group, first = quotient(slab, plan.slabs), (chunk - slab * chunks) * plan.chunk
+        raw, rows = (
+            group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch,
+            min(plan.inputs - first, plan.chunk),
+        )
         matrix = locate(context, plan.copy.raw) + raw + first * plan.input_pitch
         if plan.copies:  # the last chunk steps back
-            skipped = max(plan.chunk - rows, 0)
+            skipped = plan.chunk - rows
             transfer(plan.copy, context, raw + (first - skipped) * plan.input_pitch, context.scratch + plan.matrix)
             matrix = context.scratch + plan.matrix + skipped * plan.row_pitch
         target = context.shared + packed.start + slab * packed.slab_bytes + first * plan.row_bytes
-        rows, whole, block_pitch = (
-            min(rows, plan.chunk),
-            quotient(plan.columns, plan.width),
-            plan.width * plan.column_pitch,
-        )
-        plan.move(
-            target, packed.block_bytes, plan.row_bytes, plan.item_size,
-            matrix, block_pitch, plan.row_pitch, plan.column_pitch, whole, rows, plan.width,
-        )  # fmt: skip
-        if whole < packed.blocks:
-            clear(target + whole * packed.block_bytes, rows * plan.row_bytes)
-            plan.move(
-                target + whole * packed.block_bytes, 0, plan.row_bytes, plan.item_size,
-                matrix + whole * block_pitch, 0, plan.row_pitch, plan.column_pitch,
-                1, rows, plan.columns - whole * plan.width,
-            )  # fmt: skip
+        first_block = quotient(part * packed.blocks, plan.parts)
+        _cut_blocks(plan, target, matrix, rows, first_block, quotient((part + 1) * packed.blocks, plan.parts))
 
     return pack_chunk
