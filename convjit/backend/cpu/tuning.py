@@ -266,7 +266,6 @@ GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
 GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
 REREAD_BYTES_PER_CYCLE = 40  # of dy, which each such pass reads
 SPACED_WEIGHT_CYCLES = 2  # to pack one, where such a pass has no two side by side
-MOST_SCATTER_DILATION = 64  # rows of sums have margins as wide as the window
 SPILLED_MATRIX_CYCLES = 0.4  # for a byte of weights, if the matrix that they are packed through outgrows the cache
 PACKED_MATRIX_BYTES = 16 << 10  # in one job, if its inputs are short
 LEAST_SLAB_COLUMNS = 256

@@ -49,12 +49,6 @@ class Design(NamedTuple):
     cycles: float
 
 
-def declines(problem: Problem) -> str | None:
-    if reason := reach.declines(problem):
-        return reason
-    return "its taps lie too far apart along x" if problem.axes[2].dilation > tuning.MOST_SCATTER_DILATION else None
-
-
 def cost(problem: Problem) -> float:
     return design(problem).cycles
 
