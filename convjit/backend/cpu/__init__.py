@@ -33,11 +33,13 @@ from convjit.backend.cpu.kernels import (
 from convjit.backend.cpu.runtime import compiler, machine, threads
 from convjit.backend.cpu.runtime.link import Linked
 from convjit.backend.cpu.simplify import simplify
+from convjit.backend.cpu.tiling import reach
+from convjit.backend.cpu.transfer.phases import phase_cycles
 from convjit.errors import BackendUnavailableError
 from convjit.lowering.images import count_images, interleave
 from convjit.lowering.unfolding import can_unfold, unfold
 from convjit.lowering.windows import Shares, separate
-from convjit.problem import Direction, Problem, Selection, View, temporaries
+from convjit.problem import Direction, Problem, Selection, temporaries
 from convjit.problem.host_passes import Aim, Chain, Formula, Moments, Resample
 
 # These take a transpose in one pass.
@@ -139,30 +141,14 @@ def _least_cycles(problem: Problem) -> float:
 def prefers_one_pass(problem: Problem) -> bool:
     """Whether a transpose is cheaper in one pass than as a forward pass for each phase."""
     whole = simplify(problem)
-    costs = [kernel.cost(whole) for kernel in TRANSPOSE_KERNELS if not kernel.declines(whole)]
-    if not costs:
+    if reach.declines(whole):
         return False
     if lowering.transposes.count_phases(problem) > tuning.MOST_PHASES:
         return True
+    one_pass = min(kernel.cost(whole) for kernel in TRANSPOSE_KERNELS if not kernel.declines(whole))
     passes = [*map(simplify, lowering.lower(problem, -1, lambda _: False))]
-    small_groups = problem.groups > 1 and 1 < problem.group_outputs <= tuning.MOST_GROUP_INPUTS
-    slowdown = tuning.GROUPED_PHASE_SLOWDOWN if small_groups else 1
-    return min(costs) < _with_starts(slowdown * sum(map(_phase_cycles, passes)), len(passes) - 1)
-
-
-def _phase_cycles(phase: Problem) -> float:
-    """A phase reads all of dy again. It writes scattered cells, but fetches their whole lines."""
-    x, y, w = phase.x, phase.y, phase.w
-    cycles = _least_cycles(phase) + prod(x.shape) * x.dtype.itemsize / tuning.REREAD_BYTES_PER_CYCLE
-    if w and _gap(w) and not phase.reuses_weights:
-        cycles += prod(w.shape) * tuning.SPACED_WEIGHT_CYCLES
-    return cycles + prod(y.shape) * _gap(y) / tuning.GAP_BYTES_PER_CYCLE
-
-
-def _gap(view: View) -> int:
-    """The bytes of a cache line that lie between its nearest cells."""
-    spacing = min((abs(step) for step, extent in zip(view.strides, view.shape, strict=True) if extent > 1), default=0)
-    return max(min(spacing, machine.LINE) - view.dtype.itemsize, 0)
+    cycles = _with_starts(sum(map(_least_cycles, passes)), len(passes) - 1) + phase_cycles(problem, passes)
+    return one_pass * tuning.ONE_PASS_SLOWDOWN < cycles
 
 
 link = Linked

@@ -262,10 +262,12 @@ STENCIL_CACHED_BYTES = 2 * L2_BYTES  # a larger volume is read as more streams t
 # The scatter kernel
 MOST_PHASES = 64  # a transpose with more is always scattered, so that its plan does not grow with the stride
 PASS_CYCLES = 600, 2500  # to start each further one of the passes that it would take instead: small ones, and others
-GROUPED_PHASE_SLOWDOWN = 2  # small groups fill few lanes of such a pass
-GAP_BYTES_PER_CYCLE = 10  # between the cells that such a pass writes
-REREAD_BYTES_PER_CYCLE = 40  # of dy, which each such pass reads
-SPACED_WEIGHT_CYCLES = 2  # to pack one, where such a pass has no two side by side
+ONE_PASS_SLOWDOWN = 1.2  # these six are fitted to races of one pass against those passes, on random transposes
+GAP_BYTE_CYCLES = 0.09  # between the cells that such a pass writes
+REREAD_BYTE_CYCLES = 0.035  # of dy, which each such pass reads
+FILLED_BYTE_CYCLES = 0.08  # of a result that they do not cover
+DISTANT_PHASE_SLOWDOWN = 1.8  # of the last three, beyond the last-level cache
+SPACED_WEIGHT_CYCLES = 4  # to pack one, where such a pass has no two side by side
 SPILLED_MATRIX_CYCLES = 0.4  # for a byte of weights, if the matrix that they are packed through outgrows the cache
 PACKED_MATRIX_BYTES = 16 << 10  # in one job, if its inputs are short
 LEAST_SLAB_COLUMNS = 256
