@@ -14,8 +14,8 @@ import convjit
 from convjit import backend, dispatch
 from convjit.backend import cpu, plain
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import separable
-from convjit.backend.cpu.runtime import memory, records
+from convjit.backend.cpu.kernels import lengthwise, separable
+from convjit.backend.cpu.runtime import machine, memory, records
 from convjit.backend.cpu.transfer import finish
 from convjit.lowering import windows
 from convjit.problem import OPERATIONS, Spec, temporaries
@@ -314,6 +314,18 @@ def test_lengthwise_sums_of_long_windows(dtype):
         function, options = getattr(convjit, f"filter{w.ndim}d"), {"stride": stride, "padding": padding, "flip": flip}
         expected = Target("cpu", "planar").run(function, x, w, **options)
         assert_same(Target("cpu", "lengthwise").run(function, x, w, **options), expected)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 3), ("float64", 2), ("float32", 4)])
+def test_interleaved_channels_share_lengthwise_sums(dtype, channels):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-9, 10, shape).astype(dtype) for shape in ((40, 2500, channels), (15, 601)))
+    x[20, 1000, 1] = np.nan
+    options = {"stride": (9, 150), "padding": (7, 200), "padding_mode": "constant", "padding_value": [*range(channels)]}
+    with patch.object(lengthwise, "products_routine", wraps=lengthwise.products_routine) as products:
+        result = Target("cpu", "lengthwise").run(convjit.filter2d, x, w, **options)
+    assert products.call_args.args[0].channels == (channels if channels <= machine.lanes(x.dtype) else 1)
+    assert_same(result, REFERENCE.run(convjit.filter2d, x, w, **options))
 
 
 @pytest.mark.parametrize(

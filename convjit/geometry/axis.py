@@ -55,6 +55,11 @@ class Axis(NamedTuple):
         return range(first, min((stop + self.before - self.span) // self.stride + 1, self.outputs))
 
     @property
+    def inner_windows(self) -> range:
+        """The outputs whose taps all read the input's own cells."""
+        return self._replace(mode="ignore").full_windows
+
+    @property
     def is_padded(self) -> bool:
         """Whether a window reaches a position that is not the input's own."""
         return self.before > 0 or self.end > self.size + min(self.after, 0)

@@ -169,7 +169,7 @@ STAGED_VECTOR_CYCLES = 8
 TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
 FOLD_PLANE_CYCLES = 150
-DEEP_ROW_CYCLES = 80
+DEEP_ROW_CYCLES = 60, 160  # to start the fold along z on a row of a box, without fill values and with them
 WAITING_TAP_CYCLES = 4
 OVERLAPPED_TAPS = 16
 FOLD_WEIGHT_CYCLES = 2  # to pack one, and to hold the cells under it
@@ -203,7 +203,8 @@ MATVEC_END_CYCLES = 4  # to carry a vector of sums, or to store it
 MATVEC_ROWS_AHEAD = 8
 
 # The lengthwise kernel
-FEWEST_LENGTHWISE_TAPS = 8  # along a row
+FEWEST_LENGTHWISE_TAPS = 8  # along a row, times the channels that share the lanes
+MOST_LENGTHWISE_CHANNELS = 8  # that share the lanes
 LENGTHWISE_TILES = 4, 2, 1  # outputs that share each load of the weights
 LENGTHWISE_STRIP_OUTPUTS = 256
 LENGTHWISE_SEGMENT_VECTORS = 96  # with the lanes, they must stay within float32's longest chain

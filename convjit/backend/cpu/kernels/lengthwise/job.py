@@ -25,6 +25,7 @@ STRIP = tuning.LENGTHWISE_STRIP_OUTPUTS
 
 
 class Design(NamedTuple):
+    together: int  # the channels that share vectors: one, or all
     segment: int  # the most taps in one
     row_segments: int
     segments: int
@@ -56,7 +57,7 @@ class Lengthwise(NamedTuple):
     z: Along
     y: Along
     x: Along
-    channels: int
+    channels: int  # that are taken in turn
     group_outputs: int
     input: Place
     input_strides: Strides
@@ -65,11 +66,13 @@ class Lengthwise(NamedTuple):
     result: Place
     result_strides: Strides
     add_products: AddProducts
-    line_up_cells: Mover | None  # these two copy those of a segment, unless they are side by side
+    reads_in_place: bool  # a segment's cells are side by side
+    line_up_cells: Mover
     line_up_weights: Mover | None
     write: Mover
     weight_size: int
     fill: int
+    fill_row: int
     jobs: int
     partial_bytes: int  # of one share of a strip, in whole lines
     strip: int  # the rest are scratch
@@ -99,7 +102,8 @@ def _write(plan: Lengthwise, context: Context, strip: RowStrip, totals: int) -> 
     strides = plan.result_strides
     target = locate(context, plan.result) + strip.image * strides.image + strip.channel * strides.channel
     target += strip.z * strides.z + strip.y * strides.y + strip.first * strides.x
-    plan.write(target, 0, strides.x, 0, totals, 0, WORD, 0, 1, strip.length, 1)
+    together = plan.design.together
+    plan.write(target, 0, strides.x, strides.channel, totals, 0, together * WORD, WORD, 1, strip.length, together)
 
 
 @helper
@@ -116,6 +120,24 @@ def job_routine(dtype: np.dtype) -> Job:
         store(target, load(source, dtype))
 
     @helper
+    def gather(plan: Lengthwise, cells: int, line: int, marker: int, fill: int, position: int, taps: int) -> None:
+        """Copy one window's cells. With a negative `marker`, the whole line is padding."""
+        x, together, pitch, tap = plan.x, plan.design.together, plan.input_strides.x, 0
+        while tap < taps:
+            at, target, run = position + tap * x.dilation, cells + tap * together * size, 1
+            if min(marker, at) >= 0 and at < x.border.inside:
+                run = min(quotient(x.border.inside - 1 - at, x.dilation) + 1, taps - tap)
+                start, apart = line + at * pitch, x.dilation * pitch
+                plan.line_up_cells(target, 0, together * size, size, start, 0, apart, size, 1, run, together)
+            else:
+                column = look_up(x.border, at)
+                kind = min(marker, column)
+                source = fill + ~kind * plan.fill_row if kind < 0 else line + column * pitch
+                for offset in range(0, together * size, size):
+                    copy_cell(target + offset, source + offset)
+            tap += run
+
+    @helper
     def add_segment(plan: Lengthwise, context: Context, strip: RowStrip, segment: int, totals: int) -> None:
         x, strides, pitches = plan.x, plan.input_strides, plan.weight_strides
         rows, group = quotient(segment, plan.design.row_segments), quotient(strip.channel, plan.group_outputs)
@@ -123,29 +145,26 @@ def job_routine(dtype: np.dtype) -> Job:
         tap_y, taps = rows - tap_z * plan.y.kernel, min(x.kernel - tap_x, plan.design.segment)
         weights = locate(context, plan.weights) + tap_z * pitches.z + tap_y * pitches.y + tap_x * pitches.x
         weights += group * pitches.image + (strip.channel - group * plan.group_outputs) * pitches.channel
-        copy = context.scratch + plan.taps
+        copy, together, item = context.scratch + plan.taps, plan.design.together, plan.weight_size
         if plan.line_up_weights:
-            plan.line_up_weights(copy, 0, plan.weight_size, 0, weights, 0, pitches.x, 0, 1, taps, 1)
+            plan.line_up_weights(
+                copy, 0, together * item, item, weights, 0, pitches.x, pitches.image, 1, taps, together
+            )
             weights = copy
         plane = look_up(plan.z.border, _position(plan.z, strip.z, tap_z))
         row = look_up(plan.y.border, _position(plan.y, strip.y, tap_y))
         line = locate(context, plan.input) + strip.image * strides.image + group * strides.channel
-        line, done = line + plane * strides.z + row * strides.y, 0
+        line, marker, done = line + plane * strides.z + row * strides.y, min(plane, row), 0
         while done < strip.length:
-            position, count, cells = _position(x, strip.first + done, tap_x), 1, context.scratch + plan.cells
-            start, room = line + position * strides.x, x.border.inside - 1 - position - (taps - 1) * x.dilation
-            is_inside = min(plane, row, position, room) >= 0
-            if is_inside and plan.line_up_cells:
-                plan.line_up_cells(cells, 0, size, 0, start, 0, x.dilation * strides.x, 0, 1, taps, 1)
-            elif is_inside:
-                cells, count = start, min(quotient(room, x.stride) + 1, strip.length - done)
-            else:
-                for tap in range(taps):
-                    column = look_up(x.border, position + tap * x.dilation)
-                    marker = min(plane, row, column)
-                    source = plan.fill + (3 * group + ~marker) * size if marker < 0 else line + column * strides.x
-                    copy_cell(cells + tap * size, source)
-            plan.add_products(totals + done * WORD, count, cells, x.stride * strides.x, weights, taps)
+            position, count = _position(x, strip.first + done, tap_x), 1
+            room = x.border.inside - 1 - position - (taps - 1) * x.dilation
+            is_inside, cells, pitch = min(position, room) >= 0, line + position * strides.x, x.stride * strides.x
+            if is_inside and (plan.reads_in_place or marker < 0):  # windows in a line of padding are all alike
+                count = min(quotient(room, x.stride) + 1, strip.length - done)
+            if not (is_inside and plan.reads_in_place and marker >= 0):
+                cells, pitch = context.scratch + plan.cells, 0
+                gather(plan, cells, line, marker, plan.fill + group * size, position, taps)
+            plan.add_products(totals + done * together * WORD, count, cells, pitch, weights, taps)
             done += count
 
     def lengthwise_job(plan: Lengthwise, context: Context, job: int) -> None:
@@ -155,7 +174,7 @@ def job_routine(dtype: np.dtype) -> Job:
             share = quotient(unit, design.strips)
             _find_strip(plan, unit - share * design.strips, strip)
             totals = context.scratch + plan.totals if design.shares == 1 else _partial_sums(plan, context, unit)
-            clear(totals, strip.length * WORD)
+            clear(totals, strip.length * design.together * WORD)
             first, stop = share * design.segments, (share + 1) * design.segments
             for segment in range(quotient(first, design.shares), quotient(stop, design.shares)):
                 add_segment(plan, context, strip, segment, totals)
@@ -176,7 +195,8 @@ def total_routine(dtype: np.dtype) -> Job:
         strip, totals = record(RowStrip, context.scratch + plan.strip), _partial_sums(plan, context, number)
         _find_strip(plan, number, strip)
         for share in range(1, plan.design.shares):
-            add_sums(totals, _partial_sums(plan, context, share * plan.design.strips + number), strip.length)
+            sums = _partial_sums(plan, context, share * plan.design.strips + number)
+            add_sums(totals, sums, strip.length * plan.design.together)
         _write(plan, context, strip, totals)
 
     return add_shares

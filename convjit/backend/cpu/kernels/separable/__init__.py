@@ -46,7 +46,9 @@ def cost(problem: Problem) -> float:
     chosen = design(problem)
     weights = sum(dimension.axis.kernel for dimension in chosen.grid if dimension.factor)
     idle = max(chosen.cycles - tuning.CYCLES_PER_THREAD, 0) if chosen.boxes == 1 else 0  # a second thread's
-    return chosen.cycles + idle + weights * tuning.FOLD_WEIGHT_CYCLES
+    # A pool's only rival is the depthwise kernel, whose cost leaves out the traffic that both have.
+    traffic = 0 if problem.w else chosen.traffic / tuning.FOLDED_BYTES_PER_CYCLE
+    return chosen.cycles - traffic + idle + weights * tuning.FOLD_WEIGHT_CYCLES
 
 
 def plan(problem: Problem) -> Pass:

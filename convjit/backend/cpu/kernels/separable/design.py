@@ -102,9 +102,8 @@ class Design(NamedTuple):
         row += lines * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / y.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
         rows = prod(each.axis.outputs for each in self.grid[:4])
-        # The fold along z starts anew on each row of a box, and on its fill values.
         has_fill = self.grid.x.axis.is_padded and not copies_input(self.grid.x.axis)
-        starts = self.is_deep * self.boxes * y.halo * tuning.DEEP_ROW_CYCLES * (1 + has_fill)
+        starts = self.is_deep * self.boxes * y.halo * tuning.DEEP_ROW_CYCLES[has_fill]
         return row * rows * self.strips + starts + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
 
     @property

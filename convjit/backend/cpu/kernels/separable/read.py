@@ -96,7 +96,7 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
     span = axis.span if design.skips_gaps else max(cells, axis.size * design.is_square)
     turns = 4 + (3 * span // period(axis) if period(axis) > 1 and axis.is_padded else 0)
     if design.skips_gaps:
-        turns *= 1 + min(axis.outputs - len(axis._replace(mode="ignore").full_windows), design.pixels)
+        turns *= 1 + min(axis.outputs - len(axis.inner_windows), design.pixels)
     fill = _fill_rows(problem, channels, cells if grid.z.axis.is_padded or grid.y.axis.is_padded else 1)
     return Reader(
         read=_read_routine(),
