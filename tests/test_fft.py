@@ -1,5 +1,6 @@
 """What is particular to the FFT: an output is its window's exact sum, rounded, whatever else its tile holds."""
 
+from fractions import Fraction
 from itertools import product
 from math import fsum
 
@@ -9,9 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import convjit
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft import layout, transform
+from convjit.backend.cpu.kernels.fft import layout, tiled, transform
 from convjit.backend.cpu.kernels.fft import shape as tiles
-from convjit.backend.cpu.kernels.fft.roots import roots
+from convjit.backend.cpu.kernels.fft.bounds import error_bound
+from convjit.backend.cpu.kernels.fft.remedies import Remedy
+from convjit.backend.cpu.kernels.fft.roots import cosine_and_sine, roots
+from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile
+from convjit.backend.cpu.runtime.jit import routine
 from tests.checks import BOUNDS, assert_same, relative_error
 from tests.targets import REFERENCE, Target
 
@@ -118,7 +123,7 @@ def test_a_crop_a_stride_and_direct_sums_alone_give_the_same_bits(image, dtype, 
         assert_same(correlated(FFT, x[31:, 45:], w, padding="VALID"), whole[31:, 45:], name)
         assert_same(correlated(FFT, x, w, padding="VALID", stride=(2, 3)), whole[::2, ::3], name)
         with monkeypatch.context() as patched:
-            patched.setattr(layout, "error_bound", lambda _: 1e100)
+            patched.setattr(layout, "error_bound", lambda *_: 1e100)
             assert_same(correlated(FFT, x, w, padding="VALID"), whole, name)
 
 
@@ -141,17 +146,55 @@ def test_float64_whose_squares_leave_its_range(x_scale, w_scale, precision):
     assert relative_error(result, correlated(REFERENCE, x, w)) <= BOUNDS["float64"] / 10
 
 
-@pytest.mark.parametrize(("dtype", "slices"), [("float32", 2), ("float64", 3), ("float64", 4)])
-@pytest.mark.parametrize("cell", [1.999999, 1 + 2**-15 - 2**-31, 4 / 3])
-def test_slices_stay_exact_where_their_errors_add_up(dtype, slices, cell, monkeypatch):
-    """Nearly equal cells leave nearly equal slices, whose correlations are as large as their norms allow."""
-    monkeypatch.setattr(tuning, "FFT_SLICES", dict.fromkeys(tuning.FFT_SLICES, (slices,)))
+@pytest.fixture
+def force_transform(monkeypatch):
+    """Sets the only length that a tile may have, and the words of its numbers."""
+
+    def force(length, words):
+        monkeypatch.setattr(tiles, "LENGTHS", np.array([length]))
+        monkeypatch.setattr(tuning, "FFT_WORDS", dict.fromkeys(tuning.FFT_WORDS, (words,)))
+        tiles.choose_shape.cache_clear()
+
+    yield force
     tiles.choose_shape.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_doubled_numbers_stay_on_their_grids_where_they_are_largest(dtype, force_transform):
+    """A tone at one of the transform's frequencies is as large in the spectrum as its norm allows."""
     rng = np.random.default_rng(0)
-    x, w = ((cell + rng.random(size) * 4096 * np.finfo(dtype).eps).astype(dtype) for size in (30_000, 9000))
-    places = (rng.integers(len(x) - len(w), size=40),)
-    assert_same(correlated(FFT, x, w, padding="VALID")[places], exact_sums(x, w, places, True)[0])
-    tiles.choose_shape.cache_clear()
+    for length in transform.LENGTHS[:26]:
+        force_transform(length, 2)
+        tone = np.cos(np.pi * (2 * rng.integers(length) + 1) / length * np.arange(length) + rng.random()).astype(dtype)
+        x, w = tone, tone[: -transform.LANES]
+        places = (np.arange(3),)
+        assert_same(correlated(FFT, x, w, padding="VALID")[places], exact_sums(x, w, places, True)[0], length)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_whole_numbers_that_cancel_need_no_direct_sums(dtype, monkeypatch):
+    monkeypatch.setattr(tiled, "remedy_routine", _remedy_that_gives_up)
+    x, w = IMAGES["stripes"](None, (70, 90)).astype(dtype), KERNELS["edge"](None, (19, 24)).astype(dtype)
+    assert_same(correlated(FFT, x, w, padding="VALID"), correlated(REFERENCE, x, w, padding="VALID") + 0)
+
+
+@routine
+def _remedy_that_gives_up(types) -> Remedy:
+    def give_up(tile: Tile, work: OpenTile) -> int:
+        work.listed = 0
+        return 0
+
+    return give_up
+
+
+@pytest.mark.parametrize("steepness", [100, 400, 1500])
+@pytest.mark.parametrize("tails", [0, 60])
+def test_a_blob_down_to_the_least_floats_gives_the_careful_sums(steepness, tails, monkeypatch):
+    """Its vector sums leave most terms out, and steep tails make their rough sizes useless."""
+    x, w = np.exp(-steepness * radius((120, 150)) ** 2), np.exp(-tails * radius((21, 27)) ** 2)
+    result = correlated(FFT, x, w)
+    monkeypatch.setattr(layout, "vector_sums_routine", lambda _: None)
+    assert_same(result, correlated(FFT, x, w))
 
 
 @pytest.mark.parametrize("bits", [7, 20, 28])
@@ -175,29 +218,33 @@ def test_zeros_are_shared_between_rows_under_any_padding():
 
 @pytest.mark.parametrize("denominator", [8, 24, 5 << 10, 1 << 24])
 def test_twiddles_are_as_near_as_the_bound_assumes(denominator):
-    numerators = np.random.default_rng(0).integers(denominator, size=2000)
-    exact = np.exp(8j * np.arctan(np.longdouble(1)) * numerators / denominator)
-    assert abs(roots(numerators, denominator) - exact).max() <= 0.71 * 2.0**-53 + 8 * np.finfo(np.longdouble).eps
+    numerators = np.random.default_rng(0).integers(denominator, size=200)
+    found = roots(numerators, denominator)
+    for numerator, (high, low) in zip(numerators.tolist(), found.tolist(), strict=True):
+        cosine, sine = cosine_and_sine(Fraction(numerator, denominator))
+        assert abs(complex(cosine - Fraction(high.real), sine - Fraction(high.imag)) - low) < 2.0**-99
+        assert abs(low) <= 0.71 * 2.0**-53
+    assert abs(found[:, 0] - np.exp(2j * np.pi * numerators / denominator)).max() < 2e-15
+    assert abs(cosine_and_sine(Fraction(5, 6))[0] - Fraction(1, 2)) < 2.0**-115
 
 
-def test_every_radix_stays_far_inside_the_error_bound(monkeypatch):
+@pytest.mark.parametrize("words", [1, 2])
+def test_every_radix_stays_far_inside_the_error_bound(words, force_transform):
     rng = np.random.default_rng(0)
-    for length in transform.LENGTHS[:22]:
-        monkeypatch.setattr(tiles, "LENGTHS", np.array([length]))
-        tiles.choose_shape.cache_clear()
-        # A single large cell and tap come closest to the bound.
-        x, w = (put(rng.integers(-9, 10, size), rng, [2**25 - 1]) for size in (length, length // 2))
-        result = correlated(FFT, x.astype(float), w, padding="VALID", precision="fast")
-        error = abs(result[:200] - np.correlate(x[: len(w) + 199], w)).max()
-        assert error <= transform.error_bound(length) * np.linalg.norm(x) * np.linalg.norm(w) / 10
-    tiles.choose_shape.cache_clear()
+    for length in transform.LENGTHS[:32]:
+        force_transform(length, words)
+        # A single large cell and tap come closest to the bound. The zeros around their product show any error.
+        x, w = (put(np.zeros(size), rng, [rng.random()]) for size in (length, length // 2))
+        result = correlated(FFT, x, w, padding="VALID", precision="fast")
+        error = np.where(np.arange(len(result)) != x.argmax() - w.argmax(), abs(result), 0).max()
+        assert error <= error_bound(length, words) * x.max() * w.max() / 10
 
 
 def test_a_job_that_pauses_goes_on_where_it_was(monkeypatch):
     """With every output in doubt, a tile's direct sums outlast a launch."""
     x, w = (np.random.default_rng(0).standard_normal(size, np.float32) for size in (400_000, 100_000))
     expected = correlated(FFT, x, w, padding="VALID")
-    monkeypatch.setattr(layout, "error_bound", lambda _: 1e100)
+    monkeypatch.setattr(layout, "error_bound", lambda *_: 1e100)
     assert_same(correlated(FFT, x, w, padding="VALID"), expected)
 
 

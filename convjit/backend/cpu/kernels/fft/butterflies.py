@@ -1,68 +1,43 @@
-"""Short discrete Fourier transforms in registers, with one in each lane."""
+"""Short discrete Fourier transforms in registers, with one in each lane.
 
-from collections.abc import Sequence
-from functools import reduce
-from math import cos, sin, sqrt, tau
-from typing import NamedTuple
+Doubled numbers overfill the registers, so each point is fetched late, and each result handed on at once.
+"""
 
-from convjit.backend.cpu.simd import Value, multiply_add
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 
-
-class Complex(NamedTuple):
-    real: Value
-    imag: Value
-
-    def plus(self, other: "Complex") -> "Complex":
-        return Complex(self.real + other.real, self.imag + other.imag)
-
-    def plus_scaled(self, other: "Complex", factor: float) -> "Complex":
-        return Complex(multiply_add(other.real, factor, self.real), multiply_add(other.imag, factor, self.imag))
-
-    def times(self, other: "Complex") -> "Complex":
-        return Complex(
-            multiply_add(self.real, other.real, -(self.imag * other.imag)),
-            multiply_add(self.real, other.imag, self.imag * other.real),
-        )
-
-    def conjugate(self) -> "Complex":
-        return Complex(self.real, -self.imag)
-
-    def times_i(self) -> "Complex":
-        return Complex(-self.imag, self.real)
+from convjit.backend.cpu.kernels.fft.arithmetic import Number
+from convjit.backend.cpu.kernels.fft.roots import cosine_and_sine
 
 
-def dft(points: Sequence[Complex]) -> list[Complex]:
-    """`sum(points[p] * exp(2 pi i j p / n))` for each j, where n is 2, 4, 8 or odd."""
-    count = len(points)
+def dft(point: Callable[[int], Number], count: int) -> Iterator[tuple[int, Number]]:
+    """Each j, with `sum(point(p) * exp(2 pi i j p / count))`. The count is 2, 4, 8 or odd."""
     if count % 2:
-        return _odd_dft(points)
-    low, high = [], []
-    for j, (even, odd) in enumerate(zip(dft(points[::2]), dft(points[1::2]), strict=True)):
+        yield from enumerate(_odd_dft([*map(point, range(count))]))
+        return
+    evens = dict(dft(lambda p: point(2 * p), count // 2))
+    for j, odd in dft(lambda p: point(2 * p + 1), count // 2):
         quarter, eighth = divmod(8 * j // count, 2)
         turned = odd.times_i() if quarter else odd
-        turned, factor = (turned.plus(turned.times_i()), sqrt(0.5)) if eighth else (turned, 1.0)
-        low.append(even.plus_scaled(turned, factor))
-        high.append(even.plus_scaled(turned, -factor))
-    return low + high
+        if eighth:
+            turned, factor = turned.plus(turned.times_i()), cosine_and_sine(Fraction(1, 8))[0]
+            yield j, evens[j].plus_scaled(turned, factor)
+            yield j + count // 2, evens[j].plus_scaled(turned, -factor)
+        else:
+            yield j, evens[j].plus(turned)
+            yield j + count // 2, evens[j].minus(turned)
 
 
-def inverse_dft(points: Sequence[Complex]) -> list[Complex]:
-    """Undoes `dft`, but for a factor of n."""
-    first, *others = dft(points)
-    return [first, *reversed(others)]
-
-
-def _odd_dft(points: Sequence[Complex]) -> list[Complex]:
+def _odd_dft(points: list[Number]) -> list[Number]:
     count, half = len(points), range(1, (len(points) + 1) // 2)
     sums = [points[p].plus(points[-p]) for p in half]
-    differences = [points[p].plus_scaled(points[-p], -1.0).times_i() for p in half]
-    results = [reduce(Complex.plus, sums, points[0])] * count
+    differences = [points[p].minus(points[-p]).times_i() for p in half]
+    results = [points[0]] * count
     for j in half:
-        cosines = points[0]
-        sines = Complex(*(part * sin(tau * j / count) for part in differences[0]))
+        cosines, sines = points[0], differences[0].scaled(cosine_and_sine(Fraction(j, count))[1])
         for p in half:
-            angle = tau * (j * p % count) / count
-            cosines = cosines.plus_scaled(sums[p - 1], cos(angle))
-            sines = sines.plus_scaled(differences[p - 1], sin(angle)) if p > 1 else sines
-        results[j], results[-j] = cosines.plus(sines), cosines.plus_scaled(sines, -1.0)
+            cosine, sine = cosine_and_sine(Fraction(j * p % count, count))
+            cosines = cosines.plus_scaled(sums[p - 1], cosine)
+            sines = sines.plus_scaled(differences[p - 1], sine) if p > 1 else sines
+        results[0], results[j], results[-j] = results[0].plus(sums[j - 1]), cosines.plus(sines), cosines.minus(sines)
     return results

@@ -1,130 +1,87 @@
-"""Correlates a tile with its kernel, and bounds the error.
+"""Correlates a tile with its kernel, and bounds the error, which is in proportion to the operands' norms."""
 
-A transform errs in proportion to its operands' norms. For more digits, both are cut into slices of a few bits each.
-Every slice of the result but the last is then a multiple of a known quantum, and errs by under half of it, so rounding
-makes it exact. Only the last and smallest one keeps its error.
-"""
-
-from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, LEAST_NORM, bits_of, norm_of, product, total
-from convjit.backend.cpu.kernels.fft.spread import QUIET, WHOLE, Head
-from convjit.backend.cpu.kernels.fft.tile import Correlate, Estimate, OpenTile, Slicing, Tile
-from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES, Level
+from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, bits_of, product
+from convjit.backend.cpu.kernels.fft.parts import WHOLE
+from convjit.backend.cpu.kernels.fft.tile import Correlate, Estimate, Head, OpenTile, Tile, Way
+from convjit.backend.cpu.kernels.fft.transform import Level
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import LINE
-from convjit.backend.cpu.runtime.memory import address, clear, get, quotient, stack_bytes
-from convjit.backend.cpu.runtime.records import Record, item, record, size_of
+from convjit.backend.cpu.runtime.memory import clear
+from convjit.backend.cpu.runtime.records import Record, item, record
 
-_ENERGIES, _LEAST_NORM, _PAIR_BYTES = size_of(Head), bits_of(LEAST_NORM), POINT_BYTES // LANES
-line_on_stack = stack_bytes(LINE)
-
-
-@helper
-def new_head(line: int, part: int, ceiling: int) -> Record:
-    clear(line, LINE)
-    head: Record = record(Head, line)
-    head.part, head.ceiling = part, ceiling
-    return head
+_ONE = bits_of(1.0)
 
 
 @helper
-def slice_norm(head: Head, number: int) -> int:
-    return norm_of(get(address(head) + _ENERGIES, number))
-
-
-@helper
-def measure(tile: Tile, cells: int, count: int, part: int, ceiling: int) -> int:
-    """The norm of a part."""
-    head = new_head(line_on_stack(), part, ceiling)
-    tile.measure(head, 0, tile.length >> 1, cells, tile.length >> 1, count, 0)
-    return slice_norm(head, 0)
-
-
-@helper
-def split_stretch(
-    tile: Tile, slicing: Slicing, head: Head, data: int, cells: int, count: int, start: int, most: int
-) -> None:
-    """Spread up to `most` bytes of each top-level part and slice, from `start`, and split them while cached."""
-    top, slices = record(Level, slicing.top), slicing.slices
-    part_bytes = quotient(top.part_bytes, slices)
-    nbytes = min(part_bytes - start, most)
-    for offset in range(start, tile.slice_bytes, part_bytes):
-        first, pairs = quotient(offset, _PAIR_BYTES), quotient(nbytes, _PAIR_BYTES)
-        source = cells + first * tile.cell_size
-        slicing.spread(head, data + offset * slices, pairs, source, tile.length >> 1, count - first, tile.slice_step)
-    tile.split(top, data + start * slices, nbytes * slices)
-
-
-@helper
-def _choose_quantum(tile: Tile, head: Record, cells: int, count: int, grain: int) -> None:
-    head.norm, head.part = measure(tile, cells, count, head.part, head.ceiling), QUIET
-    head.quantum = (product(max(head.norm, _LEAST_NORM), grain) & INFINITY) + DOUBLING
-
-
-@helper
-def _find_norm(head: Record) -> int:
-    """A single slice was not measured before it was spread."""
-    head.norm = head.norm or slice_norm(head, 0)
-    return head.norm
+def _spread(tile: Tile, way: Way, data: int, cells: int, count: int) -> int:
+    """Returns the norm, which doubled numbers need beforehand."""
+    top, norm = record(Level, way.top), tile.derive(cells, count, WHOLE, 0, 0) if way.words > 1 else 0
+    return norm + way.spread(top, data, 0, top.part_bytes, cells, count, product(norm, top.reach))
 
 
 @routine
 def correlate_routine() -> Correlate:
-    def correlate(
-        tile: Tile, slicing: Slicing, head: Head, data: int, cells: int, count: int, grain: int, spectrum: int
-    ) -> None:
-        top, below = record(Level, slicing.top), item(Level, slicing.top, 1)
-        if slicing.slices > 1:
-            _choose_quantum(tile, head, cells, count, grain)
-        for start in range(0, quotient(tile.slice_bytes, top.radix), tuning.FFT_CACHED_STRETCH_BYTES):
-            split_stretch(tile, slicing, head, data, cells, count, start, tuning.FFT_CACHED_STRETCH_BYTES)
-        if _find_norm(head) < INFINITY:
-            below.transform(below, data, spectrum, 0, top.radix)
-            if spectrum:
-                tile.join(top, data, top.part_bytes)
+    def correlate(tile: Tile, way: Way, data: int, cells: int, kernel: int) -> int:
+        top, below, norm = record(Level, way.top), item(Level, way.top, 1), _spread(tile, way, data, cells, tile.cells)
+        if norm < INFINITY:
+            offset = product(product(norm, record(Head, kernel).norm), tile.reach_back)
+            below.transform(below, data, kernel + LINE, 0, top.radix, norm, offset)
+            top.join(data, top.part_bytes, top.part_bytes, top.twiddles, offset)
+        return norm
 
     return correlate
 
 
 @helper
-def prepare_kernel(tile: Tile, slicing: Slicing, taps: int, kernel: int) -> None:
-    tile.correlate(tile, slicing, new_head(kernel, WHOLE, INFINITY), kernel + LINE, taps, tile.taps, tile.taps_grain, 0)
+def begin_kernel(tile: Tile, way: Way, taps: int, kernel: int) -> None:
+    """Fill in its `Head`, and split it into the top level's parts."""
+    head = record(Head, kernel)
+    head.norm = _spread(tile, way, kernel + LINE, taps, tile.taps)
+    if tile.find_quantum:
+        head.quantum = tile.find_quantum(taps, tile.taps, _ONE, 0)
 
 
 @helper
-def _last_norms(cells: Head, taps: Head, slices: int) -> int:
-    """The products of the norms, for all the pairs of slices that the result's last slice holds."""
-    norms = tail = 0
-    for number in range(slices):
-        tail = total(tail, slice_norm(taps, slices - 1 - number))
-        norms = total(norms, product(slice_norm(cells, number), tail))
-    return norms
+def transform_kernel(way: Way, kernel: int, first_part: int, parts: int) -> None:
+    start, below = kernel + LINE + first_part * record(Level, way.top).part_bytes, item(Level, way.top, 1)
+    below.transform(below, start, 0, first_part, parts, record(Head, kernel).norm, 0)
 
 
 @helper
-def _bound_error(tile: Tile, work: Record, cells: Head, taps: Head, slices: int) -> None:
-    norms, work.slices, work.error = product(cells.norm, taps.norm), slices, INFINITY
-    work.quantum = product(cells.quantum, taps.quantum)
+def _prepare_spare(tile: Tile, work: OpenTile, way: Way, taps: int) -> None:
+    begin_kernel(tile, way, taps, work.spare)
+    transform_kernel(way, work.spare, 0, record(Level, way.top).radix)
+
+
+@helper
+def _bound_error(tile: Tile, work: Record, way: Way, norm: int, taps: Head) -> None:
+    norms, work.words, work.error, work.quantum = product(norm, taps.norm), way.words, INFINITY, 0
     if work.ceiling == INFINITY:
         work.norms = norms
     if norms < INFINITY:  # or else no bound holds, and nothing that is read off counts
-        last, careful = _last_norms(cells, taps, slices), product(norms, tile.bounds.careful_sum)
-        # If all terms are multiples of a quantum, so are the careful sum's errors, and smaller ones are none.
-        # That decides whole numbers which cancel, or lie on a tie.
-        is_exact = not last and careful < work.quantum - (slices - 2) * tile.slice_step
-        work.error = 0 if is_exact else total(product(last, tile.bounds.transform), careful)
+        work.error = product(norms, way.error)
+        # If all terms are multiples of a quantum, so are the true sum and the careful sum's errors, and smaller ones
+        # are none. That decides whole numbers which cancel, or lie on a tie.
+        if work.error and tile.find_quantum:
+            least = work.error + 2 * DOUBLING
+            quantum = tile.find_quantum(work.cells, tile.cells, taps.quantum, least)
+            if quantum >= least:
+                work.quantum, work.error = quantum, 0
 
 
 @routine
 def estimate_routine() -> Estimate:
     def estimate(tile: Tile, work: OpenTile, part: int) -> None:
-        slicing, kernel = record(Slicing, work.slicing), work.kernel
-        if slicing.slices > tile.first.slices:
+        way, kernel = record(Way, work.way), work.kernel
+        if way.words > tile.first.words:
             kernel = work.spare
-            prepare_kernel(tile, slicing, work.taps, kernel)
-        head = new_head(line_on_stack(), part, work.ceiling)
-        tile.correlate(tile, slicing, head, work.data, work.cells, tile.cells, tile.cells_grain, kernel + LINE)
-        _bound_error(tile, work, head, record(Head, kernel), slicing.slices)
+            _prepare_spare(tile, work, way, work.taps)
+        cells = work.cells
+        if part != WHOLE:
+            tile.derive(cells, tile.cells, part, work.ceiling, work.part)
+            cells = work.part
+        norm = tile.correlate(tile, way, work.data, cells, kernel)
+        _bound_error(tile, work, way, norm, record(Head, kernel))
 
     return estimate
 
@@ -134,11 +91,10 @@ def count_terms(
     tile: Tile, work: Record, part: int, ceiling: int, taps: int, taps_part: int, taps_ceiling: int
 ) -> None:
     """Correlates parts that hold only ones, zeros and signs, into `data`."""
-    line, work.slices = line_on_stack(), 1
-    if measure(tile, work.cells, tile.cells, part, ceiling):
-        tile.correlate(tile, tile.plain, new_head(line, taps_part, taps_ceiling), work.spare, taps, tile.taps, 0, 0)
-        tile.correlate(
-            tile, tile.plain, new_head(line, part, ceiling), work.data, work.cells, tile.cells, 0, work.spare
-        )
+    work.words = 1
+    if tile.derive(work.cells, tile.cells, part, ceiling, work.part):
+        tile.derive(taps, tile.taps, taps_part, taps_ceiling, work.data)
+        _prepare_spare(tile, work, tile.plain, work.data)
+        tile.correlate(tile, tile.plain, work.data, work.part, work.spare)
     else:
-        clear(work.data, tile.slice_bytes)
+        clear(work.data, tile.word_bytes)

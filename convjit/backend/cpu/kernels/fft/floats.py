@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.transform import LANES
-from convjit.backend.cpu.simd import Register, Value, constant, select, shuffle, splat, unrolled
+from convjit.backend.cpu.runtime.machine import lanes
+from convjit.backend.cpu.simd import Register, Value, constant, shuffle, splat, unrolled
 from convjit.backend.cpu.simd.value import builder, llvm_type
 from convjit.problem.dtypes import FLOAT64, INT64
+
+LANES = lanes(FLOAT64)
 
 
 def bits_of(number: float) -> int:
@@ -33,26 +35,13 @@ def as_bits(number: Value) -> Value:
 
 def rounded(vector: Value, quantum: Value) -> Value:
     """To multiples of `quantum`, which is the bits of a power of two."""
-    shifter = as_vector(quantum) * (1.5 * 2.0**52)
-    return vector + shifter - shifter
+    return (vector * as_vector(quantum.like(2 * bits_of(1.0)) - quantum)).apply("rint") * as_vector(quantum)
 
 
 @unrolled
 def product(first: Value, second: Value) -> Value:
     """Without a sign, so that a NaN's bits are above those of infinity."""
     return as_bits((as_float(first) * as_float(second)).apply("fabs"))
-
-
-@unrolled
-def total(first: Value, second: Value) -> Value:
-    return as_bits(as_float(first) + as_float(second))
-
-
-@unrolled
-def norm_of(energy: Value) -> Value:
-    """Infinite for a NaN too, and beyond `MOST_NORM`."""
-    norm = as_float(energy).apply("sqrt")
-    return as_bits(select(norm < MOST_NORM, norm, norm.like(np.inf)))
 
 
 class Sum:

@@ -1,40 +1,26 @@
 """Plans how a tile and its kernel lie in memory, and how they get there and back through stage, pack and finish."""
 
-from math import log2, prod, sqrt
+from fractions import Fraction
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.arithmetic import OFFSET
+from convjit.backend.cpu.kernels.fft.bounds import error_bound, sum_bounds
 from convjit.backend.cpu.kernels.fft.estimates import correlate_routine, estimate_routine
-from convjit.backend.cpu.kernels.fft.floats import DOUBLING, bits_of
+from convjit.backend.cpu.kernels.fft.floats import DOUBLING, LANES, bits_of
+from convjit.backend.cpu.kernels.fft.parts import derive_routine, find_quantum_routine
+from convjit.backend.cpu.kernels.fft.quick_sums import quick_sums_routine, vector_sums_routine
 from convjit.backend.cpu.kernels.fft.rounding import ReadBox, read_box_routine, settle_routine
-from convjit.backend.cpu.kernels.fft.shape import (
-    MOST_SLICES,
-    Shape,
-    correlation_cycles,
-    finer_cycles,
-    slice_range,
-    sum_cycles,
-)
+from convjit.backend.cpu.kernels.fft.shape import Shape, correlation_cycles, finer_cycles, sum_cycles
 from convjit.backend.cpu.kernels.fft.spread import spread_routine
-from convjit.backend.cpu.kernels.fft.sums import (
-    QUICK_OFFSET,
-    careful_sum_routine,
-    quick_sums_routine,
-    vector_sums_routine,
-)
-from convjit.backend.cpu.kernels.fft.tile import Bounds, Doubt, OpenTile, Slicing, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import (
-    LANES,
-    ROUNDOFF,
-    error_bound,
-    plan_transform,
-    radices,
-    sweep_routine,
-)
+from convjit.backend.cpu.kernels.fft.sums import careful_sum_routine
+from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Tile, Types, Way
+from convjit.backend.cpu.kernels.fft.transform import plan_transform, radices
 from convjit.backend.cpu.runtime.jit import helper
-from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
+from convjit.backend.cpu.runtime.machine import FUSES_MULTIPLY_ADD, LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.runtime.records import Record, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
@@ -48,8 +34,6 @@ from convjit.backend.cpu.transfer.stage import Staging, plan_source
 from convjit.counts import ceil_div, round_up
 from convjit.problem import Problem
 from convjit.problem.dtypes import FLOAT64
-
-_MORE_ADDITIONS = 16  # across the lanes of a careful sum, and of an estimate's slices
 
 
 class Input(NamedTuple):
@@ -94,21 +78,6 @@ def _shifts(kernel: int, pitch: int) -> list[int]:
     return [min(1 << power, kernel - (1 << power)) * pitch for power in range((kernel - 1).bit_length())]
 
 
-def _bounds(length: int, rows: int, row_vectors: int) -> Bounds:
-    """For a transform of `length`, and direct sums of such rows. Those of quick sums include the careful sum's."""
-    run = min(row_vectors, tuning.SUM_RUN_VECTORS)
-    steps = run + rows * ceil_div(row_vectors, run) + _MORE_ADDITIONS
-    careful = 2 * (steps * ROUNDOFF) ** 2
-    # Each product leaves a rest, which is a roundoff of a quick sum's offset. The rests are added up in so many steps.
-    quick = (QUICK_OFFSET + 1.1) * ROUNDOFF * rows * row_vectors * LANES * steps * ROUNDOFF + 2 * careful
-    vector = (QUICK_OFFSET + 1.1) * (rows * row_vectors * LANES * ROUNDOFF) ** 2 + 2 * careful
-    return Bounds(*map(bits_of, (error_bound(length), careful, quick, vector)))
-
-
-def _plan_slicing(types: Types, length: int, slices: int, cycles: float, tables: Tables) -> Slicing:
-    return Slicing(slices, plan_transform(length, slices, tables), spread_routine(types.sums, slices), int(cycles))
-
-
 def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
     types, pitches, size = Types.of(problem), _pitches(shape), problem.sum_dtype.itemsize
     window = [problem.group_inputs, *(axis.kernel for axis in problem.axes)]
@@ -118,39 +87,44 @@ def plan_tile(problem: Problem, shape: Shape, tables: Tables) -> Tile:
     last_output = sum((cut.halo - cut.window) * pitch for cut, pitch in zip(shape.cuts, pitches[1:], strict=True))
     cells = round_up(max(last_output + taps, window[0] * pitches[0]), lanes(types.sums))
     is_rough = problem.precision == "fast" and types.are_floats
-    length, slices, quanta = shape.length, shape.slices, float(slice_range(shape.length, prod(window)))
-    plain, first = (_plan_slicing(types, length, n, correlation_cycles(length, n), tables) for n in (1, slices))
-    refines = types.are_floats and not is_rough and slices < MOST_SLICES
+    is_rounded, length = types.are_floats and not is_rough, shape.length
+    (careful, bounds), scale = sum_bounds(types, len(rows), row_vectors), Fraction(2, length)
+
+    def way(words: int, cycles: float) -> Way:
+        error = 0 if is_rough else bits_of(error_bound(length, words) + careful)
+        descent = (tuning.CEILING_BITS if words == 1 or types.products_round else tuning.FINE_CEILING_BITS) * DOUBLING
+        spread = spread_routine(types.sums, radices(length)[0], words)
+        return Way(words, plan_transform(length, words, tables), spread, error, descent, int(cycles))
+
+    plain, first = (way(words, correlation_cycles(length, words)) for words in (1, shape.words))
     return Tile(
         length=length,
         plain=plain,
         first=first,
-        finer=_plan_slicing(types, length, slices + 1, finer_cycles(length, slices), tables) if refines else first,
-        slice_step=int(log2(quanta)) * DOUBLING,
-        cells_grain=bits_of(1 / (quanta * sqrt(length))),
-        taps_grain=bits_of(1 / (quanta * sqrt(prod(window)))),
-        scale=bits_of(2 / length),
+        finer=way(2, finer_cycles(length)) if is_rounded and FUSES_MULTIPLY_ADD and shape.words == 1 else first,
+        reach_back=bits_of(OFFSET * length / 2),
+        scale=bits_of(float(scale)),
+        scale_low=bits_of(float(scale - Fraction(float(scale)))),
         cells=cells,
         taps=taps,
         cell_size=size,
         cells_bytes=round_up(cells * size + VECTOR_BYTES, LINE),
         taps_bytes=round_up(taps * size + VECTOR_BYTES, LINE),
-        slice_bytes=length * FLOAT64.itemsize,
+        word_bytes=length * FLOAT64.itemsize,
         plane=pitches[1] * shape.cuts.z.cell_stride,
         pitch=pitches[2] * shape.cuts.y.cell_stride,
         rows=tables.list(rows),
         row_taps=window[3],
         shifts=tables.list([shift for along in zip(window, pitches, strict=True) for shift in _shifts(*along)]),
         skips_zeros=problem.skip_zeros,
-        bounds=Bounds(0, 0, 0, 0) if is_rough else _bounds(length, len(rows), row_vectors),
+        bounds=bounds,
         sum_cycles=sum_cycles(problem.axes, problem.group_inputs),
-        measure=spread_routine(types.sums, 0),
-        split=sweep_routine(radices(length)[0], False),
-        join=sweep_routine(radices(length)[0], True),
+        derive=derive_routine(types.sums),
+        find_quantum=find_quantum_routine(types.sums) if is_rounded else None,
         correlate=correlate_routine(),
         estimate=estimate_routine(),
         settle=settle_routine(types),
-        quick_sums=quick_sums_routine(types) if types.are_floats else None,
+        quick_sums=quick_sums_routine(types) if is_rounded and shape.words == 1 else None,
         vector_sums=vector_sums_routine(types) if types.are_floats else None,
         careful_sum=careful_sum_routine(types),
     )

@@ -9,13 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.estimates import count_terms, measure
-from convjit.backend.cpu.kernels.fft.floats import DOUBLING, INFINITY, MOST_NORM, bits_of, product
+from convjit.backend.cpu.kernels.fft.estimates import count_terms
+from convjit.backend.cpu.kernels.fft.floats import INFINITY, LANES, MOST_NORM, bits_of, product
+from convjit.backend.cpu.kernels.fft.parts import LOUD, QUIET, SIGNS
+from convjit.backend.cpu.kernels.fft.quick_sums import sum_directly
 from convjit.backend.cpu.kernels.fft.rounding import ADD_SIGNS, BLOCK, ROUND, SPOIL, tidy
-from convjit.backend.cpu.kernels.fft.spread import LOUD, QUIET, SIGNS, Head
-from convjit.backend.cpu.kernels.fft.sums import sum_directly
-from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Slicing, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import LANES
+from convjit.backend.cpu.kernels.fft.tile import Doubt, Head, OpenTile, Tile, Types, Way
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import address, clear, get, quotient
@@ -47,8 +46,8 @@ def remedy_routine(types: Types) -> Remedy:
     settle_non_finite, settle_flat = _non_finite_helper(types.sums), _flat_helper(types.sums)
 
     def remedy(tile: Tile, work: OpenTile) -> int:
-        step, is_checked = work.step, tile.bounds.transform
-        estimate_cycles = record(Slicing, work.slicing).cycles
+        step, is_checked = work.step, tile.first.error
+        estimate_cycles = record(Way, work.way).cycles
         if step == NON_FINITE:
             if work.error < INFINITY:
                 return _FLAT if is_checked else _DIRECT
@@ -61,18 +60,17 @@ def remedy_routine(types: Types) -> Remedy:
             if work.crowded * tile.sum_cycles > tile.plain.cycles:
                 settle_flat(tile, work)
         elif step == _LOWER:
-            # A loud cell drowns whole vectors, where chance leaves single outputs.
             cycles = estimate_cycles + tuning.LOUD_CORRELATIONS * tile.plain.cycles
-            if 3 * work.crowded <= work.open or not _repays(tile, work, work.crowded, cycles) or not work.ceiling:
+            if not _may_lower(tile, work, cycles):
                 _lift_ceiling(work)
                 return _FINER
             _lower_ceiling(tile, work, cycles)
         elif step == _QUIET:
-            if quotient(work.open, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles > estimate_cycles:
+            if _direct_cycles(tile, work.open) > estimate_cycles:
                 _estimate_quiet(tile, work)
             return _LOWER
         elif step == _FINER:
-            return _QUIET if _slice_finer(tile, work) else _DIRECT
+            return _QUIET if _go_finer(tile, work) else _DIRECT
         else:
             sum_directly(tile, work)
             return _DIRECT
@@ -82,9 +80,20 @@ def remedy_routine(types: Types) -> Remedy:
 
 
 @helper
-def _repays(tile: Tile, work: OpenTile, sums: int, cycles: int) -> bool:
-    """Whether a step is cheaper than quick sums. It may settle nothing, so all steps get only a share of their time."""
-    return quotient(sums, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles > cycles + tuning.SPENT_WEIGHT * work.spent
+def _direct_cycles(tile: Tile, outputs: int) -> int:
+    return quotient(outputs, tuning.QUICK_SUMS_PER_CAREFUL) * tile.sum_cycles
+
+
+@helper
+def _may_lower(tile: Tile, work: OpenTile, cycles: int) -> bool:
+    """A lower ceiling may settle nothing, so all of them get only a share of the time for direct sums."""
+    # A loud cell drowns whole vectors, where chance leaves single outputs.
+    if 3 * work.crowded <= work.open or not work.ceiling:
+        return False
+    # Where one was not enough, finer numbers take much longer strides down.
+    if work.ceiling < INFINITY and _finer_repays(tile, work):
+        return False
+    return _direct_cycles(tile, work.crowded) > tuning.SPENT_WEIGHT * (work.spent + cycles)
 
 
 @helper
@@ -99,25 +108,30 @@ def _lift_ceiling(work: Record) -> None:
 @helper
 def _lower_ceiling(tile: Tile, work: Record, cycles: int) -> None:
     """A loud cell's rounding errors drown the outputs that do not weigh it, so those get a correlation without it."""
-    norm = measure(tile, work.cells, tile.cells, QUIET, work.ceiling)
-    work.ceiling = max(min(work.ceiling, norm, _MOST_NORM) - tuning.CEILING_BITS * DOUBLING, 0)
+    norm = tile.derive(work.cells, tile.cells, QUIET, work.ceiling, 0)
+    work.ceiling = max(min(work.ceiling, norm, _MOST_NORM) - record(Way, work.way).descent, 0)
     count_terms(tile, work, LOUD, work.ceiling, work.taps, LOUD, 0)
     tile.settle(tile, work, BLOCK, 0)
     work.spent += cycles
 
 
 @helper
-def _slice_finer(tile: Tile, work: Record) -> bool:
-    """If that is possible, and cheaper than quick sums."""
-    has_finer = record(Slicing, work.slicing).slices < tile.finer.slices
-    work.slicing = address(tile.finer)
-    return has_finer and _repays(tile, work, work.open, tile.finer.cycles)
+def _finer_repays(tile: Tile, work: OpenTile) -> bool:
+    return record(Way, work.way).words < tile.finer.words and _direct_cycles(tile, work.open) > tile.finer.cycles
 
 
 @helper
-def _estimate_quiet(tile: Tile, work: OpenTile) -> None:
+def _go_finer(tile: Tile, work: Record) -> bool:
+    repays, work.way = _finer_repays(tile, work), address(tile.finer)
+    return repays
+
+
+@helper
+def _estimate_quiet(tile: Tile, work: Record) -> None:
+    before = work.open
     tile.estimate(tile, work, QUIET)
     tile.settle(tile, work, ROUND, 0)
+    work.spent = max(work.spent - _direct_cycles(tile, before - work.open), 0)
 
 
 def _non_finite_helper(dtype: np.dtype) -> Any:
@@ -145,7 +159,7 @@ def _non_finite_helper(dtype: np.dtype) -> Any:
         if record(Head, work.kernel).norm == INFINITY:
             count_terms(tile, work, SIGNS, 0, taps, SIGNS, INFINITY)
             tile.settle(tile, work, ADD_SIGNS, 0)
-            root = measure(tile, taps, tile.taps, LOUD, INFINITY)
+            root = tile.derive(taps, tile.taps, LOUD, INFINITY, 0)
             non_finite_taps = product(root, root)
         if not tile.skips_zeros:
             counted = work.ones

@@ -4,9 +4,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from convjit.backend.cpu.kernels.fft.floats import Sum, as_vector, rounded
+from convjit.backend.cpu import tuning
+from convjit.backend.cpu.kernels.fft.floats import LANES, Sum, as_vector, rounded
+from convjit.backend.cpu.kernels.fft.points import POINT_BYTES
 from convjit.backend.cpu.kernels.fft.tile import Doubt, OpenTile, Settle, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import LANES, POINT_BYTES
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.runtime.records import WORD, Record, item, offset_of, size_of
@@ -17,11 +18,14 @@ from convjit.backend.cpu.simd import (
     load,
     loop,
     maximum,
+    multiply_add,
+    prefetch,
     select,
     splat,
     store,
     unrolled,
     when,
+    word,
 )
 from convjit.backend.cpu.tiling.boxes import Box
 from convjit.problem.dtypes import FLOAT64, INT64
@@ -47,31 +51,37 @@ def count_lanes(bits: Value) -> Value:
 
 
 class _Correlation(NamedTuple):
-    data: Value
     length: Value
     scale: Value
-    slices: Value
+    scale_low: Value
+    data: Value
+    words: Value
     quantum: Value
-    step: Value
     error: Value
 
     @classmethod
     def of(cls, tile: Value, work: Value) -> "_Correlation":
-        of_tile = (load(tile + offset_of(Tile, name), INT64) for name in ("length", "scale", "slice_step"))
-        of_work = (load(work + offset_of(OpenTile, name), INT64) for name in ("data", "slices", "quantum", "error"))
-        (length, scale, step), (data, slices, quantum, error) = of_tile, of_work
-        return cls(data, length, scale, slices, quantum, step, error)
+        of_tile = (word(tile + offset_of(Tile, name)) for name in cls._fields[:3])
+        return cls(*of_tile, *(word(work + offset_of(OpenTile, name)) for name in cls._fields[3:]))
 
-    def read(self, position: Value, number: Value | int = 0) -> Value:
-        """Outputs of one slice."""
-        half, pitch = self.length >> 1, self.slices * (POINT_BYTES // LANES)
+    def _load(self, position: Value, number: int) -> Value:
+        half, pitch = self.length >> 1, self.words * (POINT_BYTES // LANES)
         offset = select(position < half, position * pitch, (position - half) * pitch + VECTOR_BYTES)
-        return load(self.data + offset + number * POINT_BYTES, FLOAT64, LANES) * as_vector(self.scale)
+        return load(self.data + offset + number * POINT_BYTES, FLOAT64, LANES)
+
+    def read(self, position: Value) -> Value:
+        """Plain outputs."""
+        return self._load(position, 0) * as_vector(self.scale)
 
     def estimates(self, position: Value) -> Sum:
-        outputs = Sum(self.read(position, self.slices - 1))
-        for number in loop(0, self.slices - 1):
-            outputs.add(rounded(self.read(position, number), self.quantum - number * self.step))
+        outputs = Sum(high := self.read(position))
+        with when(self.words > 1):
+            unscaled, scale = self._load(position, 0), as_vector(self.scale)
+            lost = multiply_add(unscaled, as_vector(self.scale_low), multiply_add(unscaled, scale, -high))
+            outputs.low.value = multiply_add(self._load(position, 1), scale, lost)
+        with when(self.quantum > 0):
+            outputs.high.value = rounded(high, self.quantum)
+            outputs.low.value = rounded(high - outputs.high.value + outputs.low.value, self.quantum)
         return outputs
 
 
@@ -111,10 +121,13 @@ def read_box_routine(types: Types) -> ReadBox:
         return (~agree).any()
 
     @unrolled
-    def write_row(tile: Value, work: Value, position: Value, target: Value, columns: Value, doubts: Value) -> Value:
+    def write_row(
+        tile: Value, work: Value, position: Value, target: Value, columns: Value, doubts: Value, pitch: Value
+    ) -> Value:
         """Returns the number of doubts that it lists."""
         correlation, count = _Correlation.of(tile, work), Register(columns.like(0))
         for x in loop(0, columns, LANES):
+            prefetch(target + x * size + pitch * tuning.FFT_ROWS_AHEAD, to_write=True)
             lanes = write_vector(correlation, position + x, target + x * size, columns - x)
             with when(~lanes.equals(0)):
                 lanes &= lanes.like(_ALL_LANES) >> maximum(x + LANES - columns, 0)
@@ -128,7 +141,9 @@ def read_box_routine(types: Types) -> ReadBox:
         for z in range(box.z.length):
             for y in range(box.y.length):
                 position, row = origin + z * tile.plane + y * tile.pitch, target + z * box.strides.z + y * box.strides.y
-                count += write_row(tile, work, position, row, box.x.length, item(Doubt, work.doubts, count))
+                count += write_row(
+                    tile, work, position, row, box.x.length, item(Doubt, work.doubts, count), box.strides.y
+                )
         tidy(work, count)
 
     return read_box

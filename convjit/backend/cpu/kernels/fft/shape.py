@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels.fft.transform import LANES, LENGTHS, error_bound
+from convjit.backend.cpu.kernels.fft.bounds import error_bound
+from convjit.backend.cpu.kernels.fft.floats import LANES
+from convjit.backend.cpu.kernels.fft.transform import LENGTHS
+from convjit.backend.cpu.runtime.machine import FUSES_MULTIPLY_ADD
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
 
-MOST_SLICES = 4  # more would be finer than the careful sum
 _STRIPS = np.unique(np.geomspace(1, 2**40, 256).astype(np.int64))  # every count up to 12, and then a tenth apart
 
 
@@ -33,27 +35,20 @@ class Shape(NamedTuple):
     length: int  # of the transform
     cuts: Cuts
     cells: tuple[int, ...]  # that are staged along each axis
-    slices: int = 1
+    words: int = 1  # of each number
 
 
-def correlation_cycles(length: Any, slices: Any = 1) -> Any:
+def correlation_cycles(length: Any, words: Any = 1) -> Any:
     """To spread a sequence, and transform it there and back."""
-    table, cells = tuning.FFT_CYCLES_PER_CELL, length * slices
-    return cells * (np.interp(np.log2(cells), [*table], [*table.values()]) + (slices > 1) * tuning.SLICED_CELL_CYCLES)
+    tables = tuning.FFT_CYCLES_PER_CELL, tuning.DOUBLED_FFT_CYCLES_PER_CELL
+    plain, doubled = (np.interp(np.log2(length), [*table], [*table.values()]) for table in tables)
+    odd_levels = np.searchsorted([3, 9], length // (length & -length), "right")
+    return length * np.where(words == 1, plain, doubled) * (1 + tuning.ODD_RADIX_SHARE * odd_levels)
 
 
-def finer_cycles(length: Any, slices: Any) -> Any:
-    """For a correlation in one slice more, for which the kernel is not prepared."""
-    return (1 + tuning.KERNEL_CORRELATIONS) * correlation_cycles(length, slices + 1)
-
-
-def slice_range(length: Any, taps: int) -> Any:
-    """The most quanta that a slice's cells may have, as a root of their mean square, for exact slices of the result.
-
-    Later slices have at most half as many. So the products in each exact slice of the result have norms of under 1.3
-    pairs of first slices, and together they must err by under half a quantum.
-    """
-    return (2 * 1.3 * np.vectorize(error_bound)(length) * np.sqrt(length * float(taps))) ** -0.5
+def finer_cycles(length: Any) -> Any:
+    """For a correlation in doubled numbers, for which the kernel is not prepared."""
+    return (1 + tuning.KERNEL_CORRELATIONS) * correlation_cycles(length, 2)
 
 
 def sum_cycles(axes: tuple[Axis, ...], inputs: int) -> int:
@@ -75,7 +70,7 @@ def _strip_counts(cut: Cut) -> np.ndarray:
     if cut.window == 1:
         return np.array([cut.units])
     most = min(ceil_div(tuning.FFT_STRIPS_PER_WINDOW * cut.units * cut.cell_stride, cut.window), cut.units)
-    return np.r_[_STRIPS[: np.searchsorted(_STRIPS, most, "right")][-tuning.FFT_CHOICES :], cut.units]
+    return np.r_[_STRIPS[: np.searchsorted(_STRIPS, most, "right")][-tuning.FFT_STRIP_CHOICES :], cut.units]
 
 
 def whole_shape(axes: tuple[Axis, ...], inputs: int) -> Shape:
@@ -96,28 +91,28 @@ def choose_shape(task: Task) -> Shape:
 
     # For each length and each way to cut z and y, the strips along x are as wide as fit.
     least = task.inputs * cuts[0].window * cuts[1].window * round_up(cuts[2].window, LANES)
-    lengths = LENGTHS[int(np.searchsorted(LENGTHS, least)) :][: tuning.FFT_CHOICES]
-    slices, length, z, y = np.ix_(np.array(tuning.FFT_SLICES[task.digits]), lengths, *map(_strip_counts, cuts[:2]))
+    lengths = LENGTHS[int(np.searchsorted(LENGTHS, least)) :][: tuning.FFT_LENGTH_CHOICES]
+    ways = np.array(tuning.FFT_WORDS[task.digits] if FUSES_MULTIPLY_ADD else [1])
+    words, length, z, y = np.ix_(ways, lengths, *map(_strip_counts, cuts[:2]))
     rows = task.inputs * cells(0, z) * cells(1, y)
     pitch = length // rows // LANES * LANES
     extent = np.maximum(pitch - cuts[2].window, 0) // cuts[2].cell_stride + 1
     x = np.where(pitch >= whole[2], 1, ceil_div(cuts[2].units, extent))
     places = float(prod(cut.subgrids for cut in cuts)) * z * y * x
-    cycles = np.where(pitch >= cuts[2].window, _cycles(task, slices, length, rows, places), np.inf)
+    cycles = np.where(pitch >= cuts[2].window, _cycles(task, words, length, rows, places), np.inf)
     best = np.unravel_index(cycles.argmin(), cycles.shape)
-    sliced, chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (slices, length, z, y, x))
+    way, chosen, *strips = (int(np.broadcast_to(each, cycles.shape)[best]) for each in (words, length, z, y, x))
     fitted = Cuts(*(cut._replace(strips=count) for cut, count in zip(cuts, strips, strict=True)))
-    return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)), sliced)
+    return Shape(float(cycles[best]), chosen, fitted, tuple(int(cells(*each)) for each in enumerate(strips)), way)
 
 
-def _cycles(task: Task, slices: np.ndarray, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-    outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length, slices)
+def _cycles(task: Task, words: np.ndarray, length: np.ndarray, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    outputs, correlation = prod(axis.outputs for axis in task.axes) / places, correlation_cycles(length, words)
     # Noise leaves the most doubts of any usual data, and the error bound grows with the norm of a tile.
     read = outputs * Cut.along(task.axes[2]).cell_stride
-    gain = slice_range(length, task.inputs * prod(axis.kernel for axis in task.axes)) ** (slices - 1)
-    error = np.vectorize(error_bound)(length) * np.sqrt(length) / gain
+    error = np.vectorize(error_bound)(length, words) * np.sqrt(length)
     sums = read * tuning.FFT_DOUBTS_PER_ULP * error * 2.0**task.digits * sum_cycles(task.axes, task.inputs)
-    remedies = np.minimum(sums / tuning.QUICK_SUMS_PER_CAREFUL, finer_cycles(length, slices)) if task.digits else 0
+    remedies = np.minimum(sums / tuning.QUICK_SUMS_PER_CAREFUL, finer_cycles(length)) if task.digits else 0
     moves = (tuning.FFT_SCATTERED_MOVE_CYCLES if task.is_scattered else tuning.FFT_MOVE_CYCLES) * (length + outputs)
     job = task.outputs * (correlation + remedies + moves + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES)
     jobs, kernel = task.jobs * places, tuning.KERNEL_CORRELATIONS * correlation

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convjit.backend.cpu.kernels.fft.floats import Sum
-from convjit.backend.cpu.kernels.fft.spread import Head, Spread
-from convjit.backend.cpu.kernels.fft.transform import Sweep
+from convjit.backend.cpu.kernels.fft.parts import Derive, FindQuantum
+from convjit.backend.cpu.kernels.fft.spread import Spread
 from convjit.backend.cpu.runtime.memory import List
 from convjit.backend.cpu.simd import Value, convert
 from convjit.problem import Problem
@@ -51,28 +51,36 @@ class Types(NamedTuple):
 
 
 class OpenTile(NamedTuple):
-    """One tile in progress. The first nine are addresses."""
+    """One tile in progress. The first ten are addresses."""
 
     cells: int
     taps: int
-    kernel: int  # the spectrum of the taps in the tile's first slicing, after a line with its `Head`
+    kernel: int  # the spectrum of the taps in the tile's first way, after a line with its `Head`
     data: int  # the last correlation
     spare: int  # room for another such
+    part: int  # room for a part of the cells
     ones: int  # room for other taps
     doubts: int
     signs: int  # a vector for each doubt, in which the signs of its non-finite terms add up
-    slicing: int  # of the next estimate
+    way: int  # of the next estimate
     listed: int  # doubts
     open: int  # outputs that are unsettled, and weigh no loud cell
     crowded: int  # how many of those are not the first of their doubt
-    slices: int  # of the last correlation
-    quantum: int  # of its first slice; these four are floats
+    words: int  # of the last correlation's numbers
+    quantum: int  # that its outputs are multiples of, or 0; these four are floats
     error: int  # that its outputs may have
     norms: int  # the product of the taps' norm and all the cells'
     ceiling: int
-    spent: int  # the cycles that lowering it has taken
+    spent: int  # the cycles that lowering it has taken, less those that it has saved
     step: int
     channel: int  # of the result
+
+
+class Head(NamedTuple):
+    """Two floats about a kernel."""
+
+    norm: int
+    quantum: int  # a power of two that divides all its taps
 
 
 class Doubt(NamedTuple):
@@ -84,24 +92,24 @@ class Doubt(NamedTuple):
     open: int
 
 
-class Slicing(NamedTuple):
-    """A way to correlate: with both operands in so many slices."""
+class Way(NamedTuple):
+    """A way to correlate: in plain numbers of one word, or in doubled ones of two."""
 
-    slices: int
+    words: int
     top: int  # the transform's first level
     spread: Spread
+    error: int  # a float, for operands of norm one, which includes the careful sum's; zero under "fast"
+    descent: int  # how far a ceiling's bits lie under those of the norm of the cells that were quiet before
     cycles: int
 
 
 class Correlate(Protocol):
-    """Leaves the spectrum of `count` cells in `data`, or, given another's, their correlation times half the length.
+    """Leaves the correlation of the cells with a prepared `kernel` in `data`, times half the length.
 
-    `head` says which part. If it comes back with an infinite norm, `data` holds nothing of use.
+    It returns their norm. If that is infinite, `data` holds nothing of use.
     """
 
-    def __call__(
-        self, tile: Any, slicing: Slicing, head: Head, data: int, cells: int, count: int, grain: int, spectrum: int
-    ) -> None: ...
+    def __call__(self, tile: Any, way: Way, data: int, cells: int, kernel: int) -> int: ...
 
 
 class Estimate(Protocol):
@@ -123,9 +131,9 @@ class QuickSums(Protocol):
 
 
 class VectorSums(Protocol):
-    """Settles what it can of a few consecutive doubts."""
+    """Settles what it can of a few consecutive doubts. `quick_sums.py` lists the tasks."""
 
-    def __call__(self, tile: Any, work: OpenTile, doubts: int) -> None: ...
+    def __call__(self, tile: Any, work: OpenTile, doubts: int, task: int) -> None: ...
 
 
 class CarefulSum(Protocol):
@@ -133,31 +141,29 @@ class CarefulSum(Protocol):
 
 
 class Bounds(NamedTuple):
-    """On errors, as floats, for operands of norm one. All are zero under "fast"."""
+    """On the errors of direct sums, as floats. They include the careful sum's."""
 
-    transform: int
-    careful_sum: int
-    quick_sum: int
+    quick_sum: int  # for operands of norm one
     vector_sum: int  # for terms whose sizes add up to one
+    underflow: int  # that all the terms of a sum can lose to it
 
 
 class Tile(NamedTuple):
     """What is the same for all tiles of a pass. Lengths and positions count cells."""
 
     length: int  # of the transform
-    plain: Slicing  # one slice
-    first: Slicing
-    finer: Slicing  # one slice more than `first`, if that would help
-    slice_step: int  # what a quantum's bits fall by, from one slice to the next
-    cells_grain: int  # these two floats take an operand's norm to the least quantum for its first slice
-    taps_grain: int
-    scale: int  # a float: what a correlation is still to be multiplied by
+    plain: Way
+    first: Way
+    finer: Way  # doubled, if that would help
+    reach_back: int  # a float, which takes the product of the norms to the offset for the way back
+    scale: int  # these two floats add up to what a correlation is still to be multiplied by
+    scale_low: int
     cells: int  # that outputs can read; those beyond `length` are zeros
     taps: int  # from the kernel's first to its last, in whole vectors
     cell_size: int
     cells_bytes: int  # these two include a vector of zeros
     taps_bytes: int
-    slice_bytes: int
+    word_bytes: int  # for one word of every number
     plane: int  # these two are from one output to the next
     pitch: int
     rows: List  # where each row of the kernel starts
@@ -166,12 +172,11 @@ class Tile(NamedTuple):
     skips_zeros: bool
     bounds: Bounds
     sum_cycles: int  # for a careful one
-    measure: Spread
-    split: Sweep
-    join: Sweep
+    derive: Derive
+    find_quantum: FindQuantum | None
     correlate: Correlate
     estimate: Estimate
     settle: Settle
-    quick_sums: QuickSums | None  # these two are for floats
-    vector_sums: VectorSums | None
+    quick_sums: QuickSums | None  # for exact products
+    vector_sums: VectorSums | None  # for floats
     careful_sum: CarefulSum

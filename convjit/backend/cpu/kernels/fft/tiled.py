@@ -9,13 +9,14 @@ from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import planar
 from convjit.backend.cpu.kernels.fft import layout
-from convjit.backend.cpu.kernels.fft.estimates import prepare_kernel
+from convjit.backend.cpu.kernels.fft.estimates import begin_kernel, transform_kernel
 from convjit.backend.cpu.kernels.fft.floats import INFINITY
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
+from convjit.backend.cpu.kernels.fft.parts import WHOLE
 from convjit.backend.cpu.kernels.fft.remedies import NON_FINITE, Remedy, remedy_routine
 from convjit.backend.cpu.kernels.fft.shape import Shape, Task, choose_shape
-from convjit.backend.cpu.kernels.fft.spread import WHOLE
 from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types
+from convjit.backend.cpu.kernels.fft.transform import radices
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.machine import FUSES_MULTIPLY_ADD, LINE
@@ -39,7 +40,8 @@ class _Kernels(NamedTuple):
     group_pitch: int
     output_pitch: int
     distinct: int
-    prepare: Job
+    begin: Job
+    parts: int  # that each is then transformed in
     are_shared: bool  # or else each tile prepares its own
     start: int  # in shared or scratch memory
     pitch: int
@@ -64,9 +66,10 @@ class _Tiled(NamedTuple):
     thinning: _Thinning
     mend: Mend | None
     mending: Mending
-    cells: int  # these four are scratch
+    cells: int  # these five are scratch
     data: int
     spare: int
+    part: int
     ones: int
 
 
@@ -102,12 +105,15 @@ def plan(problem: Problem) -> Pass:
         mend=mend_routine(problem) if problem.skip_padding else None,
         mending=plan_mending(problem, shape.cuts),
         cells=tables.scratch(tile.cells_bytes),
-        data=tables.scratch(tile.finer.slices * tile.slice_bytes),
-        spare=tables.scratch(LINE + tile.finer.slices * tile.slice_bytes),
+        data=tables.scratch(tile.finer.words * tile.word_bytes),
+        spare=tables.scratch(LINE + tile.finer.words * tile.word_bytes),
+        part=tables.scratch(tile.cells_bytes),
         ones=tables.scratch(0 if problem.skip_zeros else tile.taps_bytes),
     )
     data, shared = tables.add(tiled), kernels.distinct * kernels.are_shared
-    steps = plan_bias(problem, tables) + [Step(kernels.prepare, data, shared)] * kernels.are_shared
+    steps = plan_bias(problem, tables)
+    if shared:
+        steps += [Step(kernels.begin, data, shared), Step(_transform_routine(), data, shared * kernels.parts)]
     # No spectrum outlives the call, since a layer would then keep another for each size of its input.
     packing = Packing(steps, bias_bytes(problem) + shared * kernels.pitch)
     return Pass(tables, [Step(_job_routine(), data, boxes * len(bands))], shape.cycles, packing)
@@ -141,7 +147,7 @@ def _shape(problem: Problem) -> Shape:
 
 def _plan_kernels(problem: Problem, shape: Shape, tile: Tile, boxes: int, tables: Tables) -> _Kernels:
     assert problem.w is not None
-    distinct, nbytes = _distinct_kernels(problem), tile.taps_bytes + LINE + shape.slices * tile.slice_bytes
+    distinct, nbytes = _distinct_kernels(problem), tile.taps_bytes + LINE + shape.words * tile.word_bytes
     are_shared = boxes * problem.y.shape[4] > distinct and (distinct - 1) * nbytes <= tuning.MOST_SPECTRA_BYTES
     return _Kernels(
         weights=layout.plan_weights(problem, shape, tables),
@@ -149,7 +155,8 @@ def _plan_kernels(problem: Problem, shape: Shape, tile: Tile, boxes: int, tables
         group_pitch=problem.w.strides[3],
         output_pitch=problem.w.strides[5],
         distinct=distinct,
-        prepare=_prepare_routine(),
+        begin=_begin_routine(),
+        parts=radices(shape.length)[0],
         are_shared=are_shared,
         start=bias_bytes(problem) if are_shared else tables.scratch(nbytes),
         pitch=nbytes,
@@ -170,28 +177,39 @@ def _kernel_at(kernels: _Kernels, context: Context, number: int) -> int:
 
 
 @routine
-def _prepare_routine() -> Job:
-    def prepare(plan: _Tiled, context: Context, number: int) -> None:
+def _begin_routine() -> Job:
+    def begin(plan: _Tiled, context: Context, number: int) -> None:
         tile, kernels = plan.tile, plan.kernels
         taps, group = _kernel_at(kernels, context, number), quotient(number, kernels.group_outputs)
         output = number - group * kernels.group_outputs
         clear(taps, tile.taps_bytes)
         transfer(kernels.weights, context, group * kernels.group_pitch + output * kernels.output_pitch, taps)
-        prepare_kernel(tile, tile.first, taps, taps + tile.taps_bytes)
+        begin_kernel(tile, tile.first, taps, taps + tile.taps_bytes)
 
-    return prepare
+    return begin
+
+
+@routine
+def _transform_routine() -> Job:
+    def transform_part(plan: _Tiled, context: Context, job: int) -> None:
+        number = quotient(job, plan.kernels.parts)
+        kernel = _kernel_at(plan.kernels, context, number) + plan.tile.taps_bytes
+        transform_kernel(plan.tile.first, kernel, job - number * plan.kernels.parts, 1)
+
+    return transform_part
 
 
 @helper
 def _correlate_channel(plan: _Tiled, context: Context, box: Box, work: Record, target: int) -> None:
     tile, kernels, scratch = plan.tile, plan.kernels, context.scratch
     number = work.channel % kernels.distinct
-    if not kernels.are_shared:
-        kernels.prepare(plan, context, number)
     work.taps = _kernel_at(kernels, context, number)
     work.kernel, work.cells, work.data = work.taps + tile.taps_bytes, scratch + plan.cells, scratch + plan.data
-    work.spare, work.ones = scratch + plan.spare, scratch + plan.ones
-    work.slicing, work.ceiling, work.spent, work.step = address(tile.first), INFINITY, 0, NON_FINITE
+    if not kernels.are_shared:
+        kernels.begin(plan, context, number)
+        transform_kernel(tile.first, work.kernel, 0, kernels.parts)
+    work.spare, work.part, work.ones = scratch + plan.spare, scratch + plan.part, scratch + plan.ones
+    work.way, work.ceiling, work.spent, work.step = address(tile.first), INFINITY, 0, NON_FINITE
     clear(work.cells, tile.cells_bytes)
     stage_cells(plan.input, context, box, quotient(work.channel, kernels.group_outputs), work.cells)
     tile.estimate(tile, work, WHOLE)

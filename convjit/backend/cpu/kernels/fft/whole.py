@@ -10,12 +10,11 @@ from typing import NamedTuple
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels.fft import layout, tiled
-from convjit.backend.cpu.kernels.fft.estimates import line_on_stack, new_head, split_stretch
+from convjit.backend.cpu.kernels.fft.floats import LANES
 from convjit.backend.cpu.kernels.fft.layout import Input, Result, prepare_result, stage_cells
 from convjit.backend.cpu.kernels.fft.shape import whole_shape
-from convjit.backend.cpu.kernels.fft.spread import WHOLE
 from convjit.backend.cpu.kernels.fft.tile import OpenTile, Tile, Types
-from convjit.backend.cpu.kernels.fft.transform import LANES, Level, radices
+from convjit.backend.cpu.kernels.fft.transform import Level, radices
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Pass
 from convjit.backend.cpu.runtime.memory import Tables, clear
@@ -73,9 +72,9 @@ def plan(problem: Problem) -> Pass:
         cells=cells,
         taps=cells + tile.cells_bytes,
         data=data,
-        spectrum=data + tile.slice_bytes,
+        spectrum=data + tile.word_bytes,
     )
-    at, stretches = tables.add(whole), ceil_div(tile.slice_bytes // radix, _STRETCH)
+    at, stretches = tables.add(whole), ceil_div(tile.word_bytes // radix, _STRETCH)
     steps = [
         *plan_bias(problem, tables),
         Step(_clear_routine(), at, ceil_div(data - cells, _CLEARED)),
@@ -85,7 +84,7 @@ def plan(problem: Problem) -> Pass:
         Step(_join_routine(), at, stretches),
         Step(_finish_routine(), at, layout.count_boxes(problem, pieces)),
     ]
-    return Pass(tables, steps, shape.cycles, shared_bytes=whole.spectrum + tile.slice_bytes)
+    return Pass(tables, steps, shape.cycles, shared_bytes=whole.spectrum + tile.word_bytes)
 
 
 @routine
@@ -114,9 +113,9 @@ def _stage_routine() -> Job:
 def _split_routine() -> Job:
     def split_sequence(plan: _Whole, context: Context, job: int) -> None:
         """A stretch of the cells or of the taps, in turn."""
-        tile, shared, head = plan.tile, context.shared, new_head(line_on_stack(), WHOLE, 0)
+        tile, shared, top, start = plan.tile, context.shared, record(Level, plan.tile.plain.top), (job >> 1) * _STRETCH
         data, cells, count = (plan.spectrum, plan.taps, tile.taps) if job & 1 else (plan.data, plan.cells, tile.cells)
-        split_stretch(tile, tile.plain, head, shared + data, shared + cells, count, (job >> 1) * _STRETCH, _STRETCH)
+        tile.plain.spread(top, shared + data, start, min(top.part_bytes - start, _STRETCH), shared + cells, count, 0)
 
     return split_sequence
 
@@ -126,8 +125,8 @@ def _part_routine() -> Job:
     def correlate_part(plan: _Whole, context: Context, part: int) -> None:
         top = plan.tile.plain.top
         start, below = context.shared + part * record(Level, top).part_bytes, item(Level, top, 1)
-        below.transform(below, start + plan.spectrum, 0, part, 1)
-        below.transform(below, start + plan.data, start + plan.spectrum, part, 1)
+        below.transform(below, start + plan.spectrum, 0, part, 1, 0, 0)
+        below.transform(below, start + plan.data, start + plan.spectrum, part, 1, 0, 0)
 
     return correlate_part
 
@@ -136,7 +135,8 @@ def _part_routine() -> Job:
 def _join_routine() -> Job:
     def join_stretch(plan: _Whole, context: Context, job: int) -> None:
         top, start = record(Level, plan.tile.plain.top), job * _STRETCH
-        plan.tile.join(top, context.shared + plan.data + start, min(top.part_bytes - start, _STRETCH))
+        nbytes = min(top.part_bytes - start, _STRETCH)
+        top.join(context.shared + plan.data + start, nbytes, top.part_bytes, top.twiddles, 0)
 
     return join_stretch
 
@@ -148,7 +148,7 @@ def _finish_routine() -> Job:
         box, work = record(Box, context.scratch + result.box), record(OpenTile, context.scratch + result.work)
         find_box(result.cuts, number, box)
         prepare_result(result, context, box, 0)
-        work.data, work.slices, work.error = context.shared + plan.data, 1, 0
+        work.data, work.words, work.error, work.quantum = context.shared + plan.data, 1, 0, 0
         result.read_box(tile, work, box, box.z.first * tile.plane + box.y.first * tile.pitch + box.x.first, box.target)
         result.finish_box(result.finish, context, box, 0, 1)
 
