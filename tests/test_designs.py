@@ -6,13 +6,21 @@ import numpy as np
 import pytest
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import depthwise, forward
+from convjit.backend.cpu.kernels import depthwise, direct, forward
+from convjit.backend.cpu.tiling import jobs
 from convjit.backend.cpu.transfer import pack
 from tests.cases import Operand, layer
 from tests.checks import assert_matches_reference, check
 from tests.targets import Target
 
 LAYOUTS = "channels_last", "channels_first"
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Plans are made as for two threads, however small the pass or the machine. Costs are found with no cycles."""
+    for module in direct, jobs:
+        monkeypatch.setattr(module, "useful_threads", lambda cycles: 2 if cycles else 1)
 
 
 def design_of(kernel, case):
@@ -50,15 +58,30 @@ def test_few_planes_are_copied_densely_under_windows_that_lie_apart():
     assert staging.dense
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("outputs", [41, 114])
-def test_threads_share_out_many_weights_though_their_blocks_overlap(layout, outputs, monkeypatch):
-    monkeypatch.setattr("convjit.backend.cpu.kernels.direct.useful_threads", lambda cycles: 1 + (cycles > 0))
+def test_threads_share_out_many_weights_though_their_blocks_overlap(layout, outputs):
     case = layer((6,), (3,), 1, 300, outputs, layout=layout, padding=1)
     case.operands["bias"] = Operand((outputs,), "float32")
     case.operands["residual"] = Operand((1, 6, outputs) if layout == LAYOUTS[0] else (1, outputs, 6), "float32")
     bands = [band.channels.outputs for band in design_of("direct", case)[1].bands]
     assert (len(bands), sum(bands)) == (2, outputs)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("kernel", ["winograd", "inner"])
+def test_other_kernels_share_out_many_weights_evenly(kernel):
+    _, tiling = design_of(kernel, layer((4, 4), (3, 3), 1, 48, 124, padding=1))
+    first, second = (band.channels.outputs for band in tiling.bands)
+    assert abs(first - second) < 16
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("kernel", ["direct", "shallow", "planar"])
+def test_threads_take_whole_planes_where_those_are_small(kernel):
+    _, tiling = design_of(kernel, layer((6, 7), (1, 1), 1, 3, 300, layout="channels_first"))
+    assert (tiling.stacks, len(tiling.bands)) == (1, 2)
 
 
 def test_a_few_taps_are_packed_in_squares_of_inputs(monkeypatch):

@@ -125,7 +125,9 @@ def prefers_unfolding(problem: Problem) -> bool:
     *copies, product = unfold(problem, -1)
     if inner.declines(product) or not inner.can_read_weights(product):
         return False
-    cycles = prod(product.x.shape) * tuning.UNFOLDED_CELL_CYCLES + inner.cost(simplify(product))
+    cells = prod(product.x.shape)
+    spilled = max(cells * product.x.dtype.itemsize - tuning.L1_ROOM, 0)
+    cycles = cells * tuning.UNFOLDED_CELL_CYCLES + spilled * tuning.UNFOLDED_BYTE_CYCLES + inner.cost(simplify(product))
     return _with_starts(cycles, len(copies)) < _least_cycles(simplify(problem))
 
 

@@ -41,6 +41,8 @@ STACKS_WORTH_SPLITTING = 4  # for each thread; beyond this, smaller jobs cost no
 SPARSE_STRIDE = 4  # beyond this, neighbouring outputs share too few cells for a sliding tile
 BAND_BYTES = 4096  # of a pixel's channels
 NARROW_CACHED_BYTES = 2 * L2_BYTES  # of an input and its result; larger ones are prefetched, if their pixels are narrow
+SHARED_PLANE_BYTES = 4096  # threads that each wrote less of a plane would keep fetching each other's cache lines
+OUTPUTS_PER_RESTAGED_INPUT = 2  # at least, for each thread
 MOST_HALO_ROOMS = 8  # a halo may outgrow its room this many times before its box is cut
 
 # Moves
@@ -50,6 +52,7 @@ MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked s
 
 # Packing
 PACKED_ROWS_PER_JOB = 576
+CELLS_PER_SQUARE_ROW = 3  # fewer are moved one at a time faster than a square is transposed
 EMPTY_SQUARE = 4  # a square to transpose is mostly empty if it has room for over this many times its rows
 LEAST_PACKED_INPUTS = 16  # in one job
 CACHED_WEIGHT_BYTES = 8 << 20  # beyond this, weights that are packed for one call make a trip to memory and back
@@ -76,6 +79,7 @@ DIRECT_TILES_PER_JOB = 64
 LEAST_DIRECT_TILES_PER_JOB = 8
 PANEL_PIXEL_GAIN = 4  # a panel reads only some of a pixel's channels at a time, so this many times more pixels fit
 PACKING_PIXELS = 16  # packing weights takes as long as using them on this many
+LITTLE_PACKING = 8  # with this many times more, packing does not bear on the choice of a tile
 LEAST_HALVED_WEIGHTS = 32 << 10
 BOXES_PER_JOB = 4  # of an input that is read in place
 COPIED_BOX_PIXELS = 384
@@ -89,6 +93,7 @@ WINOGRAD_TILES_PER_JOB = 24
 RESIDENT_TILES_PER_JOB = 3  # at least, if the weights stay in the cache
 STREAMED_TILES_PER_BATCH = 8  # at least, if they do not
 WEIGHTS_PER_BATCH = 2  # but the patches of a batch need not exceed the weights' bytes over this
+TRANSFORMING_PIXELS = 64  # transforming weights takes as long as using them on this many
 PATCHES_THAT_HIDE_WEIGHTS = 32  # fewer are multiplied faster than distant weights arrive
 MOST_TILES_PER_BATCH = 12
 
@@ -119,6 +124,7 @@ SUMS_TO_HIDE_LATENCY = 8
 TERM_INSTRUCTIONS = 6  # to find a term's addresses
 INSTRUCTIONS_PER_SLOT = 4  # loads and bookkeeping that take the time of one multiply-add
 LONGEST_GAP = 1024  # taps further apart along x get a segment each, so that a copied row stays short
+LONGEST_NARROW_ROW = 8192  # taps; a longer one is left to other kernels, unless its outputs fill a vector
 SIGNAL_BOXES_PER_ROOM = 8  # a signal has no halo of rows to repay a large box
 SMALL_PLANE_BYTES = L2_ROOM // 8  # planes are staged together up to this size
 
@@ -180,11 +186,15 @@ SQUARE_SHARE = 0.8  # of the time of a fold for each axis
 INNER_PIXELS = (1, 2, 4, 5, 6, 8)  # of a tile; each needs a general register for its address
 MOST_INNER_OUTPUTS = 8  # likewise
 MOST_INNER_GROUP_OUTPUTS = 40  # more fill a direct tile well enough
+STREAMED_LOAD_CYCLES = 2  # at least, from the second-level cache
+LEAST_STREAMED_SUM = L1_BYTES // 6  # bytes of one output's weights; a tile's then come from there
 INNER_BYTES_AHEAD = 6 << 10  # at which a large input is prefetched
 MOST_UNPACKED_PIXELS = 64
 MOST_UNFOLDED_TAPS = 27  # each is a pass
+INNER_PACKED_OUTPUTS = 32  # in one job
 LEAST_UNFOLDED_BYTES = 64 << 10  # of weights
 UNFOLDED_CELL_CYCLES = 1
+UNFOLDED_BYTE_CYCLES = 0.8  # beyond the first-level cache, since each tap's pass writes to every line again
 
 # The shallow kernel
 MOST_SHALLOW_TERMS = 12  # a longer chain of multiply-adds does not overlap with the next pixels'
@@ -436,6 +446,7 @@ INNER_DOT_CYCLES = 0.95  # likewise, of dot products
 INNER_RUN_CYCLES = 0.35  # for one pixel of a tile
 INNER_PART_CYCLES = 0.5  # for each load of a run's last vector, if that is not full
 INNER_SPILLED_CYCLES = 0.12  # for each load, if a tile's operands outgrow the first-level cache
+INNER_STREAMED_CYCLES = 0.15  # in addition, if its weights alone do,
 INNER_CROWDED_CYCLES = 0.28  # and if a block's weights crowd the second-level one
 INNER_STRADDLING_CYCLES = 0.12  # for each load that may lie in two cache lines
 INNER_SUM_CYCLES = 0.78

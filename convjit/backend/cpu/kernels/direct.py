@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from convjit.backend import Kernel
@@ -26,14 +26,14 @@ from convjit.backend.cpu.microkernels.product import (
 )
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
-from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES
+from convjit.backend.cpu.runtime.machine import LINE, VECTOR_BYTES, lanes
 from convjit.backend.cpu.runtime.memory import List, Tables, stack_bytes
 from convjit.backend.cpu.runtime.records import WORD, item, record, size_of
 from convjit.backend.cpu.runtime.schedule import Context
 from convjit.backend.cpu.runtime.threads import useful_threads
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups, without_overlaps
 from convjit.backend.cpu.tiling.boxes import Box, Cut
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, is_distant, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.jobs import Tiling, bands_of_planes, fit_box, is_distant, limit_by_halos, plan_jobs
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels, outputs_off_padding
 from convjit.backend.cpu.transfer.bundles import plan_bundling
 from convjit.backend.cpu.transfer.pack import Format, bias_bytes, packing_cycles, plan_packing
@@ -95,14 +95,29 @@ def plan_weights(
     return plan_bundling(problem, blocks, width, dot.packed, merged_taps(problem, staging), tables)
 
 
+def choose_tile(problem: Problem, dot: Dot, packing_pixels: int, parts_overlaps: bool) -> ProductTile:
+    """Where packing is much of the work, the blocks should fall into two even bands, so that threads share it out.
+
+    It takes as long as `packing_pixels` do. A core that `parts_overlaps` can end a band before a block that steps back.
+    """
+    outputs, pixels = problem.group_outputs, problem.pixels
+    fastest = ProductTile.for_outputs(dot, outputs)
+    is_light = problem.taps * problem.group_inputs * outputs < tuning.LEAST_HALVED_WEIGHTS
+    if is_light or problem.reuses_weights or problem.groups > 1 or pixels > tuning.LITTLE_PACKING * packing_pixels:
+        return fastest
+
+    def time_on_two_threads(tile: ProductTile) -> float:
+        blocks = ceil_div(outputs, tile.width)
+        is_halved = blocks > 3 or parts_overlaps or outputs % tile.width == 0
+        halved = (packing_pixels + pixels) * ceil_div(blocks, 2) / blocks if is_halved else inf
+        return tile.cycles(outputs) * min(halved, packing_pixels + pixels / 2)
+
+    others = (ProductTile.for_outputs(dot, vectors * lanes(dot.accumulator)) for vectors in tuning.PRODUCT_VECTORS)
+    return min([fastest, *others], key=time_on_two_threads)
+
+
 def _choose_tile(problem: Problem) -> ProductTile:
-    """Many weights for a few pixels make two blocks at least, so that threads can share out the packing."""
-    dot, outputs = Dot.of(problem), problem.group_outputs
-    tile = ProductTile.for_outputs(dot, outputs)
-    is_mostly_packing = not problem.reuses_weights and problem.pixels <= tuning.MOST_UNPACKED_PIXELS
-    is_heavy = problem.taps * problem.group_inputs * outputs >= tuning.LEAST_HALVED_WEIGHTS
-    halves = is_mostly_packing and is_heavy and problem.y.shape[4] <= tile.width
-    return ProductTile.for_outputs(dot, ceil_div(outputs, 2)) if halves else tile
+    return choose_tile(problem, Dot.of(problem), tuning.PACKING_PIXELS, parts_overlaps=True)
 
 
 def _stagings(problem: Problem, dot: Dot) -> list[Staging]:
@@ -224,6 +239,7 @@ def tile_pixels(
     pixels = limit_by_halos(fitted, pixels, cells)
     if _shares_out_weights(problem, len(blocks), threads := useful_threads(cycles)):
         bands = max(bands, threads)
+    bands = max(bands, bands_of_planes(problem, cycles))
     return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, least_pixels, bands)
 
 

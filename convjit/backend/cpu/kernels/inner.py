@@ -16,7 +16,7 @@ from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.inner import InnerTile, Matrix, MultiplyInner, inner_routine
 from convjit.backend.cpu.runtime.jit import routine
 from convjit.backend.cpu.runtime.link import Packing, Pass
-from convjit.backend.cpu.runtime.machine import VECTOR_BYTES, lanes, pixel_pitch
+from convjit.backend.cpu.runtime.machine import L1_BYTES, VECTOR_BYTES, lanes, pixel_pitch
 from convjit.backend.cpu.runtime.memory import List, Tables, get
 from convjit.backend.cpu.runtime.records import item
 from convjit.backend.cpu.runtime.schedule import Context, Place, locate, place
@@ -24,9 +24,17 @@ from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups
 from convjit.backend.cpu.tiling.boxes import Cut, Cuts
 from convjit.backend.cpu.tiling.jobs import Tiling, is_distant
 from convjit.backend.cpu.tiling.pixels import PixelList, list_pixels
-from convjit.backend.cpu.transfer.pack import Dimension, bias_bytes, block_offset, packing_of, plan_bias, plan_copy
+from convjit.backend.cpu.transfer.pack import (
+    Dimension,
+    Offsets,
+    bias_bytes,
+    block_offset,
+    packing_of,
+    plan_bias,
+    plan_copy,
+)
 from convjit.backend.cpu.transfer.stage import Staging
-from convjit.counts import ceil_div, round_up
+from convjit.counts import ceil_div, round_up, starts
 from convjit.problem import Problem, View
 from convjit.problem.dtypes import is_float, longest_chain
 
@@ -79,12 +87,13 @@ def declines(problem: Problem) -> str | None:
     if problem.sum_dtype.kind != "f" and Dot.simple(problem).bundle == 1:
         return "it adds up floats, and integers that a dot product takes as they are"
     too_many = not can_read_weights(problem) and weight_bytes(problem) > tuning.CACHED_WEIGHT_BYTES
-    return "one thread would pack too many weights" if too_many else None
+    return "it would pack too many weights" if too_many else None
 
 
 def _design(problem: Problem, cycles: float) -> _Design:
     dot = Dot.simple(problem)
-    tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs), direct.staging_for(problem, dot)
+    streams = problem.taps * problem.group_inputs * dot.packed.itemsize >= tuning.LEAST_STREAMED_SUM
+    tile, staging = InnerTile.fastest(problem.pixels, problem.group_outputs, streams), direct.staging_for(problem, dot)
     merged, blocks = direct.merged_taps(problem, staging), blocks_in_groups(problem, tile.outputs)
     # Packing aligns the weights, which repays itself over many pixels.
     aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and weight_bytes(problem) <= tuning.L2_ROOM
@@ -113,6 +122,8 @@ def _cycles(problem: Problem) -> float:
         per_run += tile.pixels * vectors * tuning.INNER_STRADDLING_CYCLES
     if not packs and run_bytes % VECTOR_BYTES:
         per_run += tile.outputs * vectors * tuning.INNER_STRADDLING_CYCLES
+    if tile.outputs * runs * run_bytes > L1_BYTES:
+        per_run += loads * vectors * tuning.INNER_STREAMED_CYCLES
     if tile.outputs * runs * run_bytes > tuning.L2_ROOM // 2:
         per_run += loads * vectors * tuning.INNER_CROWDED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
@@ -141,8 +152,10 @@ def _pack(problem: Problem, w: View, dtype: np.dtype, merged: int, tables: Table
     row = columns // merged * run
     output = pixel_pitch(depth * rows * row)
     strides = rows * row, row, inputs * size if merged > 1 else run, outputs * output, size, output
-    dimensions = [Dimension(w.shape[axis], strides[axis], w.strides[axis]) for axis in (3, 5, 0, 1, 2, 4)]
-    steps = [*plan_bias(problem, tables), plan_copy(problem, w, dimensions, tables, bias_bytes(problem), dtype)]
+    lengths = *w.shape[:5], min(outputs, tuning.INNER_PACKED_OUTPUTS)
+    dimensions = [Dimension(lengths[axis], strides[axis], w.strides[axis]) for axis in (3, 5, 0, 1, 2, 4)]
+    pieces = [Offsets(first * output, first * w.strides[5]) for first in starts(outputs, lengths[5])]
+    steps = [*plan_bias(problem, tables), plan_copy(problem, w, dimensions, tables, bias_bytes(problem), dtype, pieces)]
     nbytes = bias_bytes(problem) + groups * outputs * output
     return w._replace(strides=strides), packing_of(problem, steps, nbytes, "inner", strides, dtype)
 

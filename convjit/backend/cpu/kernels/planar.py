@@ -1,5 +1,6 @@
 """The planar core: pixels of a row in the lanes, and the window sliding along y. It suits few channels."""
 
+from math import inf
 from typing import NamedTuple
 
 from convjit.backend import Kernel
@@ -52,14 +53,21 @@ def _lay_out(problem: Problem, shape: SweepTile, cycles: float) -> tuple[Row, St
 
 
 def cost(problem: Problem) -> float:
+    """A long window with few outputs would leave most lanes empty, and take long even to price."""
+    x = problem.axes[2]
+    return inf if x.kernel > tuning.LONGEST_NARROW_ROW and x.outputs < lanes(problem.sum_dtype) else _cycles(problem)
+
+
+def _cycles(problem: Problem) -> float:
     shape, terms = shape_for(problem)
     row, staging, blocks, tiling = _lay_out(problem, shape, 0)
     (_, y, x), taps = tiling.cuts, problem.taps * problem.group_inputs
     slides = len(blocks) * problem.batch * problem.axes[0].outputs * y.subgrids * y.units
     # A row ends in one more whole tile, or in narrow ones, which wait for their few sums.
-    whole, narrow = divmod(ceil_div(x.outputs, lanes(problem.sum_dtype)), shape.row_vectors)
+    whole, rest = divmod(x.outputs, x.unit)
+    narrow = ceil_div(rest, lanes(problem.sum_dtype))
     # A short signal is cut for the threads, which leaves its last tile no room to step back.
-    steps_back = whole > (2 if shape.along_row and slides == 1 else 0) and 2 * narrow > shape.row_vectors
+    steps_back = whole > (2 if shape.along_row and slides == 1 else 0) and 2 * rest > x.unit and x.extent > x.unit
     whole, narrow = (whole + 1, 0) if steps_back else (whole, narrow)
     sums = shape.rows * shape.outputs
     products = taps * sums * shape.cycles / covered(problem.group_outputs, shape.outputs)
@@ -81,7 +89,7 @@ def cost(problem: Problem) -> float:
 
 
 def plan(problem: Problem) -> Pass:
-    dtype, tables, cycles = problem.sum_dtype, Tables(), cost(problem)
+    dtype, tables, cycles = problem.sum_dtype, Tables(), _cycles(problem)
     shape, _ = shape_for(problem)
     row, staging, blocks, tiling = _lay_out(problem, shape, cycles)
     layout = Format.of(problem, shape.outputs, order=(3, 0, 2, 1))

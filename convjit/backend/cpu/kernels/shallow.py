@@ -38,7 +38,7 @@ from convjit.backend.cpu.simd import (
 )
 from convjit.backend.cpu.tiling.blocks import Band, Block, blocks_in_groups, fitting_lanes
 from convjit.backend.cpu.tiling.boxes import Box, Cut, Entries
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.jobs import Tiling, bands_of_planes, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.transfer.pack import bias_bytes, packing_cycles
 from convjit.backend.cpu.transfer.stage import Staging
 from convjit.counts import ceil_div, round_up
@@ -130,7 +130,8 @@ def _lay_out(problem: Problem, cycles: float) -> tuple[_Tile, Staging, list[Bloc
     cached = max(tuning.L1_ROOM // pixel_bytes, tuning.LEAST_SHALLOW_COLUMNS)
     across = pixels if len(blocks) == 1 else cached
     cuts = fit_box([*map(Cut.along, problem.axes)], pixels, cells, widest=across, flat=True)
-    return tile, staging, blocks, plan_jobs(problem.batch, cuts, blocks, cycles, limit_by_halos(cuts, pixels, cells), 1)
+    pixels, bands = limit_by_halos(cuts, pixels, cells), bands_of_planes(problem, cycles)
+    return tile, staging, blocks, plan_jobs(problem.batch, cuts, blocks, cycles, pixels, 1, bands)
 
 
 def cost(problem: Problem) -> float:

@@ -59,13 +59,16 @@ class InnerTile(NamedTuple):
     outputs: int
 
     @classmethod
-    def fastest(cls, pixels: int, outputs: int) -> "InnerTile":
+    def fastest(cls, pixels: int, outputs: int, streams: bool) -> "InnerTile":
+        """If it `streams` its weights from beyond the first-level cache, every load is slow."""
         shapes = product(tuning.INNER_PIXELS, range(1, min(outputs, tuning.MOST_INNER_OUTPUTS) + 1))
         tiles = [cls(*shape) for shape in shapes if shape[0] * shape[1] + min(shape) + 1 <= REGISTERS]
-        return min(
-            tiles,
-            key=lambda tile: tile.cycles / tile.sums * covered(pixels, tile.pixels) * covered(outputs, tile.outputs),
-        )
+
+        def cycles_per_sum(tile: InnerTile) -> float:
+            cycles = max(tile.cycles, streams * sum(tile) * tuning.STREAMED_LOAD_CYCLES)
+            return cycles / tile.sums * covered(pixels, tile.pixels) * covered(outputs, tile.outputs)
+
+        return min(tiles, key=cycles_per_sum)
 
     @property
     def sums(self) -> int:

@@ -1,5 +1,6 @@
 """Blocks of output channels, and bands of blocks."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -58,7 +59,8 @@ def without_overlaps(blocks: Sequence[Block]) -> list[Block]:
 def bands_of(blocks: Sequence[Block], count: int) -> list[Band]:
     """About `count` bands. Blocks that overlap stay together, since two threads must not finish the same output."""
     free = [0, *(n for n, (a, b) in enumerate(pairwise(blocks), 1) if a.first_output + a.outputs == b.first_output)]
-    edges = sorted({free[index * len(free) // count] for index in range(count)} | {len(blocks)})
+    nearest = (min(bisect_left(free, index * len(blocks) // count), len(free) - 1) for index in range(count))
+    edges = sorted({free[index] for index in nearest} | {len(blocks)})
     bands = []
     for first, stop in pairwise(edges):
         low, high = blocks[first], blocks[stop - 1]

@@ -64,6 +64,14 @@ def is_distant(problem: Problem, cached_bytes: int = tuning.DISTANT_BYTES) -> bo
     return sum(prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.y)) > cached_bytes
 
 
+def bands_of_planes(problem: Problem, cycles: float) -> int:
+    """Threads take whole planes of a result that has many small ones, though each must then stage all the input."""
+    threads, y = useful_threads(cycles), problem.y
+    are_small = abs(y.strides[3]) < abs(y.strides[4]) < threads * tuning.SHARED_PLANE_BYTES and problem.batch % threads
+    are_many = problem.group_outputs >= threads * tuning.OUTPUTS_PER_RESTAGED_INPUT * problem.group_inputs
+    return threads if are_small and are_many else 1
+
+
 def streaming_jobs(cycles: float) -> int:
     """For a pass that reuses nothing, and so can be cut anywhere."""
     threads = useful_threads(cycles)

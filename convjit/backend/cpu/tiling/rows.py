@@ -8,7 +8,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.machine import VECTOR_BYTES
 from convjit.backend.cpu.tiling.blocks import Block
 from convjit.backend.cpu.tiling.boxes import Cut
-from convjit.backend.cpu.tiling.jobs import Tiling, fit_box, limit_by_halos, plan_jobs
+from convjit.backend.cpu.tiling.jobs import Tiling, bands_of_planes, fit_box, limit_by_halos, plan_jobs
 from convjit.backend.cpu.tuning import L2_ROOM, MOST_WAYS
 from convjit.counts import ceil_div, round_up
 from convjit.geometry import Axis
@@ -66,4 +66,4 @@ def tile_rows(
         pixels = max(pixels / (tuning.SIGNAL_BOXES_PER_ROOM if copies else 1), tuning.WINDOWS_PER_BOX * cuts[2].window)
     fitted = fit_box(cuts, pixels, tuning.MOST_HALO_ROOMS * L2_ROOM / cell_bytes, widest=pixels / least_rows)
     pixels = limit_by_halos(fitted, pixels, tuning.SMALL_PLANE_BYTES / cell_bytes)
-    return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, bands)
+    return plan_jobs(problem.batch, fitted, blocks, cycles, pixels, 1, max(bands, bands_of_planes(problem, cycles)))

@@ -30,10 +30,12 @@ def stage_cycles(problem: Problem, staging: Staging, cuts: Sequence[Cut], bands:
     per_row = move_cycles(side, inside, count, columns - border, channels)
     per_row += 2 * move_cycles(side, outside, count, ceil_div(border, 2), channels)
     # Cells that lie apart bring in more memory than is copied.
-    gap = min(abs(source.strides[3] * x.spacing), abs(source.strides[4]) if channels > 1 else LINE)
-    per_row += columns * channels * min(gap, LINE) * tuning.STAGED_BYTE_CYCLES
+    pitch = abs(source.strides[3] * x.spacing)
+    is_interleaved = channels > 1 and abs(source.strides[4]) < pitch
+    cell_bytes = min(pitch, channels * abs(source.strides[4]) + LINE) if is_interleaved else channels * min(pitch, LINE)
+    per_row += columns * cell_bytes * tuning.STAGED_BYTE_CYCLES
     if is_distant(problem, tuning.DISTANT_BYTES // 2):  # no arithmetic hides the wait for memory
-        per_row += columns * channels * min(gap, LINE) * tuning.AWAITED_BYTE_CYCLES
+        per_row += columns * cell_bytes * tuning.AWAITED_BYTE_CYCLES
     copy_bytes = z.mean_halo * y.mean_halo * columns * channels * staging.dtype.itemsize * len(staging.segments)
     if copy_bytes > tuning.L2_ROOM:
         per_row += columns * channels * staging.dtype.itemsize * tuning.SPILLED_BYTE_CYCLES

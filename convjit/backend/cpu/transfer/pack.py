@@ -117,10 +117,9 @@ def plan_transfer(
         )
         for index in product(*(range(d.length) for d in looped))
     ]
-    packed_side, raw_side = (
-        Side(dtype, (None, inner.packed_pitch)),
-        Side(raw.dtype, (middle.raw_pitch, inner.raw_pitch)),
-    )
+    fills_squares = middle.length * inner.length > tuning.CELLS_PER_SQUARE_ROW * lanes(dtype)
+    packed_side = Side(dtype, (None, inner.packed_pitch))
+    raw_side = Side(raw.dtype, (middle.raw_pitch if fills_squares else None, inner.raw_pitch))
     move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
     return Transfer(place(raw), unpack, move, outer, middle, inner, tables.list(offsets))
 
@@ -162,10 +161,11 @@ def plan_copy(
     tables: Tables,
     offset: int = 0,
     dtype: np.dtype | None = None,
+    pieces: Sequence[Offsets] = (Offsets(0, 0),),
 ) -> Step:
-    """Pack a small array whole, in the sum's type unless it is given another."""
-    copy = plan_transfer(raw, dimensions, dtype or problem.sum_dtype, problem.operand_dtype, tables)
-    return Step(_pack_routine(), *tables.list([_Chunk(tables.add(copy), offset, 0, 0)]))
+    """Pack a small array whole, or a job for each of its `pieces`, in the sum's type unless it is given another."""
+    copy = tables.add(plan_transfer(raw, dimensions, dtype or problem.sum_dtype, problem.operand_dtype, tables))
+    return Step(_pack_routine(), *tables.list([_Chunk(copy, offset + each.packed, each.raw, 0) for each in pieces]))
 
 
 def plan_vectors(problem: Problem, vectors: Sequence[tuple[View, int]], nbytes: int, tables: Tables) -> Packing:

@@ -70,7 +70,9 @@ def design_for(size: int, problem: Problem) -> Design:
         if size == 2 and problem.group_inputs % Dot.of(problem).bundle == 0:
             dot = Dot.of(problem)
     finishes = not checks and can_finish(problem, converts=True)
-    return Design(ProductTile.for_outputs(dot, problem.group_outputs), staging, checks, finishes)
+    return Design(
+        direct.choose_tile(problem, dot, tuning.TRANSFORMING_PIXELS, parts_overlaps=False), staging, checks, finishes
+    )
 
 
 def cost(size: int, problem: Problem) -> float:
