@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import depthwise, direct, forward
+from convjit.backend.cpu.kernels import dense, depthwise, forward
 from convjit.backend.cpu.tiling import jobs
 from convjit.backend.cpu.transfer import pack
 from tests.cases import Operand, layer
@@ -19,7 +19,7 @@ LAYOUTS = "channels_last", "channels_first"
 @pytest.fixture
 def two_threads(monkeypatch):
     """Plans are made as for two threads, however small the pass or the machine. Costs are found with no cycles."""
-    for module in direct, jobs:
+    for module in dense, jobs:
         monkeypatch.setattr(module, "useful_threads", lambda cycles: 2 if cycles else 1)
 
 

@@ -124,9 +124,8 @@ def _cycles(problem: Problem, short: int) -> float:
     if in_place and problem.x.strides[3] % (width * staging.dtype.itemsize):
         per_load = per_load + tuning.STRADDLING_LOAD_CYCLES
     loads = positions * pieces + tiles * (x.window - pieces)
-    per_kernel_row = problem.group_inputs * (
-        products + loads * per_load + tiles * pieces * tuning.DEPTHWISE_TERM_CYCLES
-    )
+    per_input = products + loads * per_load + tiles * pieces * tuning.DEPTHWISE_TERM_CYCLES
+    per_kernel_row = problem.group_inputs * per_input
     if z.window * y.window * x.halo * tiling.inputs_per_job * staging.dtype.itemsize > L1_ROOM:
         per_kernel_row += loads * tuning.SPILLED_LOAD_CYCLES
     per_block = z.window * y.window * per_kernel_row + positions * tuning.DEPTHWISE_SUM_CYCLES

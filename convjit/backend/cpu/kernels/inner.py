@@ -10,7 +10,7 @@ import numpy as np
 
 from convjit.backend import Kernel
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import direct
+from convjit.backend.cpu.kernels import dense, direct
 from convjit.backend.cpu.kernels.forward import Compute, Core, forward_cycles, plan_forward
 from convjit.backend.cpu.microkernels.dots import Dot
 from convjit.backend.cpu.microkernels.inner import InnerTile, Matrix, MultiplyInner, inner_routine
@@ -99,7 +99,7 @@ def _design(problem: Problem, cycles: float) -> _Design:
     aligns = problem.pixels > tuning.MOST_UNPACKED_PIXELS and weight_bytes(problem) <= tuning.L2_ROOM
     packs = merged > 1 or aligns or not can_read_weights(problem)
     most, least = tuning.DIRECT_TILES_PER_JOB * tile.pixels, tuning.LEAST_DIRECT_TILES_PER_JOB * tile.pixels
-    tiling = direct.tile_pixels(problem, staging, blocks, [*map(Cut.along, problem.axes)], most, least, cycles)
+    tiling = dense.tile_pixels(problem, staging, blocks, [*map(Cut.along, problem.axes)], most, least, cycles)
     return _Design(dot, tile, staging, merged, packs, blocks, tiling)
 
 
@@ -128,14 +128,12 @@ def _cycles(problem: Problem) -> float:
         per_run += loads * vectors * tuning.INNER_CROWDED_CYCLES
     per_tile = runs * per_run + tile.sums * tuning.INNER_SUM_CYCLES + tile.pixels * tuning.INNER_STORE_CYCLES
     nbytes = weight_bytes(problem)
-    packing = (
-        nbytes * tuning.INNER_PACKED_BYTE_CYCLES + problem.taps * problem.y.shape[4] * tuning.INNER_PACKED_TAP_CYCLES
-    )
-    # A tile takes its inputs faster than they arrive from beyond the cache.
-    cells = min(prod(problem.x.shape[:4]), problem.pixels * problem.taps) * staging.reads_in_place(problem)
-    distant = max(nbytes - tuning.L2_ROOM, 0) + max(
-        cells * problem.x.shape[4] * problem.x.dtype.itemsize - tuning.L2_ROOM, 0
-    )
+    packing = nbytes * tuning.INNER_PACKED_BYTE_CYCLES
+    packing += problem.taps * problem.y.shape[4] * tuning.INNER_PACKED_TAP_CYCLES
+    # A tile takes its operands faster than they arrive from beyond the cache.
+    pixels = min(prod(problem.x.shape[:4]), problem.pixels * problem.taps) if staging.reads_in_place(problem) else 0
+    input_bytes = pixels * problem.x.shape[4] * problem.x.dtype.itemsize
+    distant = sum(max(each - tuning.L2_ROOM, 0) for each in (nbytes, input_bytes))
     return (
         len(blocks) * ceil_div(problem.pixels, tile.pixels) * per_tile
         + forward_cycles(problem, staging, tiling, 0, False)

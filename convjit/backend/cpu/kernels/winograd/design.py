@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from convjit.backend.cpu import tuning
-from convjit.backend.cpu.kernels import direct
+from convjit.backend.cpu.kernels import dense, direct
 from convjit.backend.cpu.kernels.forward import forward_cycles
 from convjit.backend.cpu.kernels.winograd.algebra import patch_of, split_axes
 from convjit.backend.cpu.microkernels.dots import Dot
@@ -71,7 +71,7 @@ def design_for(size: int, problem: Problem) -> Design:
             dot = Dot.of(problem)
     finishes = not checks and can_finish(problem, converts=True)
     return Design(
-        direct.choose_tile(problem, dot, tuning.TRANSFORMING_PIXELS, parts_overlaps=False), staging, checks, finishes
+        dense.choose_tile(problem, dot, tuning.TRANSFORMING_PIXELS, parts_overlaps=False), staging, checks, finishes
     )
 
 
@@ -129,4 +129,4 @@ def tile_patches(
 ) -> Tiling:
     most, least = tuning.WINOGRAD_TILES_PER_JOB, tuning.RESIDENT_TILES_PER_JOB if resident else _STREAMED
     cuts, pixels = list(map(Cut.along, problem.axes, patch)), tile.rows * prod(patch)
-    return direct.tile_pixels(problem, staging, blocks, cuts, most * pixels, least * pixels, cycles)
+    return dense.tile_pixels(problem, staging, blocks, cuts, most * pixels, least * pixels, cycles)
