@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from convjit.backend.cpu.kernels.depthwise_transpose.periods import Periods, Stretch, find_stretch
-from convjit.backend.cpu.kernels.depthwise_transpose.phases import Phases, taps_of_row
+from convjit.backend.cpu.kernels.depthwise_transpose.phases import Phases, meet_taps, next_position, split_position
 from convjit.backend.cpu.kernels.depthwise_transpose.tile import KernelRow, SumRow
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.memory import List, quotient, stack_bytes
@@ -61,9 +61,12 @@ def _stage_box(plan: Transpose, context: Context, box: Box, channels: Block) -> 
 def _sum_box(plan: Transpose, box: Box, source: int, weights: int, x: Stretch, rows: Record) -> None:
     target = box.target - x.first_position * box.strides.x
     for z in range(box.z.length):
-        depth, z_source, z_weights = taps_of_row(plan.z, box.z.first + z)
+        strides, remainder = split_position(plan.z, box.z.first + z)
+        depth, z_source, z_weights = meet_taps(plan.z, strides, remainder)
+        strides, remainder = split_position(plan.y, box.y.first)
         for y in range(box.y.length):
-            height, y_source, y_weights = taps_of_row(plan.y, box.y.first + y)
+            height, y_source, y_weights = meet_taps(plan.y, strides, remainder)
+            strides, remainder = next_position(plan.y, strides, remainder)
             rows.length = depth * height
             for kz in range(depth):
                 for ky in range(height):

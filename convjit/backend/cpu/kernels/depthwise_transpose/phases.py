@@ -48,13 +48,25 @@ def whole_strides(position: int, stride: int) -> int:
 
 
 @helper
-def taps_of_row(axis: Phases, row: int) -> tuple[int, int, int]:
-    """How many of a row's taps meet dy, and the first's bytes into dy and the weights."""
-    position, step = row + axis.reach.before, axis.pixel_step
+def split_position(axis: Phases, row: int) -> tuple[int, int]:
+    """The whole strides in a row's padded position, and the remainder."""
+    position = row + axis.reach.before
     strides = whole_strides(position, axis.reach.stride)
-    phase = item(_Phase, axis.phases, position - strides * axis.reach.stride)
-    newest = strides - phase.lag
-    first = min(quotient(max(newest - axis.reach.pixels + step, 0), step), phase.taps)
-    stop = min(quotient(max(newest + step, 0), step), phase.taps)
+    return strides, position - strides * axis.reach.stride
+
+
+@helper
+def next_position(axis: Phases, strides: int, remainder: int) -> tuple[int, int]:
+    return (strides, remainder + 1) if remainder + 1 < axis.reach.stride else (strides + 1, 0)
+
+
+@helper
+def meet_taps(axis: Phases, strides: int, remainder: int) -> tuple[int, int, int]:
+    """How many of a row's taps meet dy, and the first's bytes into dy and the weights."""
+    phase, step = item(_Phase, axis.phases, remainder), axis.pixel_step
+    newest, first, stop = strides - phase.lag, 0, phase.taps
+    if newest >= axis.reach.pixels or newest < (stop - 1) * step:  # divisions would be much of a short row's time
+        first = min(quotient(max(newest - axis.reach.pixels + step, 0), step), phase.taps)
+        stop = min(quotient(max(newest + step, 0), step), phase.taps)
     source = newest * axis.source_pitch + first * axis.source_step
     return stop - first, source, phase.first_tap * axis.weight_pitch + first * axis.weight_step

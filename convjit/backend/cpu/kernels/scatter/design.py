@@ -80,11 +80,14 @@ def sums_in_place(problem: Problem, planar: bool, overhang: int, bands: int) -> 
     return not overhang and is_dense and writes_in_place(finishing(problem), planar, 0)
 
 
-def _slab(problem: Problem, planar: bool) -> int:
+def _slab(problem: Problem, planar: bool, pixel_lanes: bool) -> int:
     width, channels = lanes(problem.sum_dtype), problem.group_inputs
     divisors = [n for low in range(1, isqrt(channels) + 1) if channels % low == 0 for n in (low, channels // low)]
     if planar:
-        return min((n for n in divisors if n * problem.taps >= tuning.LEAST_SLAB_COLUMNS), default=channels)
+        # Where the halves of a result would both need most of dy, threads had better share out the channels.
+        is_narrow = pixel_lanes and all(a.size <= tuning.WINDOWS_PER_BOX * a.span for a in problem.axes)
+        least = tuning.LEAST_PIXEL_LANE_COLUMNS if is_narrow else tuning.LEAST_SLAB_COLUMNS
+        return min((n for n in divisors if n * problem.taps >= least), default=channels)
     return max((n for n in divisors if n % width == 0 and n <= tuning.SLAB_VECTORS * width), default=channels)
 
 
@@ -140,14 +143,17 @@ def _cut_result(problem: Problem, cell_bytes: int) -> tuple[Cuts, float]:
 
 def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
     axes, finish, dtype, dy = problem.axes, finishing(problem), problem.sum_dtype, problem.y
-    inputs, channels, slab = problem.group_outputs, problem.x.shape[4], _slab(problem, planar)
+    inputs, channels, slab = problem.group_outputs, problem.x.shape[4], _slab(problem, planar, pixel_lanes)
     bands, columns, width = _count_bands(problem, slab), slab * problem.taps, lanes(finish.sum_dtype)
     band = ceil_div(channels // slab, bands) * slab
     cuts, job_pixels = _cut_result(problem, band * finish.sum_dtype.itemsize)
 
     if pixel_lanes:
         tile = ProductTile.for_outputs(dtype, min(problem.pixels, tuning.PRODUCT_VECTORS[0] * lanes(dtype)))
-        batch, block = tile.width, tuning.SCATTER_TILES_PER_BATCH * tile.rows
+        batch, block = (
+            tile.width,
+            tile.rows * min(ceil_div(tuning.PIXEL_BLOCK_TERMS, inputs), tuning.SCATTER_TILES_PER_BATCH),
+        )
         per_input = round_up(columns, tile.tail.rows) * tile.cycles(problem.pixels) / problem.pixels
     else:
         tile = ProductTile.for_outputs(dtype, columns)
@@ -175,7 +181,7 @@ def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
     banding = finish.pixels * bands * tuning.BANDED_CELL_CYCLES if bands > 1 and not planar else 0
     cycles = (
         channels / slab * (products + searching + pixels * columns * runs.cycles)
-        + problem.pixels * prod(halos) * bands * staging
+        + problem.pixels * prod(halos) * bands * (staging + tuning.LISTED_PIXEL_ROW_CYCLES / reached[2])
         + (0 if in_place else finish_cycles(finish, planar, 1, bands=bands) + banding)
         + finish.pixels * channels / width * tuning.CLEARED_VECTOR_CYCLES
         + matrix_cycles(problem, planar, slab)
