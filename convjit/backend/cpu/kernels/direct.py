@@ -125,9 +125,12 @@ def _share_multiplied(problem: Problem, tile: ProductTile, staging: Staging) -> 
     """Of all the taps of all the tiles, which skip those that lie on zero padding where that pays."""
     if not staging.marks_zeros:
         return 1
-    share = prod(map(_share_off_padding, _skipping_axes(problem, staging)))
+    axes = _skipping_axes(problem, staging)
+    z, y, x = map(_share_off_padding, axes)
     tiles = min(ceil_div(problem.pixels, tile.rows), tuning.DIRECT_TILES_PER_JOB)
-    return min(share + tuning.UNSKIPPED_TILES / tiles, 1)
+    # With more regions than tiles, a tile's pixels lie all along a row, so it skips nothing there.
+    regions = prod(min(a.outputs, 1 + min(a.lead, a.kernel - 1) + min(max(a.after, 0), a.kernel - 1)) for a in axes)
+    return min(max(z * y * x + tuning.UNSKIPPED_TILES / tiles, z * y * (regions > tiles)), 1)
 
 
 def _share_off_padding(axis: Axis) -> float:
