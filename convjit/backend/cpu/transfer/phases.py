@@ -15,7 +15,7 @@ def phase_cycles(transpose: Problem, passes: Sequence[Problem]) -> float:
     moving = max(len(phases) - 1, 0) * _nbytes(transpose.y) * tuning.REREAD_BYTE_CYCLES
     if len(phases) < len(passes):  # cells that no phase writes are filled first
         moving += _nbytes(transpose.x) * tuning.FILLED_BYTE_CYCLES
-    packing = 0
+    packing = 0.0
     for each in passes:
         run, gap = _runs(each.y)
         moving += _nbytes(each.y) / run * gap * tuning.GAP_BYTE_CYCLES
