@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from convjit.backend.cpu import tuning
 from tests.cases import Operand, layer
 from tests.checks import assert_matches_reference, check
 from tests.targets import TARGETS
@@ -71,6 +72,15 @@ def test_few_columns_take_pixels_in_the_lanes_and_add_to_the_result_itself(name)
     assert record.call_args.kwargs["product"].pixel_lanes
     assert record.call_args.kwargs["in_place"]
     assert adding.call_args.args[-1] == kind
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_many_weights_for_a_few_pixels_are_packed_a_slab_at_a_time(layout, monkeypatch):
+    monkeypatch.setattr(tuning, "CACHED_WEIGHT_BYTES", 0)
+    case = transpose(((7, 9), (4, 4), 2, 128, 21), stride=2, padding=1, layout=layout)
+    with patch.object(SCATTER_PLAN, "Scatter", wraps=SCATTER_PLAN.Scatter) as record:
+        check(SCATTER, case)
+    assert record.call_args.kwargs["packed"].is_late
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

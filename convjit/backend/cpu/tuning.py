@@ -287,6 +287,7 @@ FILLED_BYTE_CYCLES = 0.065  # of a result that they do not cover
 DISTANT_PHASE_SLOWDOWN = 2  # of the last three, beyond the last-level cache
 SPACED_WEIGHT_CYCLES = 4.3  # to pack one, where such a pass has no two side by side
 SPILLED_MATRIX_CYCLES = 0.4  # for a byte of weights, if the matrix that they are packed through outgrows the cache
+LATE_PACKING_CYCLES = 0.12  # for a byte
 PACKED_MATRIX_BYTES = 16 << 10  # in one job, if its inputs are short
 LEAST_SLAB_COLUMNS = 256
 LEAST_PIXEL_LANE_COLUMNS = 12

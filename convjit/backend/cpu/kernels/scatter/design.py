@@ -44,6 +44,7 @@ class Design(NamedTuple):
     tile: ProductTile
     batch: int  # these pixels and columns are multiplied at once
     block: int
+    packs_late: bool  # each job packs a slab just before its only use, so that it never leaves the cache
     cuts: Cuts  # of the result
     job_pixels: float
     cycles: float
@@ -80,13 +81,17 @@ def sums_in_place(problem: Problem, planar: bool, overhang: int, bands: int) -> 
     return not overhang and is_dense and writes_in_place(finishing(problem), planar, 0)
 
 
+def is_narrow(problem: Problem) -> bool:
+    """Whether the halves of one image would both need much of its dy."""
+    return all(axis.size <= tuning.WINDOWS_PER_BOX * axis.span for axis in problem.axes)
+
+
 def _slab(problem: Problem, planar: bool, pixel_lanes: bool) -> int:
     width, channels = lanes(problem.sum_dtype), problem.group_inputs
     divisors = [n for low in range(1, isqrt(channels) + 1) if channels % low == 0 for n in (low, channels // low)]
     if planar:
-        # Where the halves of a result would both need most of dy, threads had better share out the channels.
-        is_narrow = pixel_lanes and all(a.size <= tuning.WINDOWS_PER_BOX * a.span for a in problem.axes)
-        least = tuning.LEAST_PIXEL_LANE_COLUMNS if is_narrow else tuning.LEAST_SLAB_COLUMNS
+        shares_out_channels = pixel_lanes and is_narrow(problem)
+        least = tuning.LEAST_PIXEL_LANE_COLUMNS if shares_out_channels else tuning.LEAST_SLAB_COLUMNS
         return min((n for n in divisors if n * problem.taps >= least), default=channels)
     return max((n for n in divisors if n % width == 0 and n <= tuning.SLAB_VECTORS * width), default=channels)
 
@@ -141,49 +146,59 @@ def _cut_result(problem: Problem, cell_bytes: int) -> tuple[Cuts, float]:
     return fit_box(whole, cells, inf, widest), cells
 
 
+def _choose_tile(problem: Problem, pixel_lanes: bool, columns: int) -> tuple[ProductTile, int, int, float]:
+    """With its batch and block, and the cycles for one input of one pixel."""
+    dtype, most = problem.sum_dtype, tuning.SCATTER_TILES_PER_BATCH
+    if not pixel_lanes:
+        tile = ProductTile.for_outputs(dtype, columns)
+        return tile, most * tile.rows, tile.width, tile.cycles(columns)
+    tile = ProductTile.for_outputs(dtype, min(problem.pixels, tuning.PRODUCT_VECTORS[0] * lanes(dtype)))
+    block = tile.rows * min(ceil_div(tuning.PIXEL_BLOCK_TERMS, problem.group_outputs), most)
+    return tile, tile.width, block, round_up(columns, tile.tail.rows) * tile.cycles(problem.pixels) / problem.pixels
+
+
+def _staging_cycles(problem: Problem, pixel_lanes: bool, inputs: int, adjacent: int) -> float:
+    """For one pixel, of which that many are copied together."""
+    dy = problem.y
+    sides = scratch_side(problem.sum_dtype, pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
+    is_far = (
+        abs(dy.strides[4]) > abs(dy.strides[3]) and prod(dy.shape) * dy.dtype.itemsize > tuning.SCATTERED_PLANE_BYTES
+    )
+    waiting = is_far * inputs * dy.dtype.itemsize * tuning.SCATTERED_PLANE_CYCLES
+    return move_cycles(*sides, None, adjacent, inputs) / adjacent + waiting
+
+
 def _design(problem: Problem, planar: bool, pixel_lanes: bool) -> Design:
-    axes, finish, dtype, dy = problem.axes, finishing(problem), problem.sum_dtype, problem.y
-    inputs, channels, slab = problem.group_outputs, problem.x.shape[4], _slab(problem, planar, pixel_lanes)
+    axes, finish, inputs, channels = problem.axes, finishing(problem), problem.group_outputs, problem.x.shape[4]
+    slab = _slab(problem, planar, pixel_lanes)
     bands, columns, width = _count_bands(problem, slab), slab * problem.taps, lanes(finish.sum_dtype)
     band = ceil_div(channels // slab, bands) * slab
     cuts, job_pixels = _cut_result(problem, band * finish.sum_dtype.itemsize)
-
-    if pixel_lanes:
-        tile = ProductTile.for_outputs(dtype, min(problem.pixels, tuning.PRODUCT_VECTORS[0] * lanes(dtype)))
-        batch, block = (
-            tile.width,
-            tile.rows * min(ceil_div(tuning.PIXEL_BLOCK_TERMS, inputs), tuning.SCATTER_TILES_PER_BATCH),
-        )
-        per_input = round_up(columns, tile.tail.rows) * tile.cycles(problem.pixels) / problem.pixels
-    else:
-        tile = ProductTile.for_outputs(dtype, columns)
-        batch, block = tuning.SCATTER_TILES_PER_BATCH * tile.rows, tile.width
-        per_input = tile.cycles(columns)
+    tile, batch, block, per_input = _choose_tile(problem, pixel_lanes, columns)
     reached = [reach.reaching(axis, cut.extent) for axis, cut in zip(axes, cuts, strict=True)]
-    halos = [
-        cut.strips * n / axis.outputs if cut.strips > 1 else 1 for axis, cut, n in zip(axes, cuts, reached, strict=True)
-    ]
+    halos = [c.strips * n / a.outputs if c.strips > 1 else 1 for a, c, n in zip(axes, cuts, reached, strict=True)]
     runs = _runs(problem, planar, pixel_lanes, slab, band, min(reached[2], batch))
+    slab_bytes = columns * inputs * problem.sum_dtype.itemsize
+    is_used_once = not problem.reuses_weights and problem.pixels <= batch and finish.pixels <= job_pixels
+    is_heavy = slab_bytes * channels // slab > tuning.CACHED_WEIGHT_BYTES
+    packs_late = is_used_once and is_heavy and slab_bytes <= tuning.L2_ROOM and not pixel_lanes
 
     # A block is multiplied by all the rows of a batch from the first that it reaches the box with to the last.
     pixels, block_rows = problem.pixels * halos[2], ceil_div(block, axes[2].kernel * (1 if planar else slab))
     wasted_rows = block_rows - 1 + pixel_lanes * batch / reached[2] * axes[1].stride
     multiplied = pixels * min(halos[0] * halos[1], 1 + wasted_rows * axes[1].dilation / cuts.y.extent)
     products = multiplied * (per_input * inputs + columns / width * tuning.SCATTER_SUM_CYCLES)
-    sides = scratch_side(dtype, pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))
-    band_inputs = inputs * ceil_div(band, problem.group_inputs)
     adjacent = min(prod(reached) if cuts.x.strips == 1 else reached[2], batch)
-    staging = move_cycles(*sides, None, adjacent, band_inputs) / adjacent
-    if abs(dy.strides[4]) > abs(dy.strides[3]) and prod(dy.shape) * dy.dtype.itemsize > tuning.SCATTERED_PLANE_BYTES:
-        staging += band_inputs * dy.dtype.itemsize * tuning.SCATTERED_PLANE_CYCLES
-    searching = problem.pixels * prod(halos) / reached[2] * ceil_div(columns, block) * tuning.SCATTER_SEARCH_CYCLES
+    staging = _staging_cycles(problem, pixel_lanes, inputs * ceil_div(band, problem.group_inputs), adjacent)
+    rows = problem.pixels * prod(halos) / reached[2]
+    searching = rows * ceil_div(columns, block) * tuning.SCATTER_SEARCH_CYCLES
     in_place = sums_in_place(problem, planar, overhang_of(problem, runs, cuts.x.strips), bands)
     banding = finish.pixels * bands * tuning.BANDED_CELL_CYCLES if bands > 1 and not planar else 0
     cycles = (
         channels / slab * (products + searching + pixels * columns * runs.cycles)
-        + problem.pixels * prod(halos) * bands * (staging + tuning.LISTED_PIXEL_ROW_CYCLES / reached[2])
+        + rows * bands * (reached[2] * staging + tuning.LISTED_PIXEL_ROW_CYCLES)
         + (0 if in_place else finish_cycles(finish, planar, 1, bands=bands) + banding)
         + finish.pixels * channels / width * tuning.CLEARED_VECTOR_CYCLES
-        + matrix_cycles(problem, planar, slab)
+        + matrix_cycles(problem, planar, slab, packs_late)
     )
-    return Design(planar, pixel_lanes, slab, bands, runs, tile, batch, block, cuts, job_pixels, cycles)
+    return Design(planar, pixel_lanes, slab, bands, runs, tile, batch, block, packs_late, cuts, job_pixels, cycles)

@@ -5,7 +5,7 @@ batch at a time, and then finishes the boxes.
 from typing import NamedTuple
 
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, AddRuns, PixelRow, RunsOfBlock
-from convjit.backend.cpu.kernels.scatter.weights import Packed
+from convjit.backend.cpu.kernels.scatter.weights import LatePacking, Packed, find_slab
 from convjit.backend.cpu.microkernels.epilogue import Ending
 from convjit.backend.cpu.microkernels.product import Multiply
 from convjit.backend.cpu.runtime.jit import helper, routine
@@ -56,6 +56,7 @@ class Scatter(NamedTuple):
     stage: Mover
     product: Product
     packed: Packed
+    late: LatePacking
     runs: int
     add_runs: AddRuns
     finish_box: FinishBox
@@ -150,6 +151,8 @@ def _scatter_batch(plan: Scatter, context: Context, band: Band, first_row: int, 
         slab = item(Block, plan.slabs, number)
         copies = scratch + product.copies + (slab.first_input - band.channels.first_input) * product.copy_input
         offset = (slab.first_output - band.channels.first_output) * plan.sum_strides.channel
+        for job in range(number * plan.late.jobs, (number + 1) * plan.late.jobs):
+            plan.late.pack(plan.late.data, context, job)
         for block in range(packed.blocks - 1, -1, -1):
             runs, low, high = item(RunsOfBlock, plan.runs, block), first_row, stop_row - ROW_BYTES
             while low <= high and _misses(record(PixelRow, low), runs, stride):
@@ -158,7 +161,7 @@ def _scatter_batch(plan: Scatter, context: Context, band: Band, first_row: int, 
                 continue
             while _misses(record(PixelRow, high), runs, stride):
                 high -= ROW_BYTES
-            weights = context.shared + packed.start + number * packed.slab_bytes + block * packed.block_bytes
+            weights = find_slab(packed, context, number) + block * packed.block_bytes
             if product.pixel_lanes:
                 _multiply(product, scratch, weights, 0, runs.columns, copies)
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.runtime.machine import skewed
@@ -34,20 +35,18 @@ def column_pitch(columns: Sequence[Dimension]) -> int | None:
     return longer[-1].raw_pitch if is_even else None
 
 
-def matrix_cycles(problem: Problem, planar: bool, slab: int) -> float:
+def matrix_cycles(problem: Problem, planar: bool, slab: int, is_late: bool) -> float:
     """To pack all the slabs."""
     w, size, columns = problem.w, problem.sum_dtype.itemsize, slab * problem.taps
     assert w is not None
-    chunk, *dimensions = matrix_dimensions(problem, planar, slab)
-    cycles = packing_cycles(problem, problem.taps)
+    weights, (chunk, *dimensions) = prod(w.shape), matrix_dimensions(problem, planar, slab)
+    cycles = weights * size * tuning.LATE_PACKING_CYCLES if is_late else packing_cycles(problem, problem.taps)
     if problem.reuses_weights or column_pitch(dimensions) is not None:
         return cycles
     # The copy transposes the columns' innermost axis with the one that is innermost in the raw weights.
     inner = problem.taps if planar else slab
     other = chunk.length if abs(w.strides[5]) < abs(w.strides[4]) and chunk.length > 1 else columns // inner
     sides = Side(problem.sum_dtype, (None, size)), Side(w.dtype, (w.dtype.itemsize, None))
-    per_weight = move_cycles(*sides, None, other, inner) / (other * inner)
+    copying = move_cycles(*sides, None, other, inner) / (other * inner)
     spills = chunk.length * chunk.packed_pitch > tuning.L2_ROOM
-    return cycles + problem.taps * problem.x.shape[4] * problem.group_outputs * (
-        per_weight + spills * size * tuning.SPILLED_MATRIX_CYCLES
-    )
+    return cycles + weights * (copying + spills * size * tuning.SPILLED_MATRIX_CYCLES)

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from convjit.backend.cpu.kernels.scatter.design import Design, design, finishing, overhang_of, sums_in_place
+from convjit.backend.cpu.kernels.scatter.design import Design, design, finishing, is_narrow, overhang_of, sums_in_place
 from convjit.backend.cpu.kernels.scatter.job import Product, Scatter, job_routine
 from convjit.backend.cpu.kernels.scatter.runs import ROW_BYTES, add_routine, plan_runs
 from convjit.backend.cpu.kernels.scatter.weights import plan_weights
@@ -29,9 +29,11 @@ def plan(problem: Problem) -> Pass:
     dy, dtype, inputs = problem.y, problem.sum_dtype, problem.group_outputs
     firsts = range(0, problem.x.shape[4], chosen.slab)
     slabs = [Block(first, chosen.slab, first // problem.group_inputs * inputs, inputs) for first in firsts]
-    pixels = chosen.job_pixels
-    tiling = plan_jobs(problem.batch, chosen.cuts, slabs, chosen.cycles, pixels, pixels / 2, chosen.bands)
-    packing, packed = plan_weights(problem, chosen, tables)
+    pixels, cycles = chosen.job_pixels, chosen.cycles
+    if len(slabs) == problem.batch == 1 and problem.pixels <= chosen.batch and is_narrow(problem):
+        cycles /= 2  # threads would each repeat about half of the work
+    tiling = plan_jobs(problem.batch, chosen.cuts, slabs, cycles, pixels, pixels / 2, chosen.bands)
+    packing, packed, late = plan_weights(problem, chosen, tables)
     overhang = overhang_of(problem, chosen.runs, tiling.cuts.x.strips)
     in_place = sums_in_place(problem, chosen.planar, overhang, len(tiling.bands))
     sums, margin = _lay_out_sums(tiling, chosen.planar, overhang, finish.sum_dtype.itemsize)
@@ -53,6 +55,7 @@ def plan(problem: Problem) -> Pass:
         stage=mover(scratch_side(dtype, chosen.pixel_lanes), Side(dy.dtype, (dy.strides[3], dy.strides[4]))),
         product=_plan_product(problem, chosen, tiling.inputs_per_job, tables),
         packed=packed,
+        late=late,
         runs=plan_runs(problem, chosen, sums, tables),
         add_runs=add_routine(dtype, finish.sum_dtype, chosen.runs.lanes, chosen.runs.kind),
         finish_box=finish_routine(False),
@@ -66,7 +69,7 @@ def plan(problem: Problem) -> Pass:
         rows=tables.scratch(rows * ROW_BYTES),
     )
     jobs = Step(job_routine(), tables.add(data), tiling.stacks * len(tiling.bands))
-    return Pass(tables, [jobs], chosen.cycles, packing)
+    return Pass(tables, [jobs], cycles, packing)
 
 
 def _plan_product(problem: Problem, chosen: Design, band_inputs: int, tables: Tables) -> Product:

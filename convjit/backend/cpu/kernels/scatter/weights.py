@@ -8,6 +8,7 @@ from convjit.backend.cpu.kernels.scatter.matrix import column_pitch, matrix_dime
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.link import Packing
 from convjit.backend.cpu.runtime.memory import Tables, clear, quotient
+from convjit.backend.cpu.runtime.records import NO_ROUTINE
 from convjit.backend.cpu.runtime.schedule import Context, Job, Step, locate
 from convjit.backend.cpu.transfer.finish import scratch_side
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
@@ -26,10 +27,19 @@ from convjit.problem import Problem, Spec
 
 
 class Packed(NamedTuple):
-    start: int  # in shared memory
+    """Slabs lie in shared memory. But if they are packed late, each in turn takes the same scratch memory."""
+
+    start: int
     blocks: int  # of a slab
     slab_bytes: int
     block_bytes: int
+    is_late: bool = False
+
+
+class LatePacking(NamedTuple):
+    pack: Job
+    data: int
+    jobs: int  # for each slab
 
 
 class _Weights(NamedTuple):
@@ -55,12 +65,18 @@ class _Weights(NamedTuple):
     matrix: int  # scratch
 
 
-def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Packing, Packed]:
-    finish = finishing(problem)
-    step, packed = (_plan_columns if design.pixel_lanes else _plan_blocks)(problem, design, bias_bytes(finish), tables)
-    nbytes = packed.start + problem.x.shape[4] // design.slab * packed.slab_bytes
+def plan_weights(problem: Problem, design: Design, tables: Tables) -> tuple[Packing, Packed, LatePacking]:
+    finish, slabs = finishing(problem), problem.x.shape[4] // design.slab
+    steps, start = plan_bias(finish, tables), bias_bytes(finish)
+    step, packed = (_plan_columns if design.pixel_lanes else _plan_blocks)(problem, design, start, tables)
+    if packed.is_late:
+        return packing_of(problem, steps, start), packed, LatePacking(_pack_routine(), step.data, step.jobs // slabs)
     form = "scatter", design.planar, design.pixel_lanes, design.slab, packed, finish.sum_dtype
-    return packing_of(problem, [*plan_bias(finish, tables), step], nbytes, *form), packed
+    return (
+        packing_of(problem, [*steps, step], start + slabs * packed.slab_bytes, *form),
+        packed,
+        LatePacking(NO_ROUTINE, 0, 0),
+    )
 
 
 def _plan_columns(problem: Problem, design: Design, start: int, tables: Tables) -> tuple[Step, Packed]:
@@ -78,6 +94,8 @@ def _plan_blocks(problem: Problem, design: Design, start: int, tables: Tables) -
     inputs, size, columns = problem.group_outputs, dtype.itemsize, design.slab * problem.taps
     blocks = ceil_div(columns, width)
     packed = Packed(start, blocks, blocks * inputs * width * size, inputs * width * size)
+    if design.packs_late:
+        packed = packed._replace(start=tables.scratch(packed.slab_bytes), is_late=True)
     chunk, *dimensions = matrix_dimensions(problem, design.planar, design.slab)
     raw_pitch, side = column_pitch(dimensions), scratch_side(dtype, True)
     if raw_pitch is None:
@@ -111,6 +129,11 @@ def _plan_blocks(problem: Problem, design: Design, start: int, tables: Tables) -
 
 
 @helper
+def find_slab(packed: Packed, context: Context, slab: int) -> int:
+    return packed.start + (context.scratch if packed.is_late else context.shared + slab * packed.slab_bytes)
+
+
+@helper
 def _cut_blocks(plan: _Weights, target: int, matrix: int, rows: int, first: int, stop: int) -> None:
     """A last block that is not full is filled up with zeros."""
     whole, block_bytes = min(quotient(plan.columns, plan.width), stop), plan.packed.block_bytes
@@ -133,16 +156,14 @@ def _pack_routine() -> Job:
         packed, chunks, chunk = plan.packed, quotient(plan.inputs - 1, plan.chunk) + 1, quotient(job, plan.parts)
         slab, part = quotient(chunk, chunks), job - chunk * plan.parts
         group, first = quotient(slab, plan.slabs), (chunk - slab * chunks) * plan.chunk
-        raw, rows = (
-            group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch,
-            min(plan.inputs - first, plan.chunk),
-        )
+        raw = group * plan.group_pitch + (slab - group * plan.slabs) * plan.slab_pitch
+        rows = min(plan.inputs - first, plan.chunk)
         matrix = locate(context, plan.copy.raw) + raw + first * plan.input_pitch
         if plan.copies:  # the last chunk steps back
             skipped = plan.chunk - rows
             transfer(plan.copy, context, raw + (first - skipped) * plan.input_pitch, context.scratch + plan.matrix)
             matrix = context.scratch + plan.matrix + skipped * plan.row_pitch
-        target = context.shared + packed.start + slab * packed.slab_bytes + first * plan.row_bytes
+        target = find_slab(packed, context, slab) + first * plan.row_bytes
         first_block = quotient(part * packed.blocks, plan.parts)
         _cut_blocks(plan, target, matrix, rows, first_block, quotient((part + 1) * packed.blocks, plan.parts))
 
