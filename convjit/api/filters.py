@@ -150,7 +150,7 @@ def _study(kernels: Sequence[Array]) -> tuple[str, Array, dict[str, Any]]:
             joined = joined + joined.sum()  # all NaN, as every result is, even where a factor is all zeros
     elif joined is values:
         facts["skip_zeros"] = int(np.count_nonzero(values)) < values.size
-        if values.dtype.kind in "iu" or (is_float(values.dtype) and not (values % 1).any()):
+        if values.dtype.kind in "iu" or (is_float(values.dtype) and (values == np.trunc(values)).all()):
             facts["gain"] = gain_of(split_factors(values, lengths))
     return "separable_filter", joined, {**facts, "lengths": lengths}
 

@@ -174,6 +174,7 @@ ROW_SCAN_CYCLES = 4
 STAGED_VECTOR_CYCLES = 8
 TOTAL_CYCLES = 10  # to bring a vector down to one number
 FOLD_LINE_CYCLES = 4  # to start a line
+NARROW_ROW_CYCLES = 12  # or one of less than a vector, whose loads wait for the stores before them
 FOLD_PLANE_CYCLES = 150
 DEEP_ROW_CYCLES = 60, 160  # to start the fold along z on a row of a box, without fill values and with them
 WAITING_TAP_CYCLES = 4

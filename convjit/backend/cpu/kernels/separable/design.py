@@ -99,7 +99,9 @@ class Design(NamedTuple):
         lines = (1 if self.only_descends else 2) + self.is_deep + len(self.recipe.levels)
         if self.skips_gaps:  # each window is a line, whose last vector is not full
             row += self.pixels * (self.first.cycles() + tuning.FOLD_LINE_CYCLES) * (y.halo / y.extent) ** self.is_deep
-        row += lines * tuning.FOLD_LINE_CYCLES + tuning.FOLD_PLANE_CYCLES / y.extent
+        is_narrow = self.pixels * self.pixel_bytes < VECTOR_BYTES
+        row += lines * (tuning.NARROW_ROW_CYCLES if is_narrow else tuning.FOLD_LINE_CYCLES)
+        row += tuning.FOLD_PLANE_CYCLES / y.extent
         row *= tuning.SQUARE_SHARE if self.is_square else 1
         rows = prod(each.axis.outputs for each in self.grid[:4])
         has_fill = self.grid.x.axis.is_padded and not copies_input(self.grid.x.axis)

@@ -16,8 +16,9 @@ from convjit.backend.cpu.microkernels.folds.square import Square, square_routine
 from convjit.backend.cpu.microkernels.folds.totals import totals_routine
 from convjit.backend.cpu.runtime.jit import helper, routine
 from convjit.backend.cpu.runtime.machine import lanes, skewed
-from convjit.backend.cpu.runtime.memory import Tables, put, quotient
+from convjit.backend.cpu.runtime.memory import Tables, quotient
 from convjit.backend.cpu.runtime.records import WORD, Record, item, record, size_of
+from convjit.backend.cpu.simd.sequence import put_sequence
 from convjit.backend.cpu.tiling.boxes import Strip
 from convjit.backend.cpu.transfer.gather import Border, next_run, plan_border
 from convjit.backend.cpu.transfer.move import Mover, Side, mover
@@ -189,8 +190,7 @@ def _list_lines(reader: Reader, scratch: int, strip: Strip, start: int, marker: 
                 line, pitch, reader.x_pitch, reader.channel_pitch, lines, pixels, channels,
             )  # fmt: skip
             line, pitch = copy, reader.staged_pitch
-        for number in range(lines):
-            put(table, cell + number, line + number * pitch)
+        put_sequence(table + cell * WORD, lines, line, pitch)
         cell += lines
 
 
