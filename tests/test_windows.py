@@ -120,7 +120,7 @@ def test_small_images_are_interleaved(layout):
 
 
 def test_a_small_volume_is_pooled_along_z_first():
-    x, options = np.random.default_rng(0).random((18, 32, 18, 1), np.float32), {"padding": 4, "padding_mode": "zeros"}
+    x, options = np.random.default_rng(0).random((18, 32, 8, 1), np.float32), {"padding": 4, "padding_mode": "zeros"}
     assert [part.taps for part in passes_of("avg_pool3d", "cpu", x.shape, window=8, **options)] == [8, 64]
     expected = REFERENCE.run(convjit.avg_pool3d, x, 8, **options)
     np.testing.assert_allclose(convjit.avg_pool3d(x, 8, **options), expected, 3e-7)
@@ -179,6 +179,12 @@ def test_a_constant_averages_to_itself(shape, window, options, dtype):
     for value in (0.1, 1 / 3, 0.7, 41155, 255):
         x = np.full(shape, value).astype(dtype)
         assert (convjit.avg_pool2d(x, window, **options) == x.flat[0]).all()
+
+
+@pytest.mark.parametrize(("shape", "window"), [((8, 60_000, 9), 60_000), ((1, 12_000, 32), 8000)], ids=str)
+def test_long_double_means_keep_the_bound(shape, window):
+    for value in 0.1, 1 / 3, 0.7, 1.1:
+        np.testing.assert_allclose(convjit.avg_pool1d(np.full(shape, value), window, stride=1), value, 1e-13)
 
 
 @pytest.mark.parametrize("stray", [np.nan, np.inf, 1e30])

@@ -131,9 +131,12 @@ SMALL_PLANE_BYTES = L2_ROOM // 8  # planes are staged together up to this size
 # The separable kernel
 FOLD_VECTORS = 4
 FOLD_CHAIN = 32  # products that are added up plainly; three axes' chains must stay within the bound together
+LONGEST_MEAN_CHAIN = 2048  # of additions; a longer float64 mean is taken in blocks, to keep the bound on constants
+SCAN_BLOCK = 256  # cells, in such a scan; a power of two
 LEVEL_TAPS = 4
 PILE_ROWS = 8  # or vectors of one row; a power of two
 LONGEST_SLIDING_POOL = 7  # rows; beyond this a scan is cheaper
+LONGEST_UNPILED_POOL = 256  # rows; more additions in one chain would cost a mean its accuracy
 LONGEST_FUSED_FILTER = 400  # taps; a longer factor gets a pass of its own, which the FFT may take
 MOST_SHIFTED_TAPS = 16
 WIDEST_SHIFT = 4 if VECTOR_BYTES == LINE else 0  # elements; narrower vectors straddle lines too seldom to repay it

@@ -12,6 +12,7 @@ from convjit.backend.cpu.runtime.link import Packing, Pass
 from convjit.backend.cpu.runtime.memory import Tables
 from convjit.backend.cpu.transfer.pack import plan_vectors
 from convjit.problem import Direction, Problem, Reduction
+from convjit.problem.dtypes import FLOAT64
 
 
 def declines(problem: Problem) -> str | None:
@@ -31,7 +32,11 @@ def declines(problem: Problem) -> str | None:
 def takes_whole(problem: Problem) -> bool:
     """Whether a pool or a separable filter is better off without temporaries."""
     longest = max((factor.shape[0] for factor in problem.factors if factor), default=0)
-    return not declines(problem) and longest <= tuning.LONGEST_FUSED_FILTER and design(problem).is_efficient
+    if declines(problem) or longest > tuning.LONGEST_FUSED_FILTER:
+        return False
+    is_double_mean = problem.reduction is Reduction.AVERAGE and problem.y.dtype == FLOAT64
+    is_accurate = not is_double_mean or design(problem).longest_chain <= tuning.LONGEST_MEAN_CHAIN
+    return is_accurate and design(problem).is_efficient
 
 
 def has_short_rows(problem: Problem) -> bool:

@@ -78,7 +78,7 @@ def plan_row(
             fold = fold._replace(run=totals_routine(plain, channels, spacing), stride=axis.stride)
             length, entries = cells * channels, 1
         elif method == "scan":
-            fold = fold._replace(run=scan_routine(plain, False), target_pitch=line * size)
+            fold = fold._replace(run=scan_routine(plain, taps, False), target_pitch=line * size)
             outputs, length = ceil_div(length, line), line
             entries = outputs + taps - 1
         else:

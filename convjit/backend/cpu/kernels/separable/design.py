@@ -98,7 +98,8 @@ class Design(NamedTuple):
         row = self.descent_cycles * self.row_axis.cells_under(self.pixels) + self.recipe.cycles * self.pixels
         lines = (1 if self.only_descends else 2) + self.is_deep + len(self.recipe.levels)
         if self.skips_gaps:  # each window is a line, whose last vector is not full
-            row += self.pixels * (self.first.cycles() + tuning.FOLD_LINE_CYCLES) * (y.halo / y.extent) ** self.is_deep
+            windows = self.pixels * (y.halo / y.extent if self.is_deep else 1)
+            row += windows * (self.first.cycles() + tuning.FOLD_LINE_CYCLES)
         is_narrow = self.pixels * self.pixel_bytes < VECTOR_BYTES
         row += lines * (tuning.NARROW_ROW_CYCLES if is_narrow else tuning.FOLD_LINE_CYCLES)
         row += tuning.FOLD_PLANE_CYCLES / y.extent
@@ -107,6 +108,17 @@ class Design(NamedTuple):
         has_fill = self.grid.x.axis.is_padded and not copies_input(self.grid.x.axis)
         starts = self.is_deep * self.boxes * y.halo * tuning.DEEP_ROW_CYCLES[has_fill]
         return row * rows * self.strips + starts + self.traffic / tuning.FOLDED_BYTES_PER_CYCLE
+
+    @property
+    def longest_chain(self) -> float:
+        """Roughly, of the additions between a pool's cell and its sum along one axis."""
+        side_by_side = tuning.PILE_ROWS * max(VECTOR_BYTES // self.pixel_bytes, 1)
+        together = {"piles": tuning.PILE_ROWS, "totals": side_by_side, "scan": tuning.SCAN_BLOCK}
+        folds = [(each.method, each.cut.window) for each in (self.z, self.y)]
+        folds += [(level.method, level.taps) for level in self.recipe.levels]
+        last = sum(len(taps.pixels) for taps in self.recipe.last)
+        folds.append(("totals", self.grid.x.axis.kernel) if self.totals_first else ("direct", last))
+        return max(taps / together.get(method, 1) for method, taps in folds)
 
     @property
     def is_efficient(self) -> bool:
@@ -197,8 +209,8 @@ def _with_more_rows(least: Design) -> Design:
     """Short rows come in larger boxes, which share the work of finding them."""
     z, y = least.z, least.y
     reads = prod(each.cut.cell_stride if each.cut.outputs > 1 else each.cut.window for each in (z, y))
-    axis = least.grid.x.axis
-    row_bytes = reads * max(least.pitch, least.totals_first * least.pixels * axis.span * least.pixel_bytes)
+    totalled = least.pixels * least.grid.x.axis.span if least.totals_first else 0
+    row_bytes = reads * max(least.pitch, totalled * least.pixel_bytes)
     y = y.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * y.cut.extent)
     z = z.limited(max(tuning.FOLD_BOX_BYTES // (row_bytes * y.cut.extent * z.cut.extent), 1) * z.cut.extent)
     return least._replace(z=z, y=y)

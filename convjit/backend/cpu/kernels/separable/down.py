@@ -49,7 +49,8 @@ class Descent(NamedTuple):
 
     def for_short_lines(self) -> "Descent":
         """A pile would wait for the sums that the last one has just stored."""
-        return self._replace(method="direct") if self.method == "piles" else self
+        is_short = self.method == "piles" and self.cut.window <= tuning.LONGEST_UNPILED_POOL
+        return self._replace(method="direct") if is_short else self
 
     def limited(self, outputs: float) -> "Descent":
         return self._replace(cut=self.cut.limited(outputs))
@@ -61,7 +62,7 @@ class Descent(NamedTuple):
         run = {
             "direct": lambda: direct_routine(kind, total, None, Shuffles()),
             "sliding": lambda: sliding.sliding_routine(kind),
-            "scan": lambda: scan_routine(kind, cut.cell_stride > 1),
+            "scan": lambda: scan_routine(kind, cut.window, cut.cell_stride > 1),
             "piles": lambda: piles_routine(kind),
         }[self.method]()
         return Fold(run, cut.window, cut.cell_stride, pitch, weights=weights or 0)
