@@ -9,6 +9,7 @@ from convjit.backend.cpu import tuning
 from convjit.backend.cpu.kernels import dense, depthwise, forward
 from convjit.backend.cpu.tiling import jobs
 from convjit.backend.cpu.transfer import pack
+from convjit.backend.cpu.transfer.move import find_pattern
 from tests.cases import Operand, layer
 from tests.checks import assert_matches_reference, check
 from tests.targets import Target
@@ -94,3 +95,19 @@ def test_a_few_taps_are_packed_in_squares_of_inputs(monkeypatch):
 def test_planar_bands_of_interleaved_channels_take_turns_on_a_stack():
     _, tiling = design_of("planar", layer((70, 70), (3, 3), 27, 1, 3))
     assert min(tiling.stacks, len(tiling.bands)) > 1
+
+
+def test_a_few_interleaved_outputs_are_packed_by_shuffles():
+    with patch.object(pack, "mover", wraps=pack.mover) as mover:
+        check(Target("cpu", "inner"), layer((4, 4), (3, 3), 1, 37, 3))
+    assert find_pattern(*mover.call_args.args[:3]).name == "deinterleave"
+
+
+def test_a_dilated_window_is_cut_into_sub_grids_where_its_products_are_few():
+    few, many = (layer((9, 9, 9), (3, 3, 3), 1, inputs, 16, dilation=3, padding=3) for inputs in (1, 32))
+    assert [design_of("direct", case)[1].cuts.y.subgrids for case in (few, many)] == [3, 1]
+
+
+def test_a_strided_planar_row_stays_whole_rather_than_fall_into_many_sub_grids():
+    case = layer((4, 90), (1, 3), 1, 17, 16, layout="channels_first", stride=(1, 3), dilation=(1, 16))
+    assert design_of("direct", case)[1].cuts.x.subgrids == 1

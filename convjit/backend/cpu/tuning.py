@@ -52,6 +52,7 @@ MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked s
 
 # Packing
 PACKED_ROWS_PER_JOB = 576
+MOST_DEINTERLEAVED_WEIGHTS = 4  # rows; more fill enough of a square
 CELLS_PER_SQUARE_ROW = 3  # fewer are moved one at a time faster than a square is transposed
 EMPTY_SQUARE = 4  # a square to transpose is mostly empty if it has room for over this many times its rows
 LEAST_PACKED_INPUTS = 16  # in one job
@@ -71,6 +72,7 @@ LOAD_SLOWDOWN = 0.2  # times the square of the loads for each multiply-add
 
 # The direct kernel
 LARGEST_UNCUT_WINDOW = 5400  # cells; beyond this, a dilated window is cheaper on its sub-grids
+PRODUCTS_PER_LISTED_CELL = 128  # with fewer, likewise
 WIDEST_UNCUT_ROW = 2100  # cells; likewise, for the window along a row of planar channels
 MOST_REGION_TAPS = 7  # along an axis; with more, outputs are not sorted by the taps that they can skip
 UNSKIPPED_TILES = 1.5  # what a job loses to tiles that span regions, and to looking for infinite weights

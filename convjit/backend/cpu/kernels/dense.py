@@ -64,7 +64,8 @@ def tile_pixels(
     else:  # halos are copied, so boxes are larger and squarer
         cells, tall = tuning.MOST_HALO_ROOMS * L2_ROOM / cell_bytes, cuts[1].window > 1
         pixels = max(pixels, tuning.COPIED_BOX_PIXELS) if tall else pixels
-        fitted = fit_box(cuts, pixels, cells, widest=tuning.COPIED_BOX_WIDTH if tall else pixels)
+        flat = cuts[0].cell_stride >= cuts[0].window  # planes then share nothing, and longer streams come faster
+        fitted = fit_box(cuts, pixels, cells, widest=tuning.COPIED_BOX_WIDTH if tall else pixels, flat=flat)
     pixels = limit_by_halos(fitted, pixels, cells)
     if _shares_out_weights(problem, len(blocks), threads := useful_threads(cycles)):
         bands = max(bands, threads)

@@ -141,13 +141,17 @@ def _share_off_padding(axis: Axis) -> float:
 def _cuts(problem: Problem, staging: Staging) -> list[Cut]:
     is_dilated = any(axis.dilation > 1 and axis.mode == "zeros" for axis in problem.axes)
     is_small = prod(axis.span for axis in problem.axes) <= tuning.LARGEST_UNCUT_WINDOW
+    # Each output then has a whole column of cells listed, which only many products repay.
+    products = problem.taps * problem.group_inputs * problem.y.shape[4]
+    is_small &= prod(axis.span for axis in problem.axes[:2]) * tuning.PRODUCTS_PER_LISTED_CELL <= products
     if is_dilated and is_small and staging.reads_in_place(problem):  # whole rows have longer stretches to skip
         return [*map(Cut.whole, problem.axes)]
     z, y, x = map(Cut.along, problem.axes)
     # A sub-grid of a row that lies in a plane would be moved cell by cell, which costs more than a wider halo.
     along_x = problem.axes[2]
     is_scattered = x.spacing > tuning.MOST_SPREAD and problem.x.strides[3] == problem.x.dtype.itemsize
-    if is_scattered and along_x.stride == 1 and along_x.span <= tuning.WIDEST_UNCUT_ROW and not staging.dense:
+    is_scattered &= along_x.stride == 1 or x.subgrids > tuning.MOST_SPREAD
+    if is_scattered and along_x.span <= tuning.WIDEST_UNCUT_ROW and not staging.dense:
         x = Cut.whole(along_x)
     return [z, y, x]
 

@@ -117,17 +117,33 @@ def plan_transfer(
         )
         for index in product(*(range(d.length) for d in looped))
     ]
-    fills_squares = middle.length * inner.length > tuning.CELLS_PER_SQUARE_ROW * lanes(dtype)
-    packed_side = Side(dtype, (None, inner.packed_pitch))
-    raw_side = Side(raw.dtype, (middle.raw_pitch if fills_squares else None, inner.raw_pitch))
-    move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
+    if not unpack and _has_few_rows(middle, inner, raw.dtype):
+        middle, inner = inner, middle
+        sides = Side(dtype, (middle.packed_pitch, None)), Side(raw.dtype, (middle.raw_pitch, inner.raw_pitch))
+        move = mover(*sides, inner.length, via)
+    else:
+        fills_squares = middle.length * inner.length > tuning.CELLS_PER_SQUARE_ROW * lanes(dtype)
+        packed_side = Side(dtype, (None, inner.packed_pitch))
+        raw_side = Side(raw.dtype, (middle.raw_pitch if fills_squares else None, inner.raw_pitch))
+        move = mover(raw_side, packed_side) if unpack else mover(packed_side, raw_side, via=via)
     return Transfer(place(raw), unpack, move, outer, middle, inner, tables.list(offsets))
+
+
+def _are_interleaved(lines: Dimension, cells: Dimension, dtype: np.dtype) -> bool:
+    """Whether the raw array holds a cell of each line in turn, for a vector's worth of cells at least."""
+    pitches = dtype.itemsize, lines.length * dtype.itemsize
+    return (lines.raw_pitch, cells.raw_pitch) == pitches and cells.length >= lanes(dtype)
 
 
 def _has_few_taps(inputs: Dimension, taps: Dimension, outputs: Dimension, dtype: np.dtype) -> bool:
     """Whether squares of inputs that lie a few taps apart are transposed faster than mostly empty ones of taps."""
-    is_interleaved = (inputs.raw_pitch, taps.raw_pitch) == (taps.length * dtype.itemsize, dtype.itemsize)
-    return is_interleaved and taps.length * tuning.EMPTY_SQUARE < lanes(dtype) <= inputs.length and outputs.length > 1
+    is_empty = taps.length * tuning.EMPTY_SQUARE < lanes(dtype)
+    return is_empty and _are_interleaved(taps, inputs, dtype) and outputs.length > 1
+
+
+def _has_few_rows(rows: Dimension, cells: Dimension, dtype: np.dtype) -> bool:
+    """Whether shuffles part them faster than a transposition would."""
+    return 1 < rows.length <= tuning.MOST_DEINTERLEAVED_WEIGHTS and _are_interleaved(rows, cells, dtype)
 
 
 def block_dimensions(w: View, block: Block, layout: Format, inputs: int, item_size: int) -> list[Dimension]:
