@@ -117,6 +117,6 @@ def _cycles(task: Task, words: np.ndarray, length: np.ndarray, rows: np.ndarray,
     job = task.outputs * (correlation + remedies + moves + tuning.FFT_ROW_CYCLES * rows + tuning.FFT_TILE_CYCLES)
     jobs, kernel = task.jobs * places, tuning.KERNEL_CORRELATIONS * correlation
     work = jobs * job + task.kernels * kernel
-    # An odd job leaves a thread idle, and so does an odd kernel. That is priced a little under work.
-    idle = tuning.IDLE_SHARE * (jobs % 2 * job + task.kernels % 2 * kernel)
+    # An odd job leaves a thread idle, and so does the start of an odd kernel. That is priced a little under work.
+    idle = tuning.IDLE_SHARE * (jobs % 2 * job + task.kernels % 2 * kernel * tuning.SERIAL_KERNEL_SHARE)
     return work + np.minimum(idle, np.maximum(work - tuning.CYCLES_PER_THREAD, 0))
