@@ -262,6 +262,7 @@ NEGLIGIBLE_BITS = {"float32": 48, "float64": 80}  # terms this far under a bound
 PAUSED_VECTOR_SUMS = 15  # after one that settles little
 SPENT_WEIGHT = 4  # transforms without loud cells may waste one part in this many of the time for direct sums
 SUM_RUN_VECTORS = 64  # that are added up apart
+PRIVATE_SPECTRA_BYTES = 128 << 10  # that each thread may prepare for itself
 MOST_SPECTRA_BYTES = 64 << 20
 FFT_BAND_CHANNELS = 16
 IDLE_SHARE = 0.9

@@ -114,9 +114,11 @@ def plan(problem: Problem) -> Pass:
     steps = plan_bias(problem, tables)
     if shared:
         steps += [Step(kernels.begin, data, shared), Step(_transform_routine(), data, shared * kernels.parts)]
+    jobs, nbytes = Step(_job_routine(), data, boxes * len(bands)), bias_bytes(problem) + shared * kernels.pitch
     # No spectrum outlives the call, since a layer would then keep another for each size of its input.
-    packing = Packing(steps, bias_bytes(problem) + shared * kernels.pitch)
-    return Pass(tables, [Step(_job_routine(), data, boxes * len(bands))], shape.cycles, packing)
+    if nbytes <= tuning.PRIVATE_SPECTRA_BYTES:
+        return Pass(tables, [jobs], shape.cycles, Packing(steps, nbytes))
+    return Pass(tables, [*steps, jobs], shape.cycles, shared_bytes=nbytes)
 
 
 def _distinct_kernels(problem: Problem) -> int:
