@@ -20,6 +20,7 @@ _OTHER_ERRORS = 20  # the spectra's product, the scale, the interval's ends, int
 # For doubled numbers, those count only for the low parts.
 _LOW_TWIDDLE_ERROR = 6  # a product, which leaves out that of the low parts
 _LANE_TWIDDLE_ERROR = 12  # the low part of a twiddle that is a product itself
+_NORMALIZING_ERROR = 3
 _TABLE_ERROR = 1000 * ROUNDOFF  # of any twiddle, which does count for the high part
 _DFT_PRODUCTS = {2: 0, 4: 0, 8: 1, 3: 2, 5: 4}  # the most real ones in either part of a result
 
@@ -28,9 +29,9 @@ _LEAST_FLOAT = 2.0**-1074
 
 
 def _rests(count: float) -> float:
-    """What a real product leaves in the low parts of some numbers, in a norm by which `count` bounds make one.
+    """The norm of the low parts that one real product leaves in both parts of some numbers, against their bound.
 
-    Each is a rounding error of its offset and its number. The offsets count `count` times, and the numbers only once.
+    Each is a roundoff of an offset and a number. All the offsets have a norm of `count` of them, the numbers of one.
     """
     return sqrt(2) * (OFFSET * count + 1) * ROUNDOFF
 
@@ -56,12 +57,12 @@ def _low_error(low: float, radix: int) -> float:
 
 
 def _doubled_error_there(levels: list[int], count: int) -> float:
-    """In the L2 norm. A level's bound is the norm of `count` of its results, so that many rests are their mean size."""
+    """In the L2 norm. A level's bound is that of all its `count` results, so each rest is large against their mean."""
     low = error = 0.0
     for radix in levels:
-        low += _rests(sqrt(count)) * (2 * sqrt(radix) + _DFT_PRODUCTS[radix])
+        low += _rests(sqrt(count)) * (2 * sqrt(radix) + _DFT_PRODUCTS[radix]) + _LANE_TWIDDLE_ERROR * ROUNDOFF
         error += _low_error(low, radix)
-    return error + low * (_LANE_TWIDDLE_ERROR + 1) * ROUNDOFF  # and normalizing
+    return error + low * (_LANE_TWIDDLE_ERROR + _NORMALIZING_ERROR) * ROUNDOFF
 
 
 def _doubled_error_back(levels: list[int], count: int) -> float:
@@ -86,11 +87,10 @@ def sum_bounds(types: Types, rows: int, row_vectors: int) -> tuple[float, Bounds
     careful = 2 * ((run + runs) * ROUNDOFF) ** 2
 
     def quick(run_terms: int, runs: int) -> float:
-        """Each step leaves a rest, which is a roundoff of the offset. So many additions lead from it to the result."""
-        steps, additions, plain = (
-            (terms, run_terms + runs, 0) if types.products_round else (runs * LANES, runs, run_terms)
-        )
-        return ((QUICK_OFFSET + 1.1) * steps * additions * ROUNDOFF + 1.1 * plain) * ROUNDOFF + 2 * careful
+        """Each step leaves a rest, which is a roundoff of the offset, and the rests are added up in runs too."""
+        if types.products_round:
+            return (QUICK_OFFSET + 1.1) * terms * (run_terms + runs) * ROUNDOFF**2 + 2 * careful
+        return (QUICK_OFFSET + 1.1) * runs * LANES * runs * ROUNDOFF**2 + 1.1 * run_terms * ROUNDOFF + 2 * careful
 
     lone = quick(tuning.QUICK_RUN_VECTORS, rows * ceil_div(row_vectors, tuning.QUICK_RUN_VECTORS) + _MORE_ADDITIONS)
     # Sums are exact down there. A product loses half the least float, in a careful sum, a quick one, and its bound.

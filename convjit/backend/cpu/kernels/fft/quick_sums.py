@@ -180,9 +180,8 @@ def vector_sums_routine(types: Types) -> VectorSums:
         """Those of the cells go to `part`, and those of the taps to `spare`."""
         own = fields_at(OpenTile, work)
         for position in loop(0, count, LANES):
-            cells = (
-                load(own.cells + (position + minimum(span - 1, n)) * size, types.sums, LANES) for n in range(LANES)
-            )
+            starts = (own.cells + (position + minimum(span - 1, shift)) * size for shift in range(LANES))
+            cells = (load(start, types.sums, LANES) for start in starts)
             store(own.part + position * size, reduce(maximum, (cell.apply("fabs") for cell in cells)))
         for position in chain.from_iterable(map(Run.vectors, runs(tile))):
             store(_sum_of_taps(own, position), across_lanes(widened(types, own.taps, position).apply("fabs")))
@@ -227,13 +226,9 @@ def vector_sums_routine(types: Types) -> VectorSums:
                 each.end_run()
         limits = fields_at(Bounds, tile + offset_of(Tile, "bounds"))
         for doubt, each, total, rest in zip(listed, sums, sizes, omitted, strict=True):
-            error = multiply_add(
-                total.value, as_vector(limits.vector_sum), rest.value * 2 + as_vector(limits.underflow)
-            )
-            (least, most), was = (
-                types.ends(each.end(), select(total.value.equals(0), 0.0, error)),
-                fields_at(Doubt, doubt),
-            )
+            error = total.value * as_vector(limits.vector_sum) + rest.value * 2 + as_vector(limits.underflow)
+            least, most = types.ends(each.end(), select(total.value.equals(0), 0.0, error))
+            was = fields_at(Doubt, doubt)
             store_lanes(was.target, least, decided := least.equals(most).any() & was.unsettled)
             store(doubt + offset_of(Doubt, "unsettled"), was.unsettled - decided)
 

@@ -38,7 +38,8 @@ def spread_routine(dtype: np.dtype, radix: int, words: int) -> Spread:
             halves = [load_cells(cells, dtype, first + part_cells * part, count) for part in (number, number + radix)]
             for half in halves:
                 energy.take(half)
-            return number_of([*halves, *[offset.like(-0.0)] * 2][: 2 * words], offset)
+            lows = [offset.like(0.0)] * (2 * words - 2)
+            return number_of(halves + lows, offset)
 
         for first in loop(start // number_bytes, (start + nbytes) // number_bytes, LANES):
             points = Points(data + first * number_bytes, part_bytes, words, offset)
