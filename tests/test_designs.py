@@ -37,10 +37,11 @@ def test_a_depthwise_tile_fits_its_row():
     assert {design_of("depthwise", case)[1].cuts.x.unit for case in cases} == {1, *tuning.SHORT_POSITIONS}
 
 
-def test_narrow_depthwise_pixels_are_prefetched(monkeypatch):
+@pytest.mark.parametrize("size", [(700,), (20, 30)])
+def test_narrow_depthwise_pixels_are_prefetched(size, monkeypatch):
     monkeypatch.setattr(tuning, "NARROW_CACHED_BYTES", 0)
     with patch.object(depthwise, "_Ahead", wraps=depthwise._Ahead) as ahead:
-        check(Target("cpu", "depthwise"), layer((700,), (3,), 3, 1, 1, padding=1))
+        check(Target("cpu", "depthwise"), layer(size, (3,) * len(size), 3, 1, 1, padding=1, dilation=2))
     assert ahead.call_args.args
 
 

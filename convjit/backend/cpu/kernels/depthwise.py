@@ -28,7 +28,7 @@ from convjit.problem.dtypes import is_bfloat16
 
 
 class _Ahead(NamedTuple):
-    """Where a tile finds the cells to prefetch, further along its row, in bytes."""
+    """Where a tile finds the cells to prefetch, further along its row or in the next, in bytes."""
 
     entry: int = 0  # from the tile's first to one in the last row of its window
     inputs: int = 0  # from the cell that is listed there
@@ -171,9 +171,11 @@ def _plan_ahead(problem: Problem, cuts: Cuts) -> _Ahead:
     if not is_far or y.cell_stride > 1 or x.cell_stride > 1:
         return _Ahead()
     x_pitch, y_pitch = problem.x.strides[3] * x.spacing, problem.y.strides[3] * x.subgrids
-    cells = max(tuning.DEPTHWISE_BYTES_AHEAD // max(abs(x_pitch), 1), 2 * x.unit)
     # The first cells of a row may be padding, whose addresses say nothing.
     entry = cuts.entry(z.window - 1, y.window - 1, x.window - 1)
+    if y.subgrids > 1:  # the next row of a sub-grid does not follow this one
+        return _Ahead(entry, problem.x.strides[2] * y.spacing, x_pitch, problem.y.strides[2] * y.subgrids, y_pitch)
+    cells = max(tuning.DEPTHWISE_BYTES_AHEAD // max(abs(x_pitch), 1), 2 * x.unit)
     return _Ahead(entry, cells * x_pitch, x_pitch, cells * y_pitch, y_pitch)
 
 
