@@ -56,9 +56,8 @@ def _design(problem: Problem, planar: bool) -> Design:
 
     bands = count_bands(problem, lanes)
     in_place = serves(result.y, not lanes.is_wide)
-    cycles = (
-        result.pixels / x.size * bands * _row_cycles(problem, lanes, ceil_div(problem.groups, bands * lanes.channels))
-    )
+    vectors = ceil_div(problem.groups, bands * lanes.channels)
+    cycles = result.pixels / x.size * bands * _row_cycles(problem, lanes, vectors)
     cycles += packing_cycles(problem, problem.taps) + (0 if in_place else finish_cycles(result, planar, 1))
     if serves(dy, lanes.joins_pixels):
         return Design(cycles, planar, lanes, None, in_place)

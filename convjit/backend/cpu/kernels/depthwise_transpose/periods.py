@@ -49,7 +49,7 @@ class Lanes(NamedTuple):
 
     def tap_spacing(self, axis: Axis) -> int:
         """In cells of the packed weights. Taps that share a vector lie as far apart as their cells do."""
-        return min(axis.dilation, self.cells)
+        return axis.dilation if axis.dilation < self.cells else 1
 
 
 class Part(NamedTuple):

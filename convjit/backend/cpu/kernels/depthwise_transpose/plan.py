@@ -96,6 +96,5 @@ def plan(problem: Problem) -> Pass:
         copy=tables.scratch(copied.image if chosen.stage else 0),
         sums=tables.scratch(0 if chosen.in_place else sums.image),
     )
-    return Pass(
-        tables, [Step(job_routine(), tables.add(data), tiling.stacks * len(tiling.bands))], chosen.cycles, packing
-    )
+    jobs = Step(job_routine(), tables.add(data), tiling.stacks * len(tiling.bands))
+    return Pass(tables, [jobs], chosen.cycles, packing)

@@ -2,6 +2,7 @@
 
 A *slab* is some output channels of one group, under all the taps. Those are the *columns* of a matrix product with the
 pixels of dy. A *run* is columns whose cells lie side by side in a box's sums, so that vectors add them there.
+A job multiplies a *batch* of pixels by a block of columns at a time.
 """
 
 from dataclasses import replace
