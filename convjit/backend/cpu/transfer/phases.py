@@ -21,6 +21,8 @@ def phase_cycles(transpose: Problem, passes: Sequence[Problem]) -> float:
         moving += _nbytes(each.y) / run * gap * tuning.GAP_BYTE_CYCLES
         if (w := each.w) and not each.reuses_weights and _runs(w)[0] == w.dtype.itemsize:
             packing += prod(w.shape) * tuning.SPACED_WEIGHT_CYCLES
+    if transpose.w and _nbytes(transpose.w) > tuning.CACHED_WEIGHT_BYTES:
+        packing *= tuning.DISTANT_PHASE_SLOWDOWN
     return packing + moving * (tuning.DISTANT_PHASE_SLOWDOWN if is_distant(transpose) else 1)
 
 

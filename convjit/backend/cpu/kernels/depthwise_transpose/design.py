@@ -93,7 +93,7 @@ def _row_cycles(problem: Problem, lanes: Lanes, channel_vectors: int) -> float:
     edge_tiles = edges * sum(divmod(channel_vectors, tuning.EDGE_TILE_VECTORS))
     tiles = channel_vectors * vectors / tuning.PERIOD_TILE_VECTORS + edge_tiles
     steps = terms * kernel_rows * min(x.outputs / periods, 1)  # a term that misses dy is skipped
-    per_vector = steps * tuning.PERIOD_TERM_CYCLES + parts * tuning.PERIOD_SUM_CYCLES
+    per_vector = steps * tuning.PERIOD_TERM_CYCLES + parts * tuning.PERIOD_SUM_CYCLES[lanes.is_wide]
     per_tile = steps * tuning.PERIOD_STEP_CYCLES + parts * tuning.PERIOD_TILE_CYCLES
     masks = edge_tiles * (terms + 2) * tuning.MASKED_TERM_CYCLES if lanes.periods > 1 else 0
     return channel_vectors * (vectors + edges) * per_vector + tiles * per_tile + masks + tuning.PERIOD_ROW_CYCLES
