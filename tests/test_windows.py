@@ -119,6 +119,11 @@ def test_small_images_are_interleaved(layout):
         np.testing.assert_allclose(pool(x, 3, **options), REFERENCE.run(pool, x, 3, **options), atol=2e-7)
 
 
+def test_images_of_one_pixel_are_not_interleaved():
+    x = np.arange(8, dtype=np.float32).reshape(8, 1, 1, 1, 1)
+    assert_same(convjit.max_pool3d(x, 9, padding=4), x)
+
+
 def test_a_small_volume_is_pooled_along_z_first():
     x, options = np.random.default_rng(0).random((18, 32, 8, 1), np.float32), {"padding": 4, "padding_mode": "zeros"}
     assert [part.taps for part in passes_of("avg_pool3d", "cpu", x.shape, window=8, **options)] == [8, 64]

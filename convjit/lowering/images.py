@@ -24,6 +24,8 @@ def count_images(problem: Problem) -> int:
     order = _layout(problem.x)
     if order is None or order != _layout(problem.y) or problem.w or len(problem.padding_value) > 1:
         return 1
+    if prod(problem.x.shape[1:4]) == 1:  # lone pixels would look planar afterwards too, and be interleaved for ever
+        return 1
     return problem.batch * (problem.x.shape[4] if order[1] == 4 else 1)
 
 
