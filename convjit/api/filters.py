@@ -20,7 +20,7 @@ from convjit.problem.missing import check_kernel_sum, omits_nan
 from convjit.shortcut.host import attempt_separable
 
 _MANY_TAPS = 2000  # NumPy counts this many quicker as bools
-_SLOWLY_COUNTED_TAPS, _FEW_OUTPUTS = 30_000, 16
+_SLOWLY_COUNTED_TAPS, _FEW_OUTPUTS = 30_000, 16  # with both, a kernel's zeros are skipped but not counted
 
 
 def filter2d(x: Array, kernel: Array, *, out: Array = None, **options: Unpack[FilterOptions]) -> Array:

@@ -80,7 +80,7 @@ def sum_directly(tile: Tile, work: Record) -> None:
 def _sum_vectors(tile: Tile, work: OpenTile, doubts: int, failures: int) -> int:
     """Tries rough sizes, and then exact ones. What failed is likely to fail next door too, so it rests for a while.
 
-    `failures` has a byte for each, with the turns that it is still to rest.
+    `failures` has a byte for each kind of size, which counts the turns that it has left to rest.
     """
     for sizes in range(ROUGH_SIZES, EXACT_SIZES + 1):
         turn, lanes = 1 << 8 * sizes, _count_unsettled(doubts, _TOGETHER)

@@ -93,8 +93,8 @@ def plan_reader(problem: Problem, design: Design, weights: int | None, tables: T
         fold = fold._replace(start_row=axis.stride * grid.x.x_pitch, target_row=axis.span * design.pixel_bytes)
     pitches = grid.x.x_pitch, grid.channels.x_pitch if channels > 1 else size
     staged_pitch = skewed(cells * channels * size) * design.is_staged
-    # Each edge has up to two kinds of run, and a border that copies turns twice in each period.
     span = axis.span if design.skips_gaps else max(cells, axis.size * design.is_square)
+    # Each edge has up to two kinds of run, and a border that copies turns twice in each period.
     turns = 4 + (3 * span // period(axis) if period(axis) > 1 and axis.is_padded else 0)
     if design.skips_gaps:
         turns *= 1 + min(axis.outputs - len(axis.inner_windows), design.pixels)
