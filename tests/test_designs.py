@@ -11,7 +11,7 @@ from convjit.backend.cpu.tiling import jobs
 from convjit.backend.cpu.transfer import pack
 from convjit.backend.cpu.transfer.move import find_pattern
 from tests.cases import Operand, layer
-from tests.checks import assert_matches_reference, check
+from tests.checks import assert_matches_reference, assert_same, check
 from tests.targets import Target
 
 LAYOUTS = "channels_last", "channels_first"
@@ -96,6 +96,14 @@ def test_a_few_taps_are_packed_in_squares_of_inputs(monkeypatch):
 def test_planar_bands_of_interleaved_channels_take_turns_on_a_stack():
     _, tiling = design_of("planar", layer((70, 70), (3, 3), 27, 1, 3))
     assert min(tiling.stacks, len(tiling.bands)) > 1
+
+
+def test_narrow_and_whole_planar_tiles_give_the_same_bits():
+    case = layer((425,), (40,), 1, 1, 1, layout="channels_first")
+    arguments = case.arguments()
+    whole = Target("cpu", "planar").run(case.function, **arguments)
+    narrow = Target("cpu", "planar").run(case.function, **arguments | {"x": arguments["x"][..., :60]})
+    assert_same(narrow, whole[..., : narrow.shape[-1]])
 
 
 def test_a_few_interleaved_outputs_are_packed_by_shuffles():

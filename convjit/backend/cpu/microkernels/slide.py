@@ -221,7 +221,8 @@ def _unrolled_tile(tile: SlideTile) -> Callable[..., int]:
         for number, section in enumerate(tile.sections):
             for term in loop(word(edges, number), word(edges, number + 1), size_of(Term)):
                 # A lone sum would wait for each tap, so the taps of a term are added up apart.
-                parts = new_sums() if len(cells) == 1 and section.taps > 1 else sums
+                # With pixels in the lanes, narrow and whole tiles must agree, since the threads decide which is used.
+                parts = new_sums() if group and len(cells) == 1 and section.taps > 1 else sums
                 add_term(
                     parts, section, entries + word(term, 0), start + word(term, 1), weights + word(term, 2), channels
                 )
