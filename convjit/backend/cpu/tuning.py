@@ -50,6 +50,11 @@ MOST_WAYS = 8  # the longest distance, in elements, that shuffles follow faster 
 MOST_MASKED_WAYS = 5  # likewise for part of a vector, against single cells
 MOST_SPREAD = 4 if REGISTERS > 16 else 2  # elements between those that masked stores write faster than single ones
 
+# Finish
+MEAN_VECTOR_CYCLES = 3  # these three are to divide sums whose counts differ
+MEAN_PIXEL_CYCLES = 12
+NARROW_MEAN_CYCLES = 40  # for a pixel of less than a vector
+
 # Packing
 PACKED_ROWS_PER_JOB = 576
 MOST_DEINTERLEAVED_WEIGHTS = 4  # rows; more fill enough of a square
@@ -82,7 +87,7 @@ LEAST_DIRECT_TILES_PER_JOB = 8
 PANEL_PIXEL_GAIN = 4  # a panel reads only some of a pixel's channels at a time, so this many times more pixels fit
 PACKING_PIXELS = 16  # packing weights takes as long as using them on this many
 LITTLE_PACKING = 8  # with this many times more, packing does not bear on the choice of a tile
-LEAST_HALVED_WEIGHTS = 32 << 10
+LEAST_HALVED_WEIGHTS = 32 << 10  # nor does it with fewer weights than this
 BOXES_PER_JOB = 4  # of an input that is read in place
 COPIED_BOX_PIXELS = 384
 COPIED_BOX_WIDTH = 64
@@ -104,13 +109,10 @@ MOST_GROUP_INPUTS = 8
 LONGEST_DEPTHWISE_POOL = 3
 NARROWEST_VECTOR = 4  # lanes
 FEW_TAPS = 9  # these wait for memory, so a tile that fits the row better would not repay its compilation
-MANY_TAPS = 100  # these repay a compact copy, whose vectors are aligned and spread over all cache sets
+MANY_TAPS = 100  # for each cell; these repay a compact copy, whose vectors are aligned and spread over all cache sets
 SHORT_POSITIONS = (7, 4) if REGISTERS > 16 else (4,)  # of the short tile; the long one has twice as many
 MOST_DEPTHWISE_TAPS = REGISTERS - 2 * SHORT_POSITIONS[0] - 1  # of a term
 MOST_DEPTHWISE_ROWS = 64
-MEAN_VECTOR_CYCLES = 3  # these three are for finish to divide sums whose counts differ
-MEAN_PIXEL_CYCLES = 12
-NARROW_MEAN_CYCLES = 40  # for a pixel of less than a vector
 LEAST_TILES_ACROSS = 8
 DEPTHWISE_BYTES_AHEAD = 2048  # at which a large input is prefetched
 
@@ -298,7 +300,7 @@ SPILLED_MATRIX_CYCLES = 0.4  # for a byte of weights, if the matrix that they ar
 LATE_PACKING_CYCLES = 0.12  # for a byte
 PACKED_MATRIX_BYTES = 16 << 10  # in one job, if its inputs are short
 LEAST_SLAB_COLUMNS = 256
-LEAST_PIXEL_LANE_COLUMNS = 12
+LEAST_PIXEL_LANE_COLUMNS = 12  # of a slab, where threads share out the channels rather than the pixels
 SLAB_VECTORS = 4
 SCATTER_JOB_PIXELS = 4096  # of dy, at most
 MOST_PIXEL_LANE_WEIGHTS = 1 << 18  # one job packs them all

@@ -5,9 +5,7 @@ from math import inf, prod
 
 from convjit.backend.cpu import tuning
 from convjit.backend.cpu.microkernels.dots import Dot
-from convjit.backend.cpu.microkernels.product import (
-    ProductTile,
-)
+from convjit.backend.cpu.microkernels.product import ProductTile
 from convjit.backend.cpu.runtime.machine import lanes
 from convjit.backend.cpu.runtime.records import WORD
 from convjit.backend.cpu.runtime.threads import useful_threads

@@ -41,7 +41,7 @@ from convjit.problem.dtypes import is_float, longest_chain
 
 
 class Slide(Protocol):
-    """`count` positions, over `lane_bytes` of channels or pixels.
+    """`count` positions, whose entries lie `entry_pitch` apart, over `lane_bytes` of channels or pixels.
 
     `inputs` to `result_pitch` say what to prefetch. With channels in the lanes, a pitch of 0 says nothing, and the
     last two are an `Epilogue`.

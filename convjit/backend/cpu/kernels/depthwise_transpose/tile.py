@@ -57,7 +57,7 @@ def _records(kind: Any, first: Value, stop: Value) -> Any:
 
 
 def _bits(first: Value, stop: Value, run: int, runs: int) -> Value:
-    """Those of runs `first` to `stop`, of as many as there are. Each is `run` bits long."""
+    """A word is cut into `runs` runs of `run` bits. Set those from run `first` up to run `stop`."""
     low, high = (first.like(1) << minimum(maximum(end, 0), runs) * run for end in (first, stop))
     return high - low
 

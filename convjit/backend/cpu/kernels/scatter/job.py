@@ -143,9 +143,8 @@ def _scatter_batch(plan: Scatter, context: Context, band: Band, first_row: int, 
     scratch, packed, product, stride = context.scratch, plan.packed, plan.product, plan.x.stride
     last = record(PixelRow, stop_row - ROW_BYTES)
     if product.pixel_lanes and first_row == scratch + plan.rows and last.first + last.pixels < product.batch:
-        clear(
-            scratch + product.copies, band.channels.inputs * product.copy_input
-        )  # leftovers might be slow to multiply
+        # What earlier jobs left in the spare lanes might be slow to multiply.
+        clear(scratch + product.copies, band.channels.inputs * product.copy_input)
     _stage_batch(plan, scratch + product.copies, band.channels.inputs, first_row, stop_row)
     for number in range(band.first_block, band.stop_block):
         slab = item(Block, plan.slabs, number)
