@@ -119,14 +119,14 @@ def _emulated_targets():
 
 
 def _cpu_targets():
-    """Lowering settles whether a transpose takes one pass, or windows are copied, before any kernel is chosen."""
+    """Lowering settles whether a transpose takes one pass, or cells are rearranged, before any kernel is chosen."""
 
     def lowered_for(kernel):
         forced = [each for each in cpu.TRANSPOSE_KERNELS if each.name == kernel]
         return patch.multiple(
             cpu,
             prefers_one_pass=lambda problem: any(not each.declines(problem) for each in forced),
-            prefers_unfolding=lambda _: False,
+            **dict.fromkeys(("prefers_unfolding", "prefers_thinning", "prefers_interleaving"), lambda _: False),
         )
 
     chosen, *forced = Target("cpu").with_each_kernel()
