@@ -25,7 +25,7 @@ SHAPE_FILES = "workloads", "unseen"  # other.csv is for tuning, and runs with --
 def pytest_addoption(parser):
     parser.addoption("--shapes", action="append", default=[], type=Path, help="a CSV file of more shapes to race")
     parser.addoption("--kernel", help="take this kernel wherever it does not decline, except in child processes")
-    parser.addoption("--seed", type=int, default=2028, help="of the sweep's random jobs")
+    parser.addoption("--seed", type=int, default=2029, help="of the sweep's random jobs")
     parser.addoption("--draws", type=int, default=300, help="how many random jobs the sweep races")
     parser.addoption("--zarr-gigabytes", type=float, default=2, help="the size of the array in the Dask race")
 
