@@ -103,6 +103,7 @@ WEIGHTS_PER_BATCH = 2  # but the patches of a batch need not exceed the weights'
 TRANSFORMING_PIXELS = 64  # transforming weights takes as long as using them on this many
 PATCHES_THAT_HIDE_WEIGHTS = 32  # fewer are multiplied faster than distant weights arrive
 MOST_TILES_PER_BATCH = 12
+KEPT_WINOGRAD_DISCOUNT = 0.93  # on its cost, for weights that outlive the call
 
 # The depthwise kernel
 MOST_GROUP_INPUTS = 8

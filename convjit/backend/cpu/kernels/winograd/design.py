@@ -97,7 +97,7 @@ def cost(size: int, problem: Problem) -> float:
     transforming = nbytes * tuning.TRANSFORMED_WEIGHT_CYCLES + max(nbytes - L2_ROOM, 0) * tuning.SPILLED_WEIGHT_CYCLES
     batch_bytes = patch_bytes * min(patches, batch)
     transforms += patch_bytes * max(1 - L2_ROOM / batch_bytes, 0) * tuning.SPILLED_PATCH_CYCLES
-    return (
+    cycles = (
         patches * problem.groups * (products + transforms + tuning.PATCH_CYCLES)
         + streamed
         + waiting * tuning.AWAITED_WEIGHT_CYCLES
@@ -105,6 +105,8 @@ def cost(size: int, problem: Problem) -> float:
         + forward_cycles(problem, staging, tiling, tile.width - blocks[0].outputs, finishes)
         + packing_cycles(problem, slots, len(blocks) * tile.width, tile.dot.packed)
     )
+    # Larger inputs take Winograd, so a near tie goes to it too, or a layer would keep its weights packed both ways.
+    return cycles * tuning.KEPT_WINOGRAD_DISCOUNT if problem.reuses_weights else cycles
 
 
 def is_resident(problem: Problem, packed_bytes: int) -> bool:
