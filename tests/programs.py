@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -230,7 +231,8 @@ def threads_on_one_core():
     layer, x = ones()
     convolve(layer, x)
     for task in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(task.name), [min(os.sched_getaffinity(0))])
+        with suppress(ProcessLookupError):  # a thread that was joined may still be listed
+            os.sched_setaffinity(int(task.name), [min(os.sched_getaffinity(0))])
     for _ in range(50):
         layer(x)
     assert threads.Team(*threads.TEAM._words).limit == 1
