@@ -278,7 +278,10 @@ def print_busy_threads(cores=None, lowered_to=None):
     from convjit.backend.cpu.runtime import threads
 
     def ticks():
-        stats = {task.name: (task / "stat").read_text() for task in Path("/proc/self/task").iterdir()}
+        stats = {}
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+                stats[task.name] = (task / "stat").read_text()
         return {task: int(stat.rpartition(")")[2].split()[11]) for task, stat in stats.items()}
 
     layer, x = ones(128, 4, 128)
